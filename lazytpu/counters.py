@@ -1,0 +1,76 @@
+"""What the runtime has done so far, and how long it took."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+PHASES = ("recording", "lowering", "compiling", "executing", "upload", "download", "waiting")
+
+
+@dataclass
+class Metrics:
+    """Counts since the start, or since `reset_metrics()`."""
+
+    compiles: int = 0
+    """Calls of the XLA compiler."""
+    disk_hits: int = 0
+    """Executables loaded from the disk cache."""
+    cache_hits: int = 0
+    """Steps whose executable was already in memory."""
+    executions: int = 0
+    host_reads: int = 0
+    fallbacks: dict[str, int] = field(default_factory=dict)
+    """How often each op ran on the CPU."""
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+    """Host time per phase. `executing` is the launch; the device's own time shows as `waiting`."""
+    bytes: dict[str, int] = field(default_factory=lambda: {"upload": 0, "download": 0})
+
+
+class Clock:
+    """Recording is timed per op, so its time is kept where it is cheapest to add to."""
+
+    __slots__ = ("accounted", "recording")
+
+    def __init__(self) -> None:
+        self.recording = 0.0
+        #: The time given to any phase so far. It keeps a nested phase from counting twice.
+        self.accounted = 0.0
+
+
+totals, clock = Metrics(), Clock()
+
+
+def metrics() -> Metrics:
+    """A snapshot of the counters."""
+    return dataclasses.replace(
+        totals,
+        fallbacks=dict(totals.fallbacks),
+        seconds=totals.seconds | {"recording": clock.recording},
+        bytes=dict(totals.bytes),
+    )
+
+
+def reset_metrics() -> None:
+    """Sets the counters to zero. Compiled programs stay cached."""
+    vars(totals).update(vars(Metrics()))
+    clock.recording = 0.0
+
+
+@contextlib.contextmanager
+def timed(phase: str) -> Iterator[None]:
+    """Adds the block's time to a phase, and shows it as a range in `torch.profiler`."""
+    start = time.perf_counter() - clock.accounted
+    try:
+        if torch.autograd._profiler_enabled():
+            with torch.profiler.record_function(f"lazytpu::{phase}"):
+                yield
+        else:
+            yield
+    finally:
+        spent = time.perf_counter() - clock.accounted - start
+        totals.seconds[phase] += spent
+        clock.accounted += spent

@@ -1,0 +1,1 @@
+"""What makes PyTorch see a device named `lazytpu`."""

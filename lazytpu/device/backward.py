@@ -1,0 +1,56 @@
+"""Makes PyTorch's autograd engine safe to run on a device that is written in Python.
+
+The engine's C++ destructors call the device guard while an exception unwinds. A Python method that
+is entered with an exception pending fails, and failing in a destructor aborts the process. So the
+guard takes the exception out of the way, and it is raised again once the engine has returned.
+"""
+
+import ctypes
+import functools
+import threading
+from typing import Any
+
+import torch
+
+_DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
+#: ctypes raises the pending exception, if there is one, after any call into the Python API.
+_raise_pending = ctypes.pythonapi.PyErr_Occurred
+
+
+class _Taken(threading.local):
+    error: BaseException | None = None
+
+
+_taken = _Taken()
+
+
+class DeviceGuard(torch._C._acc.DeviceGuard):
+    def type_(self) -> Any:
+        try:
+            _raise_pending()
+        except BaseException as error:
+            _taken.error = _taken.error or error
+        return _DEVICE_TYPE
+
+
+def patch() -> None:
+    run_backward = torch.autograd.graph._engine_run_backward
+
+    @functools.wraps(run_backward)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        outer, _taken.error = _taken.error, None
+        try:
+            # On the caller's thread, so that ops are recorded in one order and have a user's line.
+            with torch.autograd.set_multithreading_enabled(False):
+                result = run_backward(*args, **kwargs)
+        except BaseException:
+            if _taken.error is None:
+                raise
+        finally:
+            error, _taken.error = _taken.error, outer
+        if error is not None:
+            raise error
+        return result
+
+    torch.autograd.graph._engine_run_backward = guarded
+    torch.autograd._engine_run_backward = guarded  # type: ignore[attr-defined]

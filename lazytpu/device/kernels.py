@@ -1,0 +1,29 @@
+"""Kernels for the calls that name the device but have no device tensor to dispatch on."""
+
+import functools
+from typing import Any
+
+import torch
+
+from lazytpu.frontend.dispatch import call
+from lazytpu.lowering.registry import aten, overloads
+
+_FACTORIES = (
+    "empty.memory_format empty_strided _efficientzerotensor zeros.default ones.default "
+    "full.default scalar_tensor arange eye linspace.default logspace.default rand.default "
+    "rand.generator randn.default randn.generator randint randperm normal.float_float"
+)
+_COPIES = "_to_copy _copy_from _local_scalar_dense"
+
+_libraries = [torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")]
+
+
+def _target(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), aten)
+
+
+def register() -> None:
+    specific, general = _libraries
+    for func in overloads(tuple(map(_target, f"{_FACTORIES} {_COPIES}".split()))):
+        specific.impl(func, functools.partial(call, func), "PrivateUse1")
+    general.fallback(call, "PrivateUse1")

@@ -1,0 +1,63 @@
+"""`tensor.data = other`, within the device and across it. `Module.to` is built on this."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from lazytpu.frontend.tensor import LazyTPUTensor
+
+_data: Any = torch._C.TensorBase.__dict__["data"]
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def patch() -> None:
+    torch.Tensor.data = property(_data.__get__, _set_data)  # type: ignore[assignment]
+
+
+def _set_data(tensor: torch.Tensor, source: Any) -> None:
+    ours = isinstance(tensor, LazyTPUTensor)
+    if isinstance(source, torch.Tensor) and ours != isinstance(source, LazyTPUTensor):
+        _move(tensor, source)
+        return
+    _data.__set__(tensor, source)
+    if isinstance(tensor, LazyTPUTensor):
+        tensor._ref = source._ref
+
+
+def _move(tensor: Any, source: torch.Tensor) -> None:
+    """C++ cannot give a tensor `__torch_dispatch__`, so the object gets another `TensorImpl`."""
+    if not tensor.is_leaf:
+        raise RuntimeError("cannot move a tensor that is not a leaf by assigning to its .data")
+    with torch.inference_mode(False):
+        replacement: Any = source.detach().requires_grad_(tensor.requires_grad)
+    if tensor.grad is not None and tensor.grad.shape == source.shape:
+        replacement.grad = tensor.grad.to(source.device, source.dtype)
+    hooks = {name: getattr(tensor, name) for name in _HOOKS}
+
+    old_class, attributes = type(tensor), vars(tensor)
+    if isinstance(tensor, LazyTPUTensor):
+        replacement._ref = attributes.pop("_ref")
+        is_parameter = attributes.pop("_is_param", False)
+        new_class = getattr(
+            old_class, "_host_class", nn.Parameter if is_parameter else torch.Tensor
+        )
+    else:
+        attributes["_ref"] = vars(replacement).pop("_ref")
+        if isinstance(tensor, nn.Parameter):
+            attributes["_is_param"] = True
+        new_class = _device_class(old_class)
+    # A live autograd graph may still hold the old impl, which stays whole under `replacement`.
+    tensor.__class__, replacement.__class__ = new_class, old_class
+    torch._C._swap_tensor_impl(tensor, replacement)
+    for name, registered in hooks.items():
+        if registered is not None:
+            setattr(tensor, name, registered)
+
+
+@functools.cache
+def _device_class(host_class: type) -> type:
+    if host_class in (torch.Tensor, nn.Parameter):
+        return LazyTPUTensor
+    return type(host_class.__name__, (LazyTPUTensor, host_class), {"_host_class": host_class})

@@ -1,0 +1,35 @@
+"""Registers the device with PyTorch."""
+
+from typing import Any
+
+import torch
+from torch.utils import backend_registration
+
+from lazytpu.device import attention, backward, kernels, moving, optimizers, torch_module
+from lazytpu.frontend.tensor import DEVICE_TYPE, on_first_use
+
+
+class _Hooks(torch._C._acc.PrivateUse1Hooks):
+    def is_available(self) -> bool:
+        return torch_module.is_available()
+
+    def has_primary_context(self, device_index: int) -> bool:
+        return True
+
+    def is_built(self) -> bool:
+        return True
+
+
+#: C++ holds these by pointer only.
+_registered: list[Any] = []
+
+
+def register() -> None:
+    _registered.extend([_Hooks(), backward.DeviceGuard()])
+    backend_registration._setup_privateuseone_for_python_backend(
+        DEVICE_TYPE, torch_module, *_registered
+    )
+    kernels.register()
+    attention.register()
+    # Patches wait for the first device tensor, so that the import alone changes nothing.
+    on_first_use.extend([torch_module.choose, backward.patch, moving.patch, optimizers.patch])

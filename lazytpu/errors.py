@@ -1,0 +1,33 @@
+"""The exceptions and warnings that are lazytpu's own."""
+
+
+class LazyTPUError(RuntimeError):
+    """Base of the errors that eager PyTorch has no counterpart for."""
+
+
+class PlatformError(LazyTPUError):
+    """The requested platform cannot be used."""
+
+
+class CompileError(LazyTPUError):
+    """XLA refused a program, or the program needs more memory than there is."""
+
+
+class ExecutionError(LazyTPUError):
+    """A compiled program failed while it ran."""
+
+
+class FallbackError(LazyTPUError):
+    """An op would run on the CPU, and `LAZYTPU_STRICT` forbids that."""
+
+
+class LazyTPUWarning(UserWarning):
+    """Base of lazytpu's warnings."""
+
+
+class FallbackWarning(LazyTPUWarning):
+    """An op ran on the CPU."""
+
+
+class PerformanceWarning(LazyTPUWarning):
+    """The program is right, but slower than it need be."""

@@ -1,0 +1,1 @@
+"""Turns PyTorch's calls into a recording, and a recording into a launched program."""

@@ -1,0 +1,135 @@
+"""Splits a call's arguments into tensors, changing numbers and a hashable rest."""
+
+from collections.abc import Callable, Iterable
+from itertools import repeat
+from typing import Any
+
+import torch
+
+from lazytpu.frontend import transfers
+from lazytpu.frontend.plans import Args, Kwargs, Plan
+from lazytpu.frontend.storage import Ref
+from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
+from lazytpu.ir import Literal, NumberRef, OperandRef
+from lazytpu.ir.op import PassedComplex, PassedFloat, PassedInt, PyNumber, substitute
+
+_INTS = {int: int, PassedInt: int}
+_FRACTIONS = {float: float, PassedFloat: float, complex: complex, PassedComplex: complex}
+_STATIC = {type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format}
+_TRUE, _FALSE = "True", "False"  # as bools they would equal 1 and 0
+_default_dtype = torch.get_default_dtype
+
+
+def split(plan: Plan, args: Args, kwargs: Kwargs) -> tuple[Args, list[Ref], list[PyNumber]]:
+    """The signature's key, the tensors and the numbers. This runs for every op, so it is terse."""
+    key: list[Any] = [_default_dtype()]
+    refs: list[Ref] = []
+    numbers: list[PyNumber] = []
+    _split(args, plan.numeric, key, refs, numbers)
+    if kwargs:
+        key.extend(kwargs)
+        _split(kwargs.values(), map(plan.numeric_by_name.get, kwargs), key, refs, numbers)
+    return tuple(key), refs, numbers
+
+
+def _split(
+    values: Iterable[Any], flags: Iterable[Any], key: list[Any], refs: list[Ref], numbers: list[Any]
+) -> None:
+    for value, numeric in zip(values, flags):  # noqa: B905
+        cls = type(value)
+        if cls is LazyTPUTensor:
+            ref = value._ref
+            key.append(ref[1])
+            refs.append(ref)
+        elif cls is list or cls is tuple:
+            if not numeric and value and type(value[0]) is not float:
+                key.append(tuple(value))
+            else:
+                key.append(len(value))
+                _split(value, repeat(numeric), key, refs, numbers)
+        elif cls in _FRACTIONS:
+            key.append(_FRACTIONS[cls])
+            numbers.append(value)
+        elif cls in _INTS:
+            key.append(int if numeric else value)
+            if numeric:
+                numbers.append(value)
+        elif cls is bool:
+            key.append(_TRUE if value else _FALSE)
+        elif cls in _STATIC:
+            key.append(value)
+        elif isinstance(value, torch.Tensor):
+            ref = on_device(value)._ref
+            key.append(ref[1])
+            refs.append(ref)
+        else:
+            key.append(torch.Generator if isinstance(value, torch.Generator) else repr(value))
+
+
+def on_device(tensor: torch.Tensor) -> LazyTPUTensor:
+    """As on CUDA, a 0-d CPU tensor may mix with device tensors, and no other."""
+    if isinstance(tensor, LazyTPUTensor):
+        return tensor
+    if tensor.dim() or tensor.device.type != "cpu":
+        raise mixed_devices(tensor)
+    return transfers.upload(tensor)
+
+
+def mixed_devices(stranger: torch.Tensor) -> RuntimeError:
+    transfers.refuse_unsupported(stranger)
+    return RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices, "
+        f"{DEVICE} and {stranger.device}!"
+    )
+
+
+def map_tensors(fn: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """The arguments with `fn` applied to each tensor, in the order of `split`."""
+
+    def fill(value: Any) -> Any:
+        return fn(value) if isinstance(value, torch.Tensor) else value
+
+    return substitute(args, fill), {name: substitute(v, fill) for name, v in kwargs.items()}
+
+
+def tensors_in(*nested: Any) -> list[torch.Tensor]:
+    leaves: list[Any] = []
+    substitute(nested, leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def by_name(plan: Plan, args: Args, kwargs: Kwargs) -> Kwargs:
+    """The arguments that were passed, under their names in the schema."""
+    return dict(zip(plan.numeric_by_name, args, strict=False)) | kwargs
+
+
+def template(plan: Plan, args: Args, kwargs: Kwargs, fixed: bool = False) -> tuple[Args, Kwargs]:
+    """Every argument of the schema, with a placeholder for each tensor and number.
+
+    With `fixed`, the numbers are part of the signature, and stand as literals.
+    """
+    counts = {OperandRef: 0, NumberRef: 0}
+
+    def placeholder(kind: Any) -> Any:
+        counts[kind] += 1
+        return kind(counts[kind] - 1)
+
+    def abstract(name: str, value: Any, literal: bool) -> Any:
+        numeric = plan.numeric_by_name[name]
+
+        def fill(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return placeholder(OperandRef)
+            if isinstance(leaf, float | complex) or (numeric and isinstance(leaf, int)):
+                return Literal(leaf) if literal or type(leaf) is bool else placeholder(NumberRef)
+            return None if isinstance(leaf, torch.Generator) else leaf
+
+        return substitute(value, fill)
+
+    passed = {name: abstract(name, v, fixed) for name, v in by_name(plan, args, kwargs).items()}
+    full = {
+        a: passed[a.name] if a.name in passed else abstract(a.name, a.default_value, True)
+        for a in plan.schema.arguments
+    }
+    positional = tuple(value for argument, value in full.items() if not argument.kwarg_only)
+    return positional, {a.name: value for a, value in full.items() if a.kwarg_only}

@@ -1,0 +1,89 @@
+"""Runs an op on the CPU, where the device cannot. It is always counted, and warned of once."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lazytpu import counters, settings
+from lazytpu.errors import FallbackError, FallbackWarning
+from lazytpu.frontend import arguments, geometry, journal, rng, transfers
+from lazytpu.frontend.host import cpu_dispatch
+from lazytpu.frontend.plans import Args, Kwargs, Plan
+from lazytpu.frontend.tape import UntraceableError, state
+from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
+from lazytpu.ir import Layout, source
+from lazytpu.ir.op import substitute
+
+_warned: set[str] = set()
+
+
+def run_on_cpu(plan: Plan, args: Args, kwargs: Kwargs, reason: str) -> Any:
+    if state.tape.tracing:
+        raise UntraceableError(f"it needs {plan.name}, and {reason}")
+    start = time.perf_counter()
+    operands = arguments.tensors_in(args, *kwargs.values())
+    for tensor in operands:
+        if tensor.dim() and not isinstance(tensor, LazyTPUTensor):
+            raise arguments.mixed_devices(tensor)
+    _announce(plan.name, reason)
+
+    ours = list({id(t): t for t in operands if isinstance(t, LazyTPUTensor)}.values())
+    hosts = transfers.download_together([tensor._ref for tensor in ours]) if ours else []
+    host_of = {id(tensor): host for tensor, host in zip(ours, hosts, strict=True)}
+    original_of = {id(host): tensor for tensor, host in zip(ours, hosts, strict=True)}
+    given, named = arguments.map_tensors(lambda t: host_of.get(id(t), t), args, kwargs)
+    if named.get("device") is not None:
+        named["device"] = torch.device("cpu")
+    with cpu_dispatch(), _device_random_stream(plan, args, kwargs):
+        returned = plan.func(*given, **named)
+
+    passed = arguments.by_name(plan, given, named)
+    written = [a.name for a in plan.schema.arguments if a.alias_info and a.alias_info.is_write]
+    for host in arguments.tensors_in([passed.get(name) for name in written]):
+        if id(host) in original_of:
+            _write_back(original_of[id(host)], host)
+
+    def to_device(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        return original_of[id(leaf)] if written and id(leaf) in original_of else leaf.to(DEVICE)
+
+    result = substitute(returned, to_device)
+    counters.totals.fallbacks[plan.name] = counters.totals.fallbacks.get(plan.name, 0) + 1
+    journal.fallback(plan.name, reason, time.perf_counter() - start)
+    return result
+
+
+def _announce(name: str, reason: str) -> None:
+    if settings.strict():
+        raise FallbackError(
+            f"{name} at {source.describe(state.source)} cannot run on the device, because "
+            f"{reason}. LAZYTPU_STRICT forbids running it on the CPU."
+        )
+    if name not in _warned:
+        _warned.add(name)
+        journal.warn(
+            f"{name} runs on the CPU, because {reason}. Each call waits for the device and splits "
+            "the step in two. lazytpu.metrics().fallbacks counts the calls.",
+            FallbackWarning,
+        )
+
+
+def _write_back(tensor: LazyTPUTensor, host: torch.Tensor) -> None:
+    if tensor.shape != host.shape:
+        geometry.resize(tensor, Layout.of(host).packed())
+    state.tape.write(tensor._ref, state.tape.read(transfers.upload(host)._ref))
+
+
+@contextlib.contextmanager
+def _device_random_stream(plan: Plan, args: Args, kwargs: Kwargs) -> Iterator[None]:
+    """A random op draws from the device's generator, wherever it runs."""
+    draws = torch.Tag.nondeterministic_seeded in plan.func.tags
+    with torch.random.fork_rng(devices=[], enabled=draws):
+        if draws:
+            high, low = rng.next_key(args, kwargs)
+            torch.default_generator.manual_seed(high << 32 | low)
+        yield

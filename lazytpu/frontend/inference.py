@@ -1,0 +1,115 @@
+"""Finds a new signature's result types, or raises what eager CPU PyTorch would raise.
+
+The meta kernel gives the types. It checks less than the CPU kernel and words its errors otherwise,
+so the CPU kernel is also tried, once, on small stand-ins that hold none of the user's data.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lazytpu.frontend.arguments import by_name, map_tensors, tensors_in
+from lazytpu.frontend.host import cpu_dispatch
+from lazytpu.frontend.plans import Args, Kwargs, Plan
+from lazytpu.frontend.tape import UntraceableError
+from lazytpu.ir import Layout, OperandRef, ResultRef
+from lazytpu.ir.op import substitute
+
+SMALL_ELEMENTS = 2**14
+_ELEMENTS_TO_EXPLAIN_AN_ERROR = 2**26
+
+#: The CPU's refusals of what CUDA accepts. Libraries pass these to any device but the CPU.
+_CUDA_ACCEPTS = re.compile(
+    r"not implemented for '(Half|BFloat16|Float8)|not supported on CPU|Could not run|"
+    r"Unsupported dtype (Half|BFloat16)"
+)
+_ABOUT_DTYPES = re.compile(r"dtype|scalar type|same type|not implemented for|[Bb]ool|complex")
+#: Their integer operands must agree with their other arguments, which no stand-in does.
+_NEED_REAL_VALUES = ("repeat_interleave", "segment_reduce", "ctc_loss", "embedding_bag", "_assert")
+#: Still valid when every dimension is cut down to two. So is every pointwise op.
+_SHRINKABLE = re.compile(r"aten\.(mm|bmm|addmm|baddbmm|mv|dot|_softmax|_log_softmax|mean|sum)\.")
+
+
+def infer(plan: Plan, args: Args, kwargs: Kwargs) -> tuple[Any, tuple[Layout, ...]]:
+    """What the call returns, in terms of `ResultRef` and `OperandRef`, and the results' layouts."""
+    size = sum(tensor.numel() for tensor in tensors_in(args, *kwargs.values()))
+    try:
+        returns, layouts = _run(plan, args, kwargs, "meta", _meta_like)
+    except Exception as error:
+        if size <= _ELEMENTS_TO_EXPLAIN_AN_ERROR and _takes_stand_ins(plan):
+            return _on_cpu(plan, args, kwargs)
+        if isinstance(error, NotImplementedError):
+            raise UntraceableError("PyTorch has no meta kernel for it") from error
+        raise
+
+    small = size + sum(layout.type.numel for layout in layouts) <= SMALL_ELEMENTS
+    try:
+        if small and _takes_stand_ins(plan):
+            _, on_cpu = _on_cpu(plan, args, kwargs)
+            if [layout.type for layout in on_cpu] == [layout.type for layout in layouts]:
+                layouts = on_cpu  # for its strides
+        elif torch.Tag.pointwise in plan.func.tags or _SHRINKABLE.match(plan.name):
+            _on_cpu(plan, args, kwargs, largest=2)
+    except Exception as error:
+        if not _CUDA_ACCEPTS.search(str(error)) and (small or _ABOUT_DTYPES.search(str(error))):
+            raise
+    return returns, layouts
+
+
+def _takes_stand_ins(plan: Plan) -> bool:
+    return not any(name in plan.name for name in _NEED_REAL_VALUES)
+
+
+def _meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _on_cpu(
+    plan: Plan, args: Args, kwargs: Kwargs, largest: int | None = None
+) -> tuple[Any, tuple[Layout, ...]]:
+    def run(fill: int) -> tuple[Any, tuple[Layout, ...]]:
+        def like(tensor: torch.Tensor) -> torch.Tensor:
+            if largest is not None:
+                shape = [min(size, largest) for size in tensor.shape]
+                return torch.full(shape, fill, dtype=tensor.dtype, device="cpu")
+            layout = Layout.of(tensor)
+            memory = torch.full((layout.extent,), fill, dtype=layout.dtype, device="cpu")
+            return memory.as_strided(layout.shape, layout.strides)
+
+        return _run(plan, args, kwargs, "cpu", like)
+
+    draws = torch.Tag.nondeterministic_seeded in plan.func.tags
+    with torch.random.fork_rng(devices=[], enabled=draws), cpu_dispatch():
+        # Zeros are good indices and ones are good divisors. An error with both is not about values.
+        with contextlib.suppress(Exception):
+            return run(1)
+        return run(0)
+
+
+def _run(
+    plan: Plan, args: Args, kwargs: Kwargs, device: str, like: Callable[[Any], torch.Tensor]
+) -> tuple[Any, tuple[Layout, ...]]:
+    args, kwargs = map_tensors(like, args, kwargs)
+    operands = tensors_in(args, *kwargs.values())
+    args = tuple(None if isinstance(arg, torch.Generator) else arg for arg in args)
+    replaced = {"device": torch.device(device), "pin_memory": None, "generator": None}
+    passed = by_name(plan, args, kwargs)
+    kwargs |= {name: value for name, value in replaced.items() if name in kwargs}
+    if "device" in plan.numeric_by_name and "device" not in passed:
+        kwargs["device"] = replaced["device"]
+    layouts: list[Layout] = []
+
+    def abstract(result: Any) -> Any:
+        if not isinstance(result, torch.Tensor):
+            return result
+        if plan.schema.is_mutable:
+            for index, operand in enumerate(operands):
+                if result is operand:
+                    return OperandRef(index)
+        layouts.append(Layout.of(result).packed())
+        return ResultRef(len(layouts) - 1)
+
+    return substitute(plan.func(*args, **kwargs), abstract), tuple(layouts)

@@ -1,0 +1,87 @@
+"""Cuts the graph for a loop that never calls `mark_step()`, at a point that repeats.
+
+That is after an optimizer's step, where there is one, and otherwise before an op of the loop.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from lazytpu.errors import PerformanceWarning
+from lazytpu.frontend import journal, step
+from lazytpu.frontend.plans import Plan
+from lazytpu.frontend.tape import FIRST_REVIEW, state
+from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.ir.source import FORWARD
+
+#: An optimizer that has stepped twice with this many values pending has no barrier after it.
+OPTIMIZER_VALUES = 1024
+#: Past `FIRST_REVIEW` values, an op that one line has recorded this often is in a loop.
+LOOP_REPEATS = 100
+MOST_VALUES = 200_000
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self.warned = False
+        #: The epoch of each optimizer's last step.
+        self.stepped: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        #: The optimizer after which we cut, and the user's count of barriers when we began to.
+        self.adopted: tuple[weakref.ref[Any], int] | None = None
+        #: The ops that repeat on the tape of this epoch.
+        self.loop: tuple[object, set[Hashable]] = (None, set())
+        self.last_cut: Hashable = None
+
+
+_watch = _Watch()
+
+
+def after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    firsts = (parameter for group in optimizer.param_groups for parameter in group["params"][:1])
+    if torch.compiler.is_compiling() or not any(isinstance(p, LazyTPUTensor) for p in firsts):
+        return
+    with state.lock:
+        tape, adoption = state.tape, (weakref.ref(optimizer), step.barriers())
+        repeated = _watch.stepped.get(optimizer) is tape.epoch
+        _watch.stepped[optimizer] = tape.epoch
+        if _watch.adopted == adoption or (repeated and len(tape.entries) >= OPTIMIZER_VALUES):
+            _watch.adopted = adoption
+            _cut("after each optimizer step")
+
+
+def review(plan: Plan) -> None:
+    """Called before an op is recorded, once the tape has reached its `review_at`."""
+    tape = state.tape
+    length = len(tape.entries)
+    if _watch.loop[0] is not tape.epoch or length >= tape.review_at + FIRST_REVIEW // 4:
+        counts = Counter(
+            (node.op.name, node.source)
+            for node in tape.nodes()
+            if node.source and node.source[-1] is FORWARD
+        )
+        repeating: set[Hashable] = {place for place, n in counts.items() if n >= LOOP_REPEATS}
+        # Cutting where the last cut was makes each piece the same graph.
+        same = _watch.loop[0] is not tape.epoch and _watch.last_cut in repeating
+        _watch.loop = (tape.epoch, {_watch.last_cut} if same else repeating)
+        tape.review_at = length if repeating else min(length + length // 2, MOST_VALUES)
+    names = (plan.name, getattr(plan, "functional", plan).name)
+    place = next(((n, state.source) for n in names if (n, state.source) in _watch.loop[1]), None)
+    if place is not None or length >= MOST_VALUES:
+        _watch.last_cut = place
+        _cut("here")
+
+
+def _cut(where: str) -> None:
+    if not _watch.warned:
+        _watch.warned = True
+        journal.warn(
+            f"{len(state.tape.entries):,} values are pending with no barrier, so lazytpu cuts the "
+            f"graph {where}. Call lazytpu.mark_step() at the end of each step.",
+            PerformanceWarning,
+        )
+    source = state.source
+    step.flush(journal.NO_BARRIER)
+    state.source = source

@@ -1,0 +1,184 @@
+"""In-place and `out=` ops, recorded as the op that returns the result and then a write."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from lazytpu.frontend import arguments, geometry, recording
+from lazytpu.frontend.fallback import run_on_cpu
+from lazytpu.frontend.plans import Args, Kwargs, Plan
+from lazytpu.frontend.signatures import Declined, select
+from lazytpu.frontend.storage import Ref
+from lazytpu.frontend.tape import state
+from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
+from lazytpu.ir import Layout, TensorType, primitives
+
+_FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+#: PyTorch lets these write to an expanded tensor.
+_MAY_OVERLAP = ("fill_", "zero_", "masked_fill_", "index_fill_", "index_put_", "_index_put_impl_")
+
+
+def functional_twin(func: OpOverload) -> OpOverload | None:
+    """The overload that returns what this one writes, if it writes nothing else."""
+    schema = func._schema
+    written = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    has_out = all(argument.is_out for argument in written)
+    in_place = len(written) == 1 and schema.arguments[0].name == written[0].name
+    if not written or not (has_out or in_place) or any(str(a.type) != "Tensor" for a in written):
+        return None
+
+    def inputs(of: Any) -> list[tuple[str, bool]]:
+        dropped = [a for a in of.arguments if a.is_out or (has_out and a.name in _FACTORY_OPTIONS)]
+        return [(str(a.type), a.kwarg_only) for a in of.arguments if a not in dropped]
+
+    name = func.overloadpacket.__name__
+    stem = (
+        f"__{name[3:]}" if name.startswith("__i") else name if has_out else name.removesuffix("_")
+    )
+    for candidate in (stem, f"{stem}_functional"):
+        packet = getattr(getattr(torch.ops, func.namespace), candidate, None)
+        for twin in (
+            (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
+        ):
+            if (
+                not twin._schema.is_mutable
+                and len(twin._schema.returns) == len(written)
+                and inputs(twin._schema) == inputs(schema)
+                and _passes_on_its_options(schema, twin._schema)
+                and torch._C._dispatch_has_kernel(twin.name())
+            ):
+                return twin
+    return None
+
+
+def _passes_on_its_options(schema: Any, twin: Any) -> bool:
+    keywords = {a.name for a in schema.arguments if a.kwarg_only and not a.is_out}
+    return keywords <= {argument.name for argument in twin.arguments}
+
+
+def record_in_place(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    target = destination(args[0])
+    ref = target._ref
+    twin = plan.functional
+    if twin.run is not recording.record:
+        return _assign(plan, target, twin.run(twin, args, kwargs))
+    op, refs, numbers = select(twin, args, kwargs)
+    if isinstance(op, Declined):
+        return run_on_cpu(plan, args, kwargs, op.reason)
+    result, layout = op.results[0].type, ref[1]
+    if result != layout.type or layout.expanded:
+        _check_fits(plan, result, layout)
+    for other in refs:
+        if other[0] is ref[0] and other is not ref:
+            check_no_partial_overlap(ref, other)
+    store(ref, recording.append(op, refs, numbers, args, kwargs), result)
+    return target
+
+
+def record_out(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    twin = plan.functional
+    outs = [destination(kwargs[a.name]) for a in plan.schema.arguments if a.is_out]
+    rest = {name: value for name, value in kwargs.items() if name in twin.numeric_by_name}
+    rest = {name: value for name, value in rest.items() if not any(value is out for out in outs)}
+    if "device" in twin.numeric_by_name:
+        rest["device"] = DEVICE
+    if "dtype" in twin.numeric_by_name and "norm" not in twin.name:
+        if arguments.by_name(twin, args, rest).get("dtype") is None:
+            rest["dtype"] = outs[0].dtype  # reductions and factories compute in the dtype of `out`
+    operands = arguments.tensors_in(args, *rest.values())
+    results = twin.run(twin, args, rest)
+    results = results if len(outs) > 1 else [results]
+    for out, result in zip(outs, results, strict=True):
+        check_castable(result.dtype, out.dtype)
+        if out.shape == result.shape and torch.Tag.pointwise in twin.func.tags:
+            for operand in operands:
+                if isinstance(operand, LazyTPUTensor) and operand._ref[0] is out._ref[0]:
+                    check_no_partial_overlap(out._ref, operand._ref)
+    for out, result in zip(outs, results, strict=True):
+        if out.shape != result.shape:
+            _resize_out(out, result)
+        _assign(plan, out, result)
+    return tuple(outs) if len(outs) > 1 else outs[0]
+
+
+def _resize_out(out: LazyTPUTensor, result: LazyTPUTensor) -> None:
+    if out.numel():
+        warnings.warn(
+            f"An output with one or more elements was resized since it had shape {list(out.shape)},"
+            f" which does not match the required output shape {list(result.shape)}.",
+            stacklevel=2,
+        )
+    geometry.resize(out, result._ref[1].packed(out.dtype))
+
+
+def _assign(plan: Plan, target: LazyTPUTensor, result: LazyTPUTensor) -> LazyTPUTensor:
+    type_ = result._ref[1].type
+    _check_fits(plan, type_, target._ref[1])
+    store(target._ref, state.tape.read(result._ref), type_)
+    return target
+
+
+def destination(tensor: torch.Tensor) -> LazyTPUTensor:
+    if not isinstance(tensor, LazyTPUTensor):
+        raise arguments.mixed_devices(tensor)
+    return tensor
+
+
+def store(ref: Ref, value: int, type_: TensorType) -> None:
+    """Writes a value through `ref`, converted and broadcast."""
+    tape, layout = state.tape, ref[1]
+    if type_ != layout.type:
+        value = tape.append(primitives.cast_op(type_, layout.packed()), (value,))
+    tape.write(ref, value)
+
+
+def _check_fits(plan: Plan, result: TensorType, target: Layout) -> None:
+    check_castable(result.dtype, target.dtype)
+    if result.shape != target.shape:
+        raise shape_mismatch(target.shape, result.shape)
+    if plan.func.overloadpacket.__name__ not in _MAY_OVERLAP:
+        check_not_expanded(target)
+
+
+def shape_mismatch(target: Sequence[int], result: Sequence[int]) -> RuntimeError:
+    return RuntimeError(
+        f"output with shape {list(target)} doesn't match the broadcast shape {list(result)}"
+    )
+
+
+def check_castable(result: torch.dtype, target: torch.dtype) -> None:
+    if not torch.can_cast(result, target):
+        raise RuntimeError(
+            f"result type {result} can't be cast to the desired output type {target}"
+        )
+
+
+def check_not_expanded(target: Layout) -> None:
+    if target.expanded:
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a "
+            "single memory location. Please clone() the tensor before performing the operation."
+        )
+
+
+def check_no_partial_overlap(target: Ref, operand: Ref) -> None:
+    """For two windows on one storage. Like PyTorch, it judges only those without gaps."""
+    a, b = _byte_range(target), _byte_range(operand)
+    if not (a and b and target[1].dense and operand[1].dense):
+        return
+    if a == b and target[1].strides == operand[1].strides:
+        return
+    if a.start < b.stop and b.start < a.stop:
+        raise RuntimeError(
+            "unsupported operation: some elements of the input tensor and the written-to tensor "
+            "refer to a single memory location. Please clone() the tensor before performing the "
+            "operation."
+        )
+
+
+def _byte_range(ref: Ref) -> range:
+    _, layout, offset = ref
+    return range(offset * layout.dtype.itemsize, (offset + layout.extent) * layout.dtype.itemsize)

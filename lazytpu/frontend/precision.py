@@ -1,0 +1,19 @@
+"""PyTorch's float32 precision settings, as they stand when an op is recorded."""
+
+import torch
+
+_setting = torch._C._get_fp32_precision_getter  # type: ignore[attr-defined]
+_NAMES = {"tf32": "high", "bf16": "medium", "ieee": "highest"}
+
+
+def current(kind: str) -> str:
+    """For `"matmul"` or `"conv"`.
+
+    Convolutions follow matmuls unless `torch.backends.mkldnn.conv` is set. cuDNN's own setting is
+    ignored: it is TF32 by default, and the default here must give eager CPU's answer.
+    """
+    if kind == "conv":
+        return _NAMES.get(_setting("mkldnn", "conv")) or current("matmul")
+    if _setting("cuda", "matmul") == "tf32":
+        return "medium" if _setting("mkldnn", "matmul") == "bf16" else "high"
+    return _NAMES.get(_setting("mkldnn", "matmul"), "highest")

@@ -1,0 +1,113 @@
+"""Finds the program for a step: the cache in front of lowering."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from lazytpu import counters
+from lazytpu.frontend.storage import Storage
+from lazytpu.frontend.tape import Tape
+from lazytpu.lowering.numbers import Slot
+from lazytpu.lowering.program import Program, lower
+from lazytpu.lru import LRU
+from lazytpu.runtime import executables
+
+_VARIANTS_PER_RECORDING = 16
+_SPARE_OUTPUT_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a step must produce."""
+
+    outputs: tuple[int, ...]
+    donors: tuple[int | None, ...]
+    """For each output, the input that it replaces and whose memory it may take."""
+    checks: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tape: Tape, storages: Sequence[Storage]) -> "Demand":
+        outputs = tuple([storage.value for storage in storages])
+        return cls(outputs, tuple([storage.input for storage in storages]), tuple(tape.checks))
+
+
+@dataclass(frozen=True)
+class Variant:
+    demand: Demand
+    program: Program
+    key: str
+
+
+@dataclass
+class _Family:
+    """The programs for one recording. They differ in their outputs or in what they assume."""
+
+    variants: list[Variant] = field(default_factory=list)
+    moving: frozenset[Slot] = frozenset()
+
+
+_families: LRU[_Family] = LRU(capacity=256)
+
+
+def find(tape: Tape, demand: Demand) -> tuple[Variant, Sequence[int]]:
+    """The program, and the position among its results of each output asked for."""
+    key = tuple(tape.entries)
+    family = _families.get(key)
+    if family is None:
+        _families.put(key, family := _Family())
+    fitting = (variant for variant in family.variants if variant.program.fits(tape.numbers))
+    spare = None
+    for variant in fitting:
+        if variant.demand == demand:
+            return variant, range(len(demand.outputs))
+        positions = _positions_within(variant.demand, demand, tape)
+        spare = spare or (None if positions is None else (variant, positions))
+    if spare:
+        return spare
+
+    for variant in family.variants:
+        family.moving |= frozenset(variant.program.moved(tape.numbers))
+    program = lower_demand(tape, demand, family.moving)
+    variant = Variant(demand, program, executables.key_of(program.text))
+    family.variants = [variant, *family.variants[: _VARIANTS_PER_RECORDING - 1]]
+    return variant, range(len(demand.outputs))
+
+
+def moving_slots(tape: Tape) -> frozenset[Slot]:
+    """The numbers that `find` would treat as changing. It leaves the cache as it is."""
+    family = _families.entries.get(tuple(tape.entries), _Family())
+    return family.moving.union(*(v.program.moved(tape.numbers) for v in family.variants))
+
+
+def lower_demand(tape: Tape, demand: Demand, moving: frozenset[Slot]) -> Program:
+    with counters.timed("lowering"):
+        graph = tape.graph(demand.outputs, demand.checks)
+        types = graph.types()
+        donations = {
+            donor: position
+            for position, (output, donor) in enumerate(
+                zip(demand.outputs, demand.donors, strict=True)
+            )
+            if donor is not None and types.get(donor) == types[output]
+        }
+        return lower(graph, donations, moving)
+
+
+def _positions_within(known: Demand, wanted: Demand, tape: Tape) -> list[int] | None:
+    """Where a known program has the wanted outputs, if it has only a little more besides.
+
+    A tensor in a reference cycle lives until the garbage collector runs. This keeps the timing of
+    that from costing a compile.
+    """
+    free: dict[tuple[int, int | None], list[int]] = {}
+    for position, pair in enumerate(zip(known.outputs, known.donors, strict=True)):
+        free.setdefault(pair, []).append(position)
+    positions = []
+    for pair in zip(wanted.outputs, wanted.donors, strict=True):
+        if not free.get(pair):
+            return None
+        positions.append(free[pair].pop())
+    spare = [pair for pair, left in free.items() if left]
+    if known.checks != wanted.checks or any(donor is not None for _, donor in spare):
+        return None
+    spare_bytes = sum(tape.type_of(output).nbytes for output, _ in spare)
+    return positions if spare_bytes <= _SPARE_OUTPUT_BYTES else None

@@ -1,0 +1,53 @@
+"""The device's random state: a seed and a count of draws, both kept on the host.
+
+Each random op takes the next key when it is recorded, and the key is an input of the program. So
+the stream does not depend on where the barriers fall, and a new step is not a new program.
+"""
+
+import struct
+from typing import Any
+
+import torch
+
+_STATE = struct.Struct("<QQ")
+_MASK = 2**64 - 1
+
+
+def _mix(x: int) -> int:
+    """The finalizer of SplitMix64: a bijection that spreads each bit over all 64."""
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
+    return x ^ x >> 31
+
+
+class Stream:
+    def __init__(self, seed: int) -> None:
+        self.manual_seed(seed)
+
+    def manual_seed(self, seed: int) -> None:
+        self.seed, self.draws = int(seed) & _MASK, 0
+
+    def next_key(self) -> int:
+        self.draws += 1
+        return _mix(_mix(self.seed) + self.draws * 0x9E3779B97F4A7C15 & _MASK)
+
+    def get_state(self) -> torch.Tensor:
+        packed = _STATE.pack(self.seed, self.draws)
+        return torch.tensor(list(packed), dtype=torch.uint8, device="cpu")
+
+    def set_state(self, state: torch.Tensor) -> None:
+        if state.dtype != torch.uint8 or state.shape != (_STATE.size,):
+            raise RuntimeError(f"lazytpu's RNG state is a ByteTensor of {_STATE.size} elements")
+        self.seed, self.draws = _STATE.unpack(bytes(state.tolist()))
+
+
+stream = Stream(torch.initial_seed())
+
+
+def next_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int]:
+    """Two 32-bit words, from the call's own generator if it has one."""
+    for generator in (kwargs.get("generator"), *args):
+        if isinstance(generator, torch.Generator):
+            high, low = torch.randint(2**32, (2,), generator=generator, device="cpu").tolist()
+            return high, low
+    return divmod(stream.next_key(), 2**32)

@@ -1,0 +1,171 @@
+"""Decides, once per signature, how an op runs: by its rule, by a decomposition, or on the CPU."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from lazytpu.errors import LazyTPUError
+from lazytpu.frontend import arguments, precision
+from lazytpu.frontend.inference import infer
+from lazytpu.frontend.plans import Args, Kwargs, Plan
+from lazytpu.frontend.storage import Ref
+from lazytpu.frontend.tape import UntraceableError, state
+from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.frontend.tracing import Trace, trace
+from lazytpu.ir import Layout, Op, ResultRef
+from lazytpu.ir.op import PassedNumber, PyNumber
+from lazytpu.lowering.nodes import rehearse
+from lazytpu.lowering.registry import Unsupported, own_decompositions
+
+
+@dataclasses.dataclass(frozen=True)
+class Declined:
+    reason: str
+
+
+_NO_RULE = Declined("it has no lowering")
+_VALUE_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_being_traced: set[Any] = set()
+
+
+def select(
+    plan: Plan, args: Args, kwargs: Kwargs
+) -> tuple[Op | Declined, list[Ref], list[PyNumber]]:
+    """The signature of a call, with its tensors and its numbers."""
+    key, refs, numbers = arguments.split(plan, args, kwargs)
+    declined, rule = _NO_RULE, plan.rule
+    if rule is not None:
+        if rule.precision:
+            key = (key, precision.current(rule.precision))
+        op = plan.cache.get(key) or plan.remember(key, _by_rule(plan, args, kwargs, refs, numbers))
+        if type(op) is Op:
+            return op, refs, numbers
+        declined = op
+    if _decomposition(plan) is None:
+        return declined, refs, numbers
+
+    if state.tape.tracing and any(isinstance(number, PassedNumber) for number in numbers):
+        raise UntraceableError(f"{plan.name} would fix a number that may change")
+    # A decomposition may branch on a number, so here the numbers are part of the signature.
+    key = (key, repr(numbers), precision.current("matmul"), precision.current("conv"))
+    op = plan.cache.get(key)
+    if op is None:
+        if (plan, key) in _being_traced:
+            raise UntraceableError(f"{plan.name} has no lowering")
+        try:
+            _being_traced.add((plan, key))
+            op = plan.remember(key, _by_decomposition(plan, args, kwargs, refs))
+        finally:
+            _being_traced.discard((plan, key))
+    return op, refs, []
+
+
+def signature(
+    plan: Plan, args: Args, kwargs: Kwargs, refs: Sequence[Ref], fixed: bool, **fields: Any
+) -> Op:
+    positional, keywords = arguments.template(plan, args, kwargs, fixed)
+    return Op(
+        name=plan.name,
+        target=plan.func,
+        operands=tuple(ref[1].type for ref in refs),
+        args=positional,
+        kwargs=keywords,
+        default_dtype=torch.get_default_dtype(),
+        **fields,
+    )
+
+
+def _by_rule(
+    plan: Plan, args: Args, kwargs: Kwargs, refs: list[Ref], numbers: list[PyNumber]
+) -> Op | Declined:
+    assert plan.rule is not None
+    try:
+        returns, results = infer(plan, args, kwargs)
+    except UntraceableError as error:
+        return Declined(str(error))
+    op = signature(plan, args, kwargs, refs, False, returns=returns, results=results)
+    if plan.rule.precision:
+        op.precision = precision.current(plan.rule.precision)
+    try:
+        rehearse(op, numbers)
+    except Unsupported as error:
+        return Declined(f"its lowering does not cover {error}")
+    except (TypeError, ValueError, AttributeError, AssertionError, KeyError) as error:
+        raise LazyTPUError(f"cannot lower {op!r}: {error}") from error
+    op.results += tuple(refs[index][1].packed() for index in op.writes)
+    return op
+
+
+@functools.cache
+def _decomposition(plan: Plan) -> Callable[..., Any] | None:
+    func = plan.func
+    if func in own_decompositions():
+        return own_decompositions()[func]
+    if func.namespace not in ("aten", "prims") or _VALUE_DEPENDENT.intersection(func.tags):
+        return None
+    if func in torch._decomp.decomposition_table:
+        return torch._decomp.decomposition_table[func]
+    # These C++ kernels are written in terms of other ops, and so suit any device.
+    for key in ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
+        if plan.has_kernel(key):
+            return functools.partial(func._op_dk, getattr(torch._C.DispatchKey, key))
+    return None
+
+
+def _by_decomposition(plan: Plan, args: Args, kwargs: Kwargs, refs: list[Ref]) -> Op | Declined:
+    decompose = _decomposition(plan)
+    assert decompose is not None
+
+    def call(placeholders: list[LazyTPUTensor]) -> Any:
+        remaining = iter(placeholders)
+        given, named = arguments.map_tensors(lambda _: next(remaining), args, kwargs)
+        returned = decompose(*given, **named)
+        if returned is NotImplemented:
+            raise UntraceableError("its decomposition does not cover these arguments")
+        return _conformed(returned, returns, results)
+
+    try:
+        returns, results = infer(plan, args, kwargs)
+    except UntraceableError as error:
+        return Declined(str(error))
+    try:
+        traced = trace(call, [ref[1] for ref in refs])
+    except UntraceableError as error:
+        return Declined(str(error))
+    except Exception as error:
+        # The arguments are good, so the fault is the decomposition's. The CPU has the answer.
+        return Declined(f"its decomposition failed with {type(error).__name__}: {error}")
+    fresh = len(traced.results) - len(traced.writes)
+    if fresh == len(results):
+        traced = dataclasses.replace(traced, results=results + traced.results[fresh:])
+    return with_body(plan, args, kwargs, refs, traced, None)
+
+
+def with_body(
+    plan: Plan,
+    args: Args,
+    kwargs: Kwargs,
+    refs: list[Ref],
+    traced: Trace,
+    numbers: list[PyNumber] | None,
+) -> Op:
+    """The signature of a traced call. Without `numbers`, the body has them fixed."""
+    op = signature(plan, args, kwargs, refs, numbers is None, **vars(traced))
+    rehearse(op, numbers or [])
+    return op
+
+
+def _conformed(returned: Any, expected: Any, results: Sequence[Layout]) -> Any:
+    """A decomposition's results in the op's own dtypes, and without those that it leaves out."""
+    if isinstance(expected, list | tuple):
+        pairs: Iterator[tuple[Any, Any]] = zip(returned, expected, strict=True)
+        return type(expected)(_conformed(*pair, results) for pair in pairs)
+    if not isinstance(expected, ResultRef) or returned is None:
+        return None if expected is None else returned
+    layout = results[expected.index]
+    if returned.shape != layout.shape:
+        raise UntraceableError(f"its decomposition gives {tuple(returned.shape)} for {layout.type}")
+    return returned.to(layout.dtype)

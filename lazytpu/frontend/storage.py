@@ -1,0 +1,40 @@
+"""The memory that tensors share. Values belong to storages: a tensor is only a window on one."""
+
+from typing import Any, TypeAlias
+
+from lazytpu.ir import Layout
+
+History: TypeAlias = "tuple[int | None, Layout, History] | None"
+
+
+class Storage:
+    """Its contents are one array of `layout.shape`, which lies in memory as `layout` says.
+
+    While `epoch` is the tape's, `value` is the contents. Otherwise `buffer` is, and no other
+    storage holds that buffer, which is what makes it safe to donate.
+    """
+
+    __slots__ = ("__weakref__", "buffer", "epoch", "history", "input", "layout", "value")
+
+    def __init__(self, layout: Layout, buffer: Any = None) -> None:
+        self.layout = layout
+        #: A device buffer, or the exception that kept it from being computed.
+        self.buffer = buffer
+        self.epoch: object = None
+        self.value = -1
+        #: The value under which `buffer` entered the tape, if it did.
+        self.input: int | None = None
+        #: What it held before each write of this epoch, newest first. `None` stands for `buffer`.
+        self.history: History = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.type.nbytes
+
+    def settle(self, buffer: Any) -> None:
+        """Takes the storage off the tape, with these contents."""
+        self.buffer, self.epoch, self.input, self.history = buffer, None, None, None
+
+
+Ref = tuple[Storage, Layout, int]
+"""A tensor's storage, layout and offset."""

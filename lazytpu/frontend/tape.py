@@ -1,0 +1,134 @@
+"""The pending work: a recording, and the storages and buffers that it touches."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from lazytpu.errors import LazyTPUError
+from lazytpu.frontend.storage import Ref, Storage
+from lazytpu.ir import Layout, Op, Recording, primitives
+from lazytpu.ir.op import PyNumber
+from lazytpu.ir.source import RawSource
+
+FIRST_REVIEW = 4096
+
+
+class UntraceableError(Exception):
+    """A function that is being traced needs real values, or an op that the device lacks."""
+
+
+class Tape(Recording):
+    """Only one list append commits an op, so an interrupt cannot leave one half recorded."""
+
+    __slots__ = ("checks", "epoch", "inputs", "review_at", "touched", "tracing")
+
+    def __init__(self, tracing: bool = False) -> None:
+        super().__init__()
+        #: Whether this is a scratch tape for the body of an op, which never runs by itself.
+        self.tracing = tracing
+        #: Storages point at this and not at the tape, so that they keep no other buffer alive.
+        self.epoch = object()
+        self.inputs: dict[int, Any] = {}
+        self.touched: list[weakref.ref[Storage]] = []
+        #: The nodes that can fail on bad values.
+        self.checks: list[int] = []
+        #: The length at which to look for a forgotten barrier.
+        self.review_at = FIRST_REVIEW
+
+    def append(self, op: Op, operands: Sequence[int], numbers: Sequence[PyNumber] = ()) -> int:
+        entries = self.entries
+        value = len(entries)
+        self.sources[value] = state.source
+        self.numbers[value] = numbers
+        extra = len(op.results) - 1
+        if extra > 0:
+            entries.extend([(op, *operands), *[None] * extra])
+        else:
+            entries.append((op, *operands))
+        if op.can_fail:
+            self.checks.append(value)
+        return value
+
+    def new_storage(self, layout: Layout, value: int) -> Storage:
+        storage = Storage(layout)
+        storage.value, storage.epoch = value, self.epoch
+        self.touched.append(weakref.ref(storage))
+        return storage
+
+    def contents(self, storage: Storage) -> int:
+        """The value of a whole storage."""
+        if storage.epoch is self.epoch:
+            return storage.value
+        if self.tracing:
+            raise UntraceableError("it uses a tensor that is not one of its arguments")
+        buffer = storage.buffer
+        if isinstance(buffer, Exception):
+            raise LazyTPUError(f"this tensor has no value, because of an earlier error: {buffer}")
+        value = len(self.entries)
+        self.inputs[value] = buffer
+        self.sources[value] = state.source
+        self.numbers[value] = ()
+        self.entries.append((primitives.input_op(storage.layout),))
+        self.touched.append(weakref.ref(storage))
+        storage.value = storage.input = value
+        storage.epoch = self.epoch
+        return value
+
+    def read(self, ref: Ref) -> int:
+        storage, layout, offset = ref
+        value = storage.value if storage.epoch is self.epoch else self.contents(storage)
+        if layout is storage.layout:
+            return value
+        return self.append(primitives.view_op(storage.layout, layout), (value,), (offset,))
+
+    def write(self, ref: Ref, value: int) -> None:
+        """`value` must have the shape and dtype of `ref`."""
+        storage, layout, offset = ref
+        if layout is not storage.layout and not covers(ref):
+            op = primitives.write_op(storage.layout, layout)
+            value = self.append(op, (self.contents(storage), value), (offset,))
+            layout = storage.layout
+        self.rebind(storage, layout, value)
+
+    def rebind(self, storage: Storage, layout: Layout, value: int) -> None:
+        if storage.epoch is self.epoch:
+            storage.history = (storage.value, storage.layout, storage.history)
+        else:
+            storage.history = (None, storage.layout, None)
+            self.touched.append(weakref.ref(storage))
+        storage.value, storage.layout, storage.epoch = value, layout, self.epoch
+
+    def live_storages(self) -> list[Storage]:
+        """The storages on this tape that someone still holds, in the order of their first use."""
+        epoch = self.epoch
+        alive = [s for ref in self.touched if (s := ref()) is not None and s.epoch is epoch]
+        return list(dict.fromkeys(alive))
+
+    def recording(self) -> Recording:
+        """The ops alone, holding no device memory."""
+        recording = Recording()
+        recording.entries, recording.numbers = self.entries, self.numbers
+        recording.sources = self.sources
+        return recording
+
+
+def covers(ref: Ref) -> bool:
+    """Whether a write to `ref` replaces all of its storage."""
+    storage, layout, _ = ref
+    return layout.plain and layout.type.nbytes == storage.nbytes
+
+
+class State:
+    """All threads share one tape, and hold `lock` while they use it."""
+
+    __slots__ = ("lock", "source", "tape")
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.tape = Tape()
+        #: The line of the call being recorded.
+        self.source: RawSource | None = None
+
+
+state = State()

@@ -1,0 +1,102 @@
+"""Moves tensors between the host and the device."""
+
+import time
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from lazytpu import counters
+from lazytpu.frontend import in_flight, journal, step
+from lazytpu.frontend.storage import Ref, Storage
+from lazytpu.frontend.tape import UntraceableError, state
+from lazytpu.frontend.tensor import LazyTPUTensor, lay_out, whole
+from lazytpu.ir import Layout, primitives
+from lazytpu.lowering.dtypes import SIGNED
+from lazytpu.runtime import buffers, client
+
+_NOT_IN_NUMPY = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+#: A small view of a storage larger than this is cut out on the device before it is read.
+_LARGE_STORAGE_BYTES = 2**24
+
+
+def refuse_unsupported(tensor: torch.Tensor) -> None:
+    if tensor.is_nested or tensor.is_quantized:
+        raise unsupported("nested" if tensor.is_nested else "quantized")
+    refuse_layout(tensor.layout)
+
+
+def refuse_layout(layout: torch.layout | None) -> None:
+    if layout not in (None, torch.strided):
+        raise unsupported("sparse" if "sparse" in str(layout) else str(layout))
+
+
+def unsupported(kind: str) -> NotImplementedError:
+    return NotImplementedError(f"lazytpu does not support {kind} tensors; keep them on the CPU")
+
+
+def upload(tensor: torch.Tensor, layout: Layout | None = None) -> LazyTPUTensor:
+    """A copy on the device. The tensor is converted and broadcast to the plain `layout`."""
+    refuse_unsupported(tensor)
+    layout = layout or Layout.of(tensor).packed()
+    host, tape = tensor.detach(), state.tape
+    ready = host.is_cpu and host.is_contiguous() and not (host.is_conj() or host.is_neg())
+    if tape.tracing or not ready or (host.shape, host.dtype) != layout.type:
+        host = torch.empty(layout.shape, dtype=layout.dtype, device="cpu").copy_(host)
+    if tape.tracing:
+        return whole(
+            tape.new_storage(layout, tape.append(primitives.constant_op(host, layout), ()))
+        )
+    return whole(Storage(layout, buffers.upload(_to_numpy(host))))
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.dtype not in _NOT_IN_NUMPY:
+        return tensor.numpy()
+    dtype = buffers.numpy_dtype(str(tensor.dtype).removeprefix("torch."))
+    return tensor.view(SIGNED[dtype.itemsize]).numpy().view(dtype)
+
+
+def download(tensor: LazyTPUTensor) -> torch.Tensor:
+    """A CPU tensor with the same values, in memory of its own. Its strides may have gaps."""
+    with state.lock:
+        storage, layout, _ = ref = tensor._ref
+        if storage.nbytes > max(_LARGE_STORAGE_BYTES, 8 * layout.type.nbytes):
+            part = state.tape.new_storage(layout.packed(), state.tape.read(ref))
+            ref = (part, part.layout, 0)
+        return download_together([ref])[0]
+
+
+def download_together(refs: list[Ref]) -> list[torch.Tensor]:
+    """One host read. The CPU tensors have the strides, offsets and aliasing of the device's."""
+    start = time.perf_counter()
+    with state.lock:
+        storages = dict.fromkeys(ref[0] for ref in refs)
+        flushed = _materialize(storages)
+        memory = {storage: _download_storage(storage) for storage in storages}
+        counters.totals.host_reads += 1
+        journal.host_read(flushed, time.perf_counter() - start)
+    return [lay_out(memory[storage], layout, offset) for storage, layout, offset in refs]
+
+
+def _materialize(storages: Iterable[Storage]) -> bool:
+    """Makes the storages' buffers current, and says whether that took a launch."""
+    tape = state.tape
+    if tape.tracing:
+        raise UntraceableError("it needs a tensor's values on the host")
+    client.get()
+    flush = bool(tape.checks) or any(step.is_pending(storage) for storage in storages)
+    if flush:
+        step.flush(journal.HOST_READ)
+    in_flight.finish_all()
+    return flush
+
+
+def _download_storage(storage: Storage) -> torch.Tensor:
+    layout = storage.layout
+    if isinstance(storage.buffer, Exception):
+        state.tape.contents(storage)  # raises
+    memory = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu")
+    # Through an alias, because NumPy's view of a tensor marks its storage as not resizable.
+    buffers.download(storage.buffer, _to_numpy(torch.from_dlpack(memory)))
+    return memory

@@ -1,0 +1,1 @@
+"""Frameworks on the device. None is imported until it is asked for."""

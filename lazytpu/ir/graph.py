@@ -1,0 +1,97 @@
+"""A recording of ops in program order, and the graph that a set of its values depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lazytpu.ir.op import Op, PyNumber
+from lazytpu.ir.primitives import INPUT
+from lazytpu.ir.source import RawSource
+from lazytpu.ir.types import TensorType
+
+
+class Recording:
+    """Ops in the order of their calls, in the form that is cheapest to append to.
+
+    A value is an index into `entries`. An entry is `(op, *operand values)`, and an op with several
+    results is followed by one `None` for each further result. So `tuple(entries)` says all there
+    is to say about signatures and wiring, and serves as a cache key without a walk. Numbers and
+    source lines are kept beside it, by value, because they are no part of that key.
+    """
+
+    __slots__ = ("entries", "numbers", "sources")
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[Any, ...] | None] = []
+        self.numbers: dict[int, Sequence[PyNumber]] = {}
+        self.sources: dict[int, RawSource | None] = {}
+
+    def nodes(self) -> Iterator[Node]:
+        for value, entry in enumerate(self.entries):
+            if entry is not None:
+                numbers = self.numbers.get(value, ())
+                yield Node(value, entry[0], entry[1:], numbers, self.sources.get(value))
+
+    def type_of(self, value: int) -> TensorType:
+        first = value
+        while (entry := self.entries[first]) is None:
+            first -= 1
+        return entry[0].results[value - first].type
+
+    def graph(self, outputs: Iterable[int], checks: Iterable[int] = ()) -> Graph:
+        """The nodes that `outputs` depend on. The nodes at `checks` are kept for their errors."""
+        outputs = tuple(outputs)
+        needed, kept = {*outputs, *checks}, []
+        for node in reversed(list(self.nodes())):
+            if node.value in needed or not needed.isdisjoint(node.results):
+                needed.update(node.operands)
+                kept.append(node)
+        return Graph(tuple(reversed(kept)), outputs)
+
+
+@dataclass(slots=True)
+class Node:
+    value: int
+    """Its first result. Further results follow on from it."""
+    op: Op
+    operands: tuple[int, ...]
+    numbers: Sequence[PyNumber]
+    source: RawSource | None
+
+    @property
+    def results(self) -> range:
+        return range(self.value, self.value + len(self.op.results))
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes in program order, so that every operand comes before its users."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [node for node in self.nodes if node.op.target == INPUT]
+
+    def types(self) -> dict[int, TensorType]:
+        return {
+            value: layout.type
+            for node in self.nodes
+            for value, layout in zip(node.results, node.op.results, strict=True)
+        }
+
+    def dependents(self, culprit: Node) -> set[int]:
+        """The values that cannot be computed without `culprit`, its own included."""
+        tainted = {culprit.value, *culprit.results}
+        for node in self.nodes:
+            if not tainted.isdisjoint(node.operands):
+                tainted.update((node.value, *node.results))
+        return tainted
+
+    def __str__(self) -> str:
+        from lazytpu.ir.printing import format_graph
+
+        return format_graph(self)

@@ -1,0 +1,67 @@
+"""The few ops that aten lacks: they move values in and out of storages."""
+
+import functools
+from typing import Any
+
+import torch
+
+from lazytpu.ir.op import NumberRef, Op, OperandRef
+from lazytpu.ir.types import Layout, TensorType
+
+INPUT, CONSTANT, VIEW, WRITE, CAST, GROW, UNSET = (
+    "input",
+    "constant",
+    "view",
+    "write",
+    "cast",
+    "grow",
+    "unset",
+)
+
+_signature = functools.lru_cache(maxsize=16384)
+
+
+def _primitive(name: str, operands: tuple[TensorType, ...], result: Layout, *args: Any) -> Op:
+    refs = tuple(OperandRef(index) for index in range(len(operands)))
+    return Op(name, name, operands, (result,), refs + args)
+
+
+@_signature
+def input_op(layout: Layout) -> Op:
+    """A buffer that is on the device already."""
+    return _primitive(INPUT, (), layout)
+
+
+def constant_op(values: torch.Tensor, layout: Layout) -> Op:
+    """A CPU tensor that is baked into the program."""
+    return _primitive(CONSTANT, (), layout, values)
+
+
+@_signature
+def unset_op(layout: Layout) -> Op:
+    """Memory that nothing has been written to."""
+    return _primitive(UNSET, (), layout)
+
+
+@_signature
+def view_op(base: Layout, view: Layout) -> Op:
+    """Reads a view from a storage's value. Its one number is the view's offset."""
+    return _primitive(VIEW, (base.type,), view, base, view, NumberRef(0))
+
+
+@_signature
+def write_op(base: Layout, view: Layout) -> Op:
+    """A storage's value after a write through a view. Its one number is the view's offset."""
+    return _primitive(WRITE, (base.type, view.type), base, base, view, NumberRef(0))
+
+
+@_signature
+def cast_op(source: TensorType, result: Layout) -> Op:
+    """Converts and broadcasts, as `copy_` does."""
+    return _primitive(CAST, (source,), result)
+
+
+@_signature
+def grow_op(base: Layout, length: int) -> Op:
+    """A storage's value, flat and made longer."""
+    return _primitive(GROW, (base.type,), Layout.contiguous((length,), base.dtype), base)

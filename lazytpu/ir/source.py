@@ -1,0 +1,155 @@
+"""Where in the user's program an op was called.
+
+Capturing keeps a frame's code and offset. Files and lines are looked up only when someone asks.
+"""
+
+from __future__ import annotations
+
+import linecache
+import os
+import site
+import sys
+import sysconfig
+import weakref
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+import torch
+
+FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
+
+#: The user's code and offset, the innermost library's code and offset, the module, the phase.
+RawSource = tuple[CodeType, int, CodeType | None, int, "weakref.ref[torch.nn.Module] | None", str]
+
+_HIDDEN, _MODULE_CALL, _OPTIMIZER, _LIBRARY, _USER = range(5)
+_FRAMES_FROM_LINE_TO_MODULE = 4
+_REMEMBERED_FORWARD_OPS = 50_000
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = tuple(
+    path + os.sep
+    for path in (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+)
+_CALL_IMPL = torch.nn.Module._call_impl.__code__
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+_autograd_node = torch._C._current_autograd_node  # type: ignore[attr-defined]
+_next_sequence_nr = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+
+class _FileKinds(dict[str, int]):
+    def __missing__(self, filename: str) -> int:
+        if filename == _CALL_IMPL.co_filename:
+            kind = _MODULE_CALL
+        elif filename.startswith(os.path.join(_TORCH, "optim", "")):
+            kind = _OPTIMIZER
+        elif filename.startswith(os.path.join(_OWN, "demo", "")):
+            kind = _USER
+        elif filename.startswith((_TORCH, _OWN, "<frozen", "<eval_with_key")):
+            kind = _HIDDEN
+        else:
+            kind = _LIBRARY if filename.startswith(_LIBRARIES) else _USER
+        self[filename] = kind
+        return kind
+
+
+_kinds = _FileKinds()
+_forward_sources: dict[int, RawSource] = {}
+
+
+def capture(frame: FrameType | None) -> RawSource | None:
+    """The source of an op that `frame` called. A backward op gets the line of its forward op."""
+    node = _autograd_node()
+    if node is None:
+        source = _walk(frame, FORWARD)
+        if source is not None and torch.is_grad_enabled():
+            if len(_forward_sources) > _REMEMBERED_FORWARD_OPS:
+                _forward_sources.clear()
+            # Autograd made this op's node just before it dispatched to us.
+            _forward_sources.setdefault(_next_sequence_nr() - 1, source)
+        return source
+    if frame is not None and frame.f_code is _RUN_BACKWARD:
+        source = _forward_sources.get(node._sequence_nr())
+        if source is not None:
+            return (*source[:5], BACKWARD)
+    return _walk(frame, BACKWARD)
+
+
+def _walk(frame: FrameType | None, phase: str) -> RawSource | None:
+    library, library_offset, module = None, 0, None
+    while frame is not None:
+        code = frame.f_code
+        kind = _kinds[code.co_filename]
+        if kind == _USER:
+            module = module or _calling_module(frame)
+            return code, frame.f_lasti, library, library_offset, module, phase
+        if kind == _MODULE_CALL:
+            if module is None and code is _CALL_IMPL:
+                module = weakref.ref(frame.f_locals["self"])
+        elif kind == _LIBRARY:
+            if library is None:
+                library, library_offset = code, frame.f_lasti
+        elif kind == _OPTIMIZER and library is None and module is None and phase is FORWARD:
+            phase = OPTIMIZER
+        frame = frame.f_back
+    return None if library is None else (library, library_offset, None, 0, module, phase)
+
+
+def _calling_module(line: FrameType) -> weakref.ref[torch.nn.Module] | None:
+    frame = line.f_back
+    for _ in range(_FRAMES_FROM_LINE_TO_MODULE):
+        if frame is None:
+            break
+        if frame.f_code is _CALL_IMPL:
+            return weakref.ref(frame.f_locals["self"])
+        frame = frame.f_back
+    return None
+
+
+def here() -> RawSource | None:
+    """The user's line that led to the caller."""
+    return _walk(sys._getframe(1), FORWARD if _autograd_node() is None else BACKWARD)
+
+
+@dataclass(frozen=True)
+class Line:
+    file: str
+    number: int
+    function: str
+
+    @classmethod
+    def at(cls, code: CodeType, offset: int) -> Line:
+        lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+        return cls(code.co_filename, next(lines, None) or code.co_firstlineno, code.co_name)
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+@dataclass(frozen=True)
+class Source:
+    line: Line
+    """The innermost line of the user's own code."""
+    library_line: Line | None
+    """The line that called the op, where that is in an installed package."""
+    module: torch.nn.Module | None
+    phase: str
+
+    @classmethod
+    def resolve(cls, raw: RawSource) -> Source:
+        code, offset, library, library_offset, module, phase = raw
+        library_line = Line.at(library, library_offset) if library else None
+        return cls(Line.at(code, offset), library_line, module() if module else None, phase)
+
+
+def describe(raw: RawSource | None) -> str:
+    """The place, as a phrase for a message."""
+    if raw is None:
+        return "an unknown line"
+    source = Source.resolve(raw)
+    text = f" (`{source.line.text}`)" if source.line.text else ""
+    return f"{source.line}{text}" + (", in backward" if source.phase == BACKWARD else "")

@@ -1,0 +1,46 @@
+"""Reads aten's arguments the way PyTorch's kernels do."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lazytpu.lowering import dtypes
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.numbers import apply
+from lazytpu.lowering.value import Operand, Value
+
+
+def axis(dim: int, rank: int) -> int:
+    return dim % max(rank, 1)
+
+
+def axes(dims: int | Sequence[int] | None, rank: int) -> list[int]:
+    """The dimensions to reduce over. None, or an empty list, means all of them."""
+    dims = [dims] if isinstance(dims, int) else dims
+    return sorted(dim % rank for dim in dims) if dims and rank else list(range(rank))
+
+
+def per_dimension(values: Sequence[int], count: int) -> list[int]:
+    """A stride, padding or the like, which may be given once for all dimensions."""
+    return list(values) * count if len(values) == 1 else list(values)
+
+
+def fill_value(b: Context, fill: Operand, dtype: torch.dtype) -> Value:
+    """A value to store. PyTorch refuses a number that the dtype cannot hold."""
+    if not isinstance(fill, Value) and dtype not in (torch.bool, torch.float64, torch.complex128):
+        message = f"value cannot be converted to type {dtype} without overflow"
+        b.require(apply(lambda number: _fits(number, dtype), fill), RuntimeError, message)
+    return b.value(fill, dtype)
+
+
+def _fits(number: Any, dtype: torch.dtype) -> bool:
+    if isinstance(number, complex):
+        parts_fit = all(_fits(part, dtype.to_real()) for part in (number.real, number.imag))
+        return parts_fit and (dtype.is_complex or number.imag == 0)
+    if dtypes.is_inexact(dtype):
+        return not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max
+    limits = torch.iinfo(dtype)
+    wraps = not dtype.is_signed and isinstance(number, int)
+    return bool((-limits.max if wraps else limits.min) <= number <= limits.max)

@@ -1,0 +1,27 @@
+"""Checks indices on the device. XLA would clamp or drop a bad one without a word."""
+
+import torch
+
+from lazytpu.lowering import hlo
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.value import Value
+
+
+def checked_index(
+    b: Context,
+    index: Value,
+    size: int,
+    error: type[Exception],
+    message: str,
+    negative: bool = False,
+) -> Value:
+    """The index in a dtype for `hlo.gather` and `hlo.scatter`, with `size` for each bad one.
+
+    With `negative`, indices may count from the end. `{}` in the message stands for a bad index.
+    """
+    if index.dtype.itemsize < 4:
+        index = index.to(torch.int32)
+    bad = (index < (-size if negative else 0)) | (index >= size)
+    b.check(bad, error, message, index)
+    index = index.to(hlo.index_dtype(size))
+    return hlo.where(bad, size, hlo.where(index < 0, index + size, index) if negative else index)

@@ -1,0 +1,109 @@
+"""Matrix products and convolutions. Half types accumulate in float32 and come back in it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from lazytpu.ir import TensorType
+from lazytpu.lowering import dtypes
+from lazytpu.lowering.builder import int_array, int_list
+from lazytpu.lowering.hlo import reductions
+from lazytpu.lowering.hlo.reductions import padding_attribute, window_count
+from lazytpu.lowering.value import Value
+
+_PRECISIONS = {"highest": "HIGHEST", "high": "HIGH", "medium": "DEFAULT"}
+
+
+def _precision(dtype: torch.dtype, setting: str) -> str:
+    if dtype == torch.bfloat16 or not dtypes.is_inexact(dtype):
+        return "DEFAULT"
+    # A TPU's default is one bfloat16 pass, which would lose bits of a float16 too.
+    return _PRECISIONS[setting] if dtype == torch.float32 else "HIGHEST"
+
+
+def dot_general(
+    a: Value,
+    b: Value,
+    contract: tuple[Sequence[int], Sequence[int]],
+    batch: tuple[Sequence[int], Sequence[int]] = ((), ()),
+    precision: str = "highest",
+) -> Value:
+    """The result has the batch dimensions, then the others of `a`, then the others of `b`."""
+    if a.dtype != b.dtype:
+        raise TypeError(f"operands of different dtypes: {a.type} and {b.type}")
+    free = [
+        [dim for dim in range(x.rank) if dim not in (*contract[side], *batch[side])]
+        for side, x in enumerate((a, b))
+    ]
+    shape = (*(a.shape[dim] for dim in (*batch[0], *free[0])), *(b.shape[dim] for dim in free[1]))
+    if a.dtype in (torch.int64, torch.bool):
+        return _multiply_and_sum((a, b), contract, batch, free, shape)
+
+    def pairs(dims: tuple[Sequence[int], Sequence[int]]) -> str:
+        return f"{int_list(dims[0])} x {int_list(dims[1])}"
+
+    level = _precision(a.dtype, precision)
+    head = (
+        f"stablehlo.dot_general {a.name}, {b.name}, batching_dims = {pairs(batch)}, "
+        f"contracting_dims = {pairs(contract)}, precision = [{level}, {level}]"
+    )
+    return a.builder.emit(head, [a, b], TensorType(shape, dtypes.widened(a.dtype)))
+
+
+def _multiply_and_sum(
+    operands: tuple[Value, Value],
+    contract: Sequence[Sequence[int]],
+    batch: Sequence[Sequence[int]],
+    free: Sequence[Sequence[int]],
+    shape: tuple[int, ...],
+) -> Value:
+    """For the dtypes that the TPU compiler has no `dot_general` for."""
+    whole = (*shape, *(operands[0].shape[dim] for dim in contract[0]))
+    factors = []
+    for side, x in enumerate(operands):
+        first_free = len(batch[0]) + side * len(free[0])
+        places = {dim: place for place, dim in enumerate(batch[side])}
+        places |= {dim: first_free + place for place, dim in enumerate(free[side])}
+        places |= {dim: len(shape) + place for place, dim in enumerate(contract[side])}
+        factors.append(x.builder.broadcast(x, whole, [places[dim] for dim in range(x.rank)]))
+    return reductions.sum(factors[0] * factors[1], range(len(shape), len(whole)))
+
+
+def matmul(a: Value, b: Value, precision: str = "highest") -> Value:
+    """Multiplies the last two dimensions. The others must be equal."""
+    batch = range(a.rank - 2)
+    return dot_general(a, b, ([a.rank - 1], [b.rank - 2]), (batch, batch), precision)
+
+
+def convolution(
+    x: Value,
+    kernel: Value,
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    input_dilation: Sequence[int],
+    kernel_dilation: Sequence[int],
+    feature_groups: int = 1,
+    batch_groups: int = 1,
+    precision: str = "highest",
+) -> Value:
+    """Input and result are (batch, *space, feature), and the kernel is (*space, in, out)."""
+    dilated = [
+        max((size - 1) * step + 1, 0)
+        for size, step in zip(x.shape[1:-1], input_dilation, strict=True)
+    ]
+    space = map(window_count, dilated, kernel.shape[:-2], strides, padding, kernel_dilation)
+    shape = (x.shape[0] // batch_groups, *space, kernel.shape[-1])
+    axes, level = ", ".join(map(str, range(x.rank - 2))), _precision(x.dtype, precision)
+    return x.builder.generic(
+        "stablehlo.convolution",
+        [x, kernel],
+        [TensorType(shape, dtypes.widened(x.dtype))],
+        dimension_numbers=f"#stablehlo.conv<[b, {axes}, f]x[{axes}, i, o]->[b, {axes}, f]>",
+        window_strides=int_array(strides),
+        padding=padding_attribute(padding),
+        lhs_dilation=int_array(input_dilation),
+        rhs_dilation=int_array(kernel_dilation),
+        feature_group_count=f"{feature_groups} : i64",
+        batch_group_count=f"{batch_groups} : i64",
+        precision_config=f"[#stablehlo<precision {level}>, #stablehlo<precision {level}>]",
+    )[0]

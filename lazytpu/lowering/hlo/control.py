@@ -1,0 +1,41 @@
+"""Loops and sorting."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from lazytpu.ir import TensorType
+from lazytpu.lowering.value import Value
+
+
+def while_loop(
+    condition: Callable[..., Value], body: Callable[..., Sequence[Value]], state: Sequence[Value]
+) -> list[Value]:
+    """Both functions take the state's values, and may use values from outside."""
+    b, types = state[0].builder, [value.type for value in state]
+    regions = [b.region(types, part, captures=True) for part in (condition, body)]
+    return b.generic("stablehlo.while", state, types, regions)
+
+
+def for_loop(
+    count: int, body: Callable[..., Sequence[Value]], state: Sequence[Value]
+) -> list[Value]:
+    """Runs `state = body(i, *state)` for the int32 values `i` from 0 to `count - 1`."""
+    start = state[0].builder.constant(0, torch.int32)
+    return while_loop(
+        lambda i, *_: i < count, lambda i, *values: [i + 1, *body(i, *values)], [start, *state]
+    )[1:]
+
+
+def sort(xs: Sequence[Value], dim: int, before: Callable[..., Value]) -> list[Value]:
+    """A stable sort of the values together. `before` gets a pair of scalars from each in turn."""
+    b = xs[0].builder
+    comparator = b.region([TensorType((), x.dtype) for x in xs for _ in range(2)], before)
+    return b.generic(
+        "stablehlo.sort",
+        xs,
+        [x.type for x in xs],
+        [comparator],
+        dimension=f"{dim} : i64",
+        is_stable="true",
+    )

@@ -1,0 +1,113 @@
+"""Reductions over whole dimensions and over sliding windows."""
+
+import builtins
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from lazytpu.ir import TensorType
+from lazytpu.lowering import dtypes
+from lazytpu.lowering.builder import int_array, int_list, mlir_type
+from lazytpu.lowering.hlo.shapes import reshape
+from lazytpu.lowering.value import Operand, Value
+
+Combiner = Callable[..., Value | Sequence[Value]]
+
+
+def _without(x: Value, dims: Sequence[int]) -> tuple[int, ...]:
+    return tuple(size for dim, size in enumerate(x.shape) if dim not in dims)
+
+
+def _reduce_with(name: str, x: Value, init: Operand, dims: Iterable[int], keepdim: bool) -> Value:
+    dims = sorted(dims)
+    if not dims:
+        return x
+    start = x.builder.value(init, x.dtype)
+    head = (
+        f"stablehlo.reduce({x.name} init: {start.name}) applies stablehlo.{name} "
+        f"across dimensions = {int_list(dims)}"
+    )
+    result = x.builder.emit(head, [x, start], TensorType(_without(x, dims), x.dtype))
+    kept = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+    return reshape(result, kept) if keepdim else result
+
+
+def sum(x: Value, dims: Iterable[int], keepdim: bool = False) -> Value:
+    return _reduce_with("or" if x.dtype == torch.bool else "add", x, 0, dims, keepdim)
+
+
+def prod(x: Value, dims: Iterable[int], keepdim: bool = False) -> Value:
+    return _reduce_with("and" if x.dtype == torch.bool else "multiply", x, 1, dims, keepdim)
+
+
+def amax(x: Value, dims: Iterable[int], keepdim: bool = False) -> Value:
+    return _reduce_with("maximum", x, dtypes.lowest(x.dtype), dims, keepdim)
+
+
+def amin(x: Value, dims: Iterable[int], keepdim: bool = False) -> Value:
+    return _reduce_with("minimum", x, dtypes.highest(x.dtype), dims, keepdim)
+
+
+def any(x: Value, dims: Iterable[int], keepdim: bool = False) -> Value:
+    return _reduce_with("or", x.to(torch.bool), False, dims, keepdim)
+
+
+def all(x: Value, dims: Iterable[int], keepdim: bool = False) -> Value:
+    return _reduce_with("and", x.to(torch.bool), True, dims, keepdim)
+
+
+def _operands_and_region(
+    xs: Sequence[Value], inits: Sequence[Operand], combine: Combiner
+) -> tuple[list[Value], list[str]]:
+    b = xs[0].builder
+    starts = [b.value(init, x.dtype) for x, init in zip(xs, inits, strict=True)]
+    return [*xs, *starts], [b.region([start.type for start in starts] * 2, combine)]
+
+
+def reduce(
+    xs: Sequence[Value], inits: Sequence[Operand], dims: Iterable[int], combine: Combiner
+) -> list[Value]:
+    """Reduces several values together, with `combine(*left, *right)` on scalars."""
+    dims = sorted(dims)
+    operands, regions = _operands_and_region(xs, inits, combine)
+    results = [TensorType(_without(x, dims), x.dtype) for x in xs]
+    return xs[0].builder.generic(
+        "stablehlo.reduce", operands, results, regions, dimensions=int_array(dims)
+    )
+
+
+def window_count(size: int, window: int, stride: int, padding: Sequence[int], dilation: int) -> int:
+    """How many times a window fits along a dimension."""
+    return max((size + builtins.sum(padding) - (window - 1) * dilation - 1) // stride + 1, 0)
+
+
+def padding_attribute(padding: Sequence[tuple[int, int]]) -> str:
+    rows = ", ".join(map(int_list, padding))
+    return f"dense<[{rows}]> : {mlir_type(TensorType((len(padding), 2), torch.int64))}"
+
+
+def reduce_window(
+    xs: Sequence[Value],
+    inits: Sequence[Operand],
+    combine: Combiner,
+    window: Sequence[int],
+    strides: Sequence[int] | None = None,
+    padding: Sequence[tuple[int, int]] | None = None,
+    dilations: Sequence[int] | None = None,
+) -> list[Value]:
+    """Each geometry argument has an element for every dimension. Padding holds the init value."""
+    rank = xs[0].rank
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    padding = padding or [(0, 0)] * rank
+    shape = tuple(map(window_count, xs[0].shape, window, strides, padding, dilations))
+    operands, regions = _operands_and_region(xs, inits, combine)
+    return xs[0].builder.generic(
+        "stablehlo.reduce_window",
+        operands,
+        [TensorType(shape, x.dtype) for x in xs],
+        regions,
+        window_dimensions=int_array(window),
+        window_strides=int_array(strides),
+        window_dilations=int_array(dilations),
+        padding=padding_attribute(padding),
+    )

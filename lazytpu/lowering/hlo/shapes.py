@@ -1,0 +1,178 @@
+"""Ops that move elements. One that would change nothing emits nothing."""
+
+import builtins
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from lazytpu.ir import TensorType
+from lazytpu.lowering.builder import int_list, names
+from lazytpu.lowering.hlo.elementwise import bitcast, imag, make_complex, real
+from lazytpu.lowering.numbers import Number
+from lazytpu.lowering.value import Operand, Value
+
+
+def index_dtype(limit: int) -> torch.dtype:
+    """The narrowest dtype for indices below `limit`. A TPU emulates 64-bit integers."""
+    return torch.int32 if limit < 2**31 else torch.int64
+
+
+def inverse_permutation(permutation: Sequence[int]) -> list[int]:
+    return sorted(range(len(permutation)), key=permutation.__getitem__)
+
+
+def reshape(x: Value, shape: Iterable[int]) -> Value:
+    shape = tuple(shape)
+    if math.prod(shape) != x.numel:
+        raise TypeError(f"cannot reshape {x.type} to {shape}")
+    if x.shape != shape and x.made_by and x.made_by[0] == "reshape":
+        x = x.made_by[1]
+    if x.shape == shape:
+        return x
+    result = x.builder.emit(f"stablehlo.reshape {x.name}", [x], TensorType(shape, x.dtype))
+    result.made_by = ("reshape", x, ())
+    return result
+
+
+def transpose(x: Value, permutation: Iterable[int]) -> Value:
+    dims = tuple(permutation)
+    if x.made_by and x.made_by[0] == "transpose":
+        x, dims = x.made_by[1], tuple(x.made_by[2][dim] for dim in dims)
+    shape = tuple(x.shape[dim] for dim in dims)
+    moved = [dim for dim in dims if x.shape[dim] != 1]
+    if moved == sorted(moved):
+        return reshape(x, shape)
+    head = f"stablehlo.transpose {x.name}, dims = {int_list(dims)}"
+    result = x.builder.emit(head, [x], TensorType(shape, x.dtype))
+    result.made_by = ("transpose", x, dims)
+    return result
+
+
+def movedim(x: Value, source: int, destination: int) -> Value:
+    dims = [dim for dim in range(x.rank) if dim != source]
+    dims.insert(destination, source)
+    return transpose(x, dims)
+
+
+def unsqueeze(x: Value, dim: int) -> Value:
+    return reshape(x, (*x.shape[:dim], 1, *x.shape[dim:]))
+
+
+def expand(x: Value, shape: Sequence[int], dims: Iterable[int] | None = None) -> Value:
+    """Broadcasts. `dims` says where each dimension of `x` goes; by default, to the last ones."""
+    if dims is not None and math.prod(shape) == x.numel and sorted(dims := list(dims)) == dims:
+        return reshape(x, shape)
+    return x.builder.broadcast(x, shape, dims)
+
+
+def slice(
+    x: Value, starts: Sequence[int], limits: Sequence[int], steps: Sequence[int] | None = None
+) -> Value:
+    ranges = [range(*bounds) for bounds in zip(starts, limits, steps or [1] * x.rank, strict=True)]
+    shape = tuple(map(len, ranges))
+    if shape == x.shape:
+        return x
+    bounds = ", ".join(f"{r.start}:{r.stop}" + f":{r.step}" * (r.step != 1) for r in ranges)
+    return x.builder.emit(f"stablehlo.slice {x.name} [{bounds}]", [x], TensorType(shape, x.dtype))
+
+
+def narrow(x: Value, dim: int, start: int, limit: int, step: int = 1) -> Value:
+    starts, limits, steps = [0] * x.rank, list(x.shape), [1] * x.rank
+    starts[dim], limits[dim], steps[dim] = start, limit, step
+    return slice(x, starts, limits, steps)
+
+
+def select(x: Value, dim: int, index: int) -> Value:
+    return reshape(narrow(x, dim, index, index + 1), x.shape[:dim] + x.shape[dim + 1 :])
+
+
+def _known(starts: Sequence[Operand]) -> list[int] | None:
+    numbers = [Number.of(start) for start in starts if not isinstance(start, Value)]
+    if len(numbers) == len(starts) and builtins.all(number.is_constant for number in numbers):
+        return [number.peek() for number in numbers]
+    return None
+
+
+def _start_values(x: Value, starts: Sequence[Operand]) -> list[Value]:
+    return [x.builder.value(start, index_dtype(max(x.shape))) for start in starts]
+
+
+def slice_at(x: Value, starts: Sequence[Operand], sizes: Sequence[int]) -> Value:
+    """A slice whose start may be a number or a 0-d value. XLA clamps such a start."""
+    known = _known(starts)
+    if known is not None:
+        return slice(x, known, [start + size for start, size in zip(known, sizes, strict=True)])
+    operands = [x, *_start_values(x, starts)]
+    head = f"stablehlo.dynamic_slice {names(operands)}, sizes = {int_list(sizes)}"
+    return x.builder.emit(head, operands, TensorType(tuple(sizes), x.dtype))
+
+
+def update_at(x: Value, update: Value, starts: Sequence[Operand]) -> Value:
+    if update.shape == x.shape:
+        return update
+    operands = [x, update, *_start_values(x, starts)]
+    return x.builder.emit(f"stablehlo.dynamic_update_slice {names(operands)}", operands, x.type)
+
+
+def concatenate(parts: Sequence[Value], dim: int) -> Value:
+    if len(parts) == 1:
+        return parts[0]
+    shape = list(parts[0].shape)
+    shape[dim] = builtins.sum(part.shape[dim] for part in parts)
+    head = f"stablehlo.concatenate {names(parts)}, dim = {dim}"
+    return parts[0].builder.emit(head, parts, TensorType(tuple(shape), parts[0].dtype))
+
+
+def stack(parts: Sequence[Value], dim: int) -> Value:
+    return concatenate([unsqueeze(part, dim) for part in parts], dim)
+
+
+def pad(x: Value, widths: Sequence[tuple[int, int, int]], fill: Operand = 0) -> Value:
+    """`widths` has (before, after, between) for each dimension. The first two may be negative."""
+    if not builtins.any(map(builtins.any, widths)):
+        return x
+    shape = tuple(
+        size + low + high + between * max(size - 1, 0)
+        for size, (low, high, between) in zip(x.shape, widths, strict=True)
+    )
+    low, high, between = map(int_list, zip(*widths, strict=True))
+    operands = [x, x.builder.value(fill, x.dtype)]
+    head = f"stablehlo.pad {names(operands)}, low = {low}, high = {high}, interior = {between}"
+    return x.builder.emit(head, operands, TensorType(shape, x.dtype))
+
+
+def pad_dim(x: Value, dim: int, low: int, high: int, between: int = 0, fill: Operand = 0) -> Value:
+    return pad(x, [(low, high, between) if d == dim else (0, 0, 0) for d in range(x.rank)], fill)
+
+
+def reverse(x: Value, dims: Iterable[int]) -> Value:
+    dims = [dim for dim in dims if x.shape[dim] > 1]
+    if not dims:
+        return x
+    return x.builder.emit(f"stablehlo.reverse {x.name}, dims = {int_list(dims)}", [x], x.type)
+
+
+def reinterpret(flat: Value, dtype: torch.dtype) -> Value:
+    """The bytes of a vector as a vector of another dtype, padded to a whole element."""
+    if flat.dtype == dtype:
+        return flat
+    if flat.dtype.is_complex:
+        parts = reshape(stack([real(flat), imag(flat)], 1), (2 * flat.numel,))
+        return reinterpret(parts, dtype)
+    if dtype.is_complex:
+        pairs = _grouped(reinterpret(flat, dtype.to_real()), 2)
+        return make_complex(select(pairs, 1, 0), select(pairs, 1, 1))
+    if flat.dtype == torch.bool:
+        return reinterpret(flat.to(torch.uint8), dtype)
+    if dtype == torch.bool:
+        return reinterpret(flat, torch.uint8).to(dtype)
+    if dtype.itemsize > flat.dtype.itemsize:
+        flat = _grouped(flat, dtype.itemsize // flat.dtype.itemsize)
+    result = bitcast(flat, dtype)
+    return reshape(result, (result.numel,))
+
+
+def _grouped(flat: Value, size: int) -> Value:
+    padded = pad_dim(flat, 0, 0, -flat.numel % size)
+    return reshape(padded, (padded.numel // size, size))

@@ -1,0 +1,96 @@
+"""Lowers one op: calls its rule or splices in its body, and checks what comes back."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lazytpu.ir import Graph, Literal, NumberRef, Op, OperandRef, ResultRef
+from lazytpu.ir.op import PassedNumber, PyNumber, substitute
+from lazytpu.ir.primitives import INPUT
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.numbers import Ledger, Number, StepNumbers
+from lazytpu.lowering.registry import rules
+from lazytpu.lowering.value import Value
+
+
+def lower_op(b: Context, op: Op, operands: list[Value], numbers: Sequence[Number]) -> list[Value]:
+    if op.body is not None:
+        return _splice(b, op.body, operands, numbers)
+    results, written = _call_rule(b, op, operands, numbers)
+    return [*results, *(written[index] for index in op.writes)]
+
+
+def rehearse(op: Op, numbers: Sequence[PyNumber]) -> None:
+    """Lowers a new signature once, to fill in what only its rule knows.
+
+    It raises `Unsupported` if the rule declines, and whatever else the rule raises.
+    """
+    b, ledger = Context(), Ledger({0: numbers})
+    operands = [b.fresh(type_) for type_ in op.operands]
+    slots = [ledger.slot(0, index) for index in range(len(numbers))]
+    if op.body is None:
+        op.writes = tuple(_call_rule(b, op, operands, slots)[1])
+    else:
+        _splice(b, op.body, operands, slots)
+    op.random, op.can_fail = b.draws > 0, bool(b.checks)
+    op.validators = tuple(functools.partial(_validate, check) for check in b.validators)
+
+
+def _validate(check: Callable[[StepNumbers], None], numbers: Sequence[PyNumber]) -> None:
+    check({0: numbers})
+
+
+def _call_rule(
+    b: Context, op: Op, operands: list[Value], numbers: Sequence[Number]
+) -> tuple[list[Value], dict[int, Value]]:
+    """The rule's results, and the new values of the operands that it wrote."""
+    # One value may be passed twice; a write must still say which argument it meant.
+    operands = [_twin(operand) for operand in operands]
+
+    def fill(arg: Any) -> Any:
+        if isinstance(arg, OperandRef):
+            return operands[arg.index]
+        if isinstance(arg, NumberRef):
+            return numbers[arg.index]
+        return Number.of(arg.value) if isinstance(arg, Literal) else arg
+
+    rule = rules()[op.target]
+    keywords = {key: substitute(op.kwargs[key], fill) for key in rule.keywords & op.kwargs.keys()}
+    b.op, b.written = op, []
+    returned = rule.lower(b, *substitute(op.args, fill), **keywords)
+    results: list[Value] = []
+    _collect(op, op.returns, returned, results)
+    positions = {id(operand): index for index, operand in enumerate(operands)}
+    return results, {positions[id(operand)]: value for operand, value in b.written}
+
+
+def _twin(value: Value) -> Value:
+    twin = Value(value.builder, value.name, value.type)
+    twin.made_by = value.made_by
+    return twin
+
+
+def _collect(op: Op, expected: Any, returned: Any, results: list[Value]) -> None:
+    if isinstance(expected, list | tuple):
+        for pair in zip(expected, returned, strict=True):
+            _collect(op, *pair, results)
+    elif isinstance(expected, ResultRef):
+        type_ = op.results[expected.index].type
+        if not isinstance(returned, Value) or returned.shape != type_.shape:
+            raise TypeError(f"the rule for {op.name} gave {returned!r} in place of {type_}")
+        results.append(returned.to(type_.dtype))
+
+
+def _splice(
+    b: Context, body: Graph, operands: list[Value], passed: Sequence[Number]
+) -> list[Value]:
+    values = dict(enumerate(operands))
+    for node in body.nodes:
+        if node.op.target != INPUT:
+            numbers = [
+                passed[number.slot] if isinstance(number, PassedNumber) else Number.of(number)
+                for number in node.numbers
+            ]
+            results = lower_op(b, node.op, [values[value] for value in node.operands], numbers)
+            values.update(zip(node.results, results, strict=True))
+    return [values[output] for output in body.outputs]

@@ -1,0 +1,164 @@
+"""Python numbers that may change from step to step without a recompile.
+
+A rule gets a `Number` wherever the call had a float or a `Scalar`. Arithmetic on numbers happens on
+the host, in Python's precision, at every launch; only the results are uploaded. A rule that needs
+to know a number's value asks with `bool()`, `float()` or `int()`. That leaves a guard, and the
+program is used only for steps on which the answer is the same.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lazytpu.ir.op import PyNumber
+
+Slot = tuple[int, int]
+"""A node's value and an index into its numbers."""
+StepNumbers = Mapping[int, Sequence[PyNumber]]
+Evaluator = Callable[[StepNumbers], Any]
+
+
+def same_number(a: PyNumber, b: PyNumber) -> bool:
+    """Equality that tells 0.0 from -0.0 and 1 from 1.0, and takes NaN for itself."""
+    return repr(a) == repr(b)
+
+
+@dataclass(frozen=True)
+class Guard:
+    """What a program assumes about its numbers."""
+
+    evaluate: Evaluator
+    expected: PyNumber
+    slots: frozenset[Slot]
+
+    def holds(self, numbers: StepNumbers) -> bool:
+        return same_number(self.evaluate(numbers), self.expected)
+
+
+@dataclass
+class Ledger:
+    """One lowering's view of the numbers, and what it has assumed about them."""
+
+    numbers: StepNumbers
+    moving: frozenset[Slot] = frozenset()
+    """Slots that have been seen to change, and so are not to be settled."""
+    settled: dict[Slot, PyNumber] = field(default_factory=dict)
+    guards: list[Guard] = field(default_factory=list)
+
+    def slot(self, value: int, index: int) -> Number:
+        slot = (value, index)
+        return Number(lambda numbers: numbers[value][index], slot, frozenset([slot]), self)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    """Division that gives infinity or NaN where Python's would raise."""
+    if b != 0:
+        return a / b
+    return a * (math.inf if isinstance(b, complex) else math.copysign(math.inf, b))
+
+
+def _method(fn: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: Number, other: Any) -> Any:
+        if not isinstance(other, Number | PyNumber):
+            return NotImplemented
+        return apply(fn, other, self) if reflected else apply(fn, self, other)
+
+    return method
+
+
+class Number:
+    __slots__ = ("evaluate", "key", "ledger", "slots")
+
+    def __init__(
+        self, evaluate: Evaluator, key: Hashable, slots: frozenset[Slot], ledger: Ledger | None
+    ) -> None:
+        self.evaluate, self.key, self.slots, self.ledger = evaluate, key, slots, ledger
+
+    @classmethod
+    def of(cls, value: Number | PyNumber) -> Number:
+        if isinstance(value, Number):
+            return value
+        return cls(lambda _: value, repr(value), frozenset(), None)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.ledger is None
+
+    @property
+    def kind(self) -> type:
+        """`bool`, `int`, `float` or `complex`. It is part of the signature, so it needs no guard."""
+        return next(kind for kind in (bool, int, float, complex) if isinstance(self.peek(), kind))
+
+    def peek(self) -> Any:
+        """The value on this step. The emitted text must not depend on it."""
+        return self.evaluate(self.ledger.numbers if self.ledger else {})
+
+    def pin(self) -> Any:
+        """The value, for good: any other costs a compile."""
+        value = self.peek()
+        if self.ledger is not None:
+            self.ledger.guards.append(Guard(self.evaluate, value, self.slots))
+        return value
+
+    def settle(self) -> Number:
+        """A constant, unless it has been seen to change.
+
+        For numbers that seldom move and give a better program when known, such as offsets and
+        exponents. The first change costs one compile, and later ones none.
+        """
+        ledger = self.ledger
+        if ledger is None or not self.slots.isdisjoint(ledger.moving):
+            return self
+        ledger.settled.update({(v, i): ledger.numbers[v][i] for v, i in self.slots})
+        return Number.of(self.peek())
+
+    def equals_constant(self, value: PyNumber) -> bool:
+        """Whether it is known to be `value` on every step. It leaves no guard."""
+        return self.is_constant and bool(self.peek() == value)
+
+    def __bool__(self) -> bool:
+        return bool(apply(bool, self).pin())
+
+    def __float__(self) -> float:
+        return float(self.pin())
+
+    def __int__(self) -> int:
+        return int(self.pin())
+
+    def __neg__(self) -> Number:
+        return apply(operator.neg, self)
+
+    def __abs__(self) -> Number:
+        return apply(abs, self)
+
+    def __repr__(self) -> str:
+        return f"Number({self.peek()!r})"
+
+    __add__, __radd__ = _method(operator.add), _method(operator.add, True)
+    __sub__, __rsub__ = _method(operator.sub), _method(operator.sub, True)
+    __mul__, __rmul__ = _method(operator.mul), _method(operator.mul, True)
+    __truediv__, __rtruediv__ = _method(_divide), _method(_divide, True)
+    __floordiv__, __mod__ = _method(operator.floordiv), _method(operator.mod)
+    __and__, __or__ = _method(operator.and_), _method(operator.or_)
+    __lt__, __le__ = _method(operator.lt), _method(operator.le)
+    __gt__, __ge__ = _method(operator.gt), _method(operator.ge)
+    __eq__, __ne__ = _method(operator.eq), _method(operator.ne)
+
+
+def apply(fn: Callable[..., Any], *args: Number | PyNumber) -> Number:
+    """`fn` of the numbers, computed on the host at each launch. It must not raise."""
+    numbers = [Number.of(arg) for arg in args]
+    ledger = next((number.ledger for number in numbers if number.ledger is not None), None)
+    if ledger is None:
+        return Number.of(fn(*(number.peek() for number in numbers)))
+    parts = [number.evaluate for number in numbers]
+    return Number(
+        lambda step: fn(*[part(step) for part in parts]),
+        (fn, *(number.key for number in numbers)),
+        frozenset().union(*(number.slots for number in numbers)),
+        ledger,
+    )

@@ -1,0 +1,112 @@
+"""Activation functions and their gradients. The rest come from PyTorch's decompositions."""
+
+import math
+
+from lazytpu.lowering import hlo
+from lazytpu.lowering.promotion import pointwise
+from lazytpu.lowering.registry import aten, rule
+from lazytpu.lowering.value import Value
+
+_GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+@rule(aten.relu)
+@pointwise
+def relu(x: Value) -> Value:
+    return hlo.maximum(x, 0)
+
+
+@rule(aten.threshold)
+@pointwise
+def threshold(x: Value, limit: Value, fill: Value) -> Value:
+    return hlo.where(x <= limit, fill, x)
+
+
+@rule(aten.threshold_backward)
+@pointwise
+def threshold_backward(grad: Value, x: Value, limit: Value) -> Value:
+    return hlo.where(x <= limit, 0, grad)
+
+
+@rule(aten.hardtanh)
+@pointwise
+def hardtanh(x: Value, low: Value, high: Value) -> Value:
+    return hlo.clamp(x, low, high)
+
+
+@rule(aten.hardtanh_backward)
+@pointwise
+def hardtanh_backward(grad: Value, x: Value, low: Value, high: Value) -> Value:
+    return hlo.where((x <= low) | (x >= high), 0, grad)
+
+
+@rule(aten.leaky_relu)
+@pointwise
+def leaky_relu(x: Value, slope: Value) -> Value:
+    return hlo.where(x > 0, x, x * slope)
+
+
+@rule(aten.leaky_relu_backward)
+@pointwise
+def leaky_relu_backward(grad: Value, x: Value, slope: Value, is_result: bool) -> Value:
+    return hlo.where(x > 0, grad, grad * slope)
+
+
+@rule(aten.softplus)
+@pointwise
+def softplus(x: Value, beta: Value, limit: Value) -> Value:
+    return hlo.where(x * beta > limit, x, hlo.log1p(hlo.exp(x * beta)) / beta)
+
+
+@rule(aten.softplus_backward)
+@pointwise
+def softplus_backward(grad: Value, x: Value, beta: Value, limit: Value) -> Value:
+    return hlo.where(x * beta > limit, grad, grad * hlo.logistic(x * beta))
+
+
+@rule(aten.sigmoid_backward)
+@pointwise
+def sigmoid_backward(grad: Value, y: Value) -> Value:
+    return grad * hlo.conj((1 - y) * y)
+
+
+@rule(aten.tanh_backward)
+@pointwise
+def tanh_backward(grad: Value, y: Value) -> Value:
+    return grad * hlo.conj(1 - y * y)
+
+
+@rule(aten.silu)
+@pointwise
+def silu(x: Value) -> Value:
+    return x * hlo.logistic(x)
+
+
+@rule(aten.silu_backward)
+@pointwise
+def silu_backward(grad: Value, x: Value) -> Value:
+    gate = hlo.logistic(x)
+    return grad * hlo.conj(gate * (1 + x * (1 - gate)))
+
+
+def _gelu_tanh(x: Value) -> Value:
+    return hlo.tanh(_GELU_SLOPE * (x + _GELU_CUBIC * (x * x * x)))
+
+
+@rule(aten.gelu)
+@pointwise
+def gelu(x: Value, *, approximate: str) -> Value:
+    curve = _gelu_tanh(x) if approximate == "tanh" else hlo.erf(x * math.sqrt(0.5))
+    return 0.5 * x * (1 + curve)
+
+
+@rule(aten.gelu_backward)
+@pointwise
+def gelu_backward(grad: Value, x: Value, *, approximate: str) -> Value:
+    if approximate == "tanh":
+        curve = _gelu_tanh(x)
+        slope = (1 - curve * curve) * (_GELU_SLOPE * (1 + 3 * _GELU_CUBIC * (x * x)))
+    else:
+        curve = hlo.erf(x * math.sqrt(0.5))
+        slope = _GELU_SLOPE * hlo.exp(-0.5 * (x * x))
+    return grad * (0.5 * (1 + curve + x * slope))

@@ -1,0 +1,173 @@
+"""Convolutions of any rank, plain and transposed, and their gradients.
+
+A transposed convolution is the input gradient of a plain one, so three functions serve all cases.
+They work with channels last, which is what XLA's back ends want.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lazytpu.ir.types import Shape
+from lazytpu.lowering import dtypes, hlo
+from lazytpu.lowering.arguments import per_dimension
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.promotion import wide
+from lazytpu.lowering.registry import Unsupported, aten, rule
+from lazytpu.lowering.value import Value
+
+
+@dataclass(frozen=True)
+class _Geometry:
+    """Of a plain convolution from (N, C, *space), by a weight (O, C / groups, *kernel)."""
+
+    strides: list[int]
+    padding: list[int]
+    dilation: list[int]
+    groups: int
+    precision: str
+
+    @classmethod
+    def of(cls, b: Context, x: Value, groups: int, *lists: Sequence[int]) -> "_Geometry":
+        if not dtypes.is_inexact(x.dtype):
+            raise Unsupported("integer convolutions")
+        strides, padding, dilation = (per_dimension(values, x.rank - 2) for values in lists)
+        return cls(strides, padding, dilation, groups, b.op.precision)
+
+    def forward(self, x: Value, weight: Value) -> Value:
+        pads = [(pad, pad) for pad in self.padding]
+        kernel, ones = _kernel(weight, 1, 0), [1] * len(pads)
+        out = hlo.convolution(
+            _last(x),
+            kernel,
+            self.strides,
+            pads,
+            ones,
+            self.dilation,
+            self.groups,
+            1,
+            self.precision,
+        )
+        return hlo.movedim(out, x.rank - 1, 1)
+
+    def input_grad(self, grad: Value, weight: Value, shape: Shape) -> Value:
+        outputs, inputs, *window = weight.shape
+        grouped = hlo.reshape(weight, (self.groups, outputs // self.groups, inputs, *window))
+        swapped = hlo.reshape(
+            hlo.movedim(grouped, 0, 1), (outputs // self.groups, shape[1], *window)
+        )
+        kernel = hlo.reverse(_kernel(swapped, 0, 1), range(len(window)))
+        pads = [
+            ((k - 1) * d - pad, size + pad - (out - 1) * stride - 1)
+            for size, out, k, stride, pad, d in self._rows(shape, grad.shape, weight.shape)
+        ]
+        ones = [1] * len(pads)
+        out = hlo.convolution(
+            _last(grad),
+            kernel,
+            ones,
+            pads,
+            self.strides,
+            self.dilation,
+            self.groups,
+            1,
+            self.precision,
+        )
+        return hlo.movedim(out, grad.rank - 1, 1)
+
+    def weight_grad(self, x: Value, grad: Value, shape: Shape) -> Value:
+        pads = [
+            (pad, (out - 1) * stride + (k - 1) * d + 1 - size - pad)
+            for size, out, k, stride, pad, d in self._rows(x.shape, grad.shape, shape)
+        ]
+        space, ones = range(2, x.rank), [1] * len(pads)
+        by_channel, kernel = hlo.transpose(x, [1, *space, 0]), _kernel(grad, 0, 1)
+        out = hlo.convolution(
+            by_channel,
+            kernel,
+            self.dilation,
+            pads,
+            ones,
+            self.strides,
+            1,
+            self.groups,
+            self.precision,
+        )
+        return hlo.movedim(out, x.rank - 1, 0)
+
+    def _rows(self, *shapes: Shape) -> list[tuple[int, ...]]:
+        spaces = (shape[2:] for shape in shapes)
+        return list(zip(*spaces, self.strides, self.padding, self.dilation, strict=True))
+
+
+def _last(x: Value) -> Value:
+    return hlo.movedim(x, 1, x.rank - 1)
+
+
+def _kernel(weight: Value, inputs: int, outputs: int) -> Value:
+    return hlo.transpose(weight, [*range(2, weight.rank), inputs, outputs])
+
+
+def _zeros_if_empty(b: Context, shape: Shape, *operands: Value) -> Value | None:
+    if 0 in shape or any(operand.numel == 0 for operand in operands):
+        return b.full(shape, 0, dtypes.widened(operands[0].dtype))
+    return None
+
+
+@rule(aten.convolution, precision="conv")
+def convolution(
+    b: Context,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Value:
+    for other in (weight, bias):
+        if other is not None and other.dtype != x.dtype:
+            message = (
+                f"Input type ({x.dtype}) and weight or bias type ({other.dtype}) should be the same"
+            )
+            raise RuntimeError(message)
+    geometry = _Geometry.of(b, x, groups, stride, padding, dilation)
+    out = _zeros_if_empty(b, b.result.shape, x, weight)
+    if out is None:
+        out = (
+            geometry.input_grad(x, weight, b.result.shape)
+            if transposed
+            else geometry.forward(x, weight)
+        )
+    return out if bias is None else out + b.broadcast(wide(bias), out.shape, [1])
+
+
+@rule(aten.convolution_backward, precision="conv")
+def convolution_backward(
+    b: Context,
+    grad: Value,
+    x: Value,
+    weight: Value,
+    bias_shape: Sequence[int] | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Value, Value, Value]:
+    geometry = _Geometry.of(b, x, groups, stride, padding, dilation)
+    x_grad = _zeros_if_empty(b, x.shape, grad, weight)
+    if x_grad is None:
+        x_grad = (
+            geometry.forward(grad, weight)
+            if transposed
+            else geometry.input_grad(grad, weight, x.shape)
+        )
+        x_grad = hlo.slice(x_grad, [0] * x.rank, x.shape)
+    weight_grad = _zeros_if_empty(b, weight.shape, grad, x)
+    if weight_grad is None:
+        weight_grad = geometry.weight_grad(*((grad, x) if transposed else (x, grad)), weight.shape)
+    return x_grad, weight_grad, hlo.sum(wide(grad), [0, *range(2, grad.rank)])

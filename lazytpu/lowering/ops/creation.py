@@ -1,0 +1,61 @@
+"""Ops that make a tensor from numbers alone."""
+
+from typing import Any
+
+import torch
+
+from lazytpu.lowering import dtypes, hlo, private_ops
+from lazytpu.lowering.arguments import fill_value
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.numbers import Number, apply
+from lazytpu.lowering.registry import aten, rule
+from lazytpu.lowering.value import Operand, Value
+
+
+def filled(b: Context, fill: Operand) -> Value:
+    return b.broadcast(fill_value(b, fill, b.result.dtype), b.result.shape)
+
+
+@rule(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero, aten.empty_like)
+@rule(aten.new_empty)
+def zeros(b: Context, *_: Any) -> Value:
+    return filled(b, 0)
+
+
+@rule(aten.ones.default, aten.ones_like, aten.new_ones)
+def ones(b: Context, *_: Any) -> Value:
+    return filled(b, 1)
+
+
+@rule(aten.full.default, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor)
+def full(b: Context, *args: Any) -> Value:
+    return filled(b, args[-1])
+
+
+@rule(aten.eye)
+def eye(b: Context, *_: int) -> Value:
+    return b.iota(b.result.shape, 0) == b.iota(b.result.shape, 1)
+
+
+@rule(private_ops.ramp)
+def ramp(b: Context, length: int, start: Number, step: Number) -> Value:
+    dtype = b.result.dtype
+    if dtypes.is_integer(dtype):
+        return b.iota((length,), 0, hlo.index_dtype(length)).to(dtype) * step + start
+    return b.iota((length,), 0, dtypes.widened(dtype)) * step + start
+
+
+@rule(aten.linspace.default)
+def linspace(b: Context, start: Number, end: Number, steps: int) -> Value:
+    dtype = dtypes.widened(b.result.dtype)
+    if dtypes.is_integer(dtype):
+        start, end, dtype = _whole(start), _whole(end), torch.float64
+    position, step = b.iota((steps,), 0), (end - start) / max(steps - 1, 1)
+    # From the nearer end, so that both end points are exact.
+    rising = position.to(dtype) * step + start
+    falling = end - (steps - 1 - position).to(dtype) * step
+    return hlo.where(position < max(steps // 2, 1), rising, falling)
+
+
+def _whole(number: Number) -> Number:
+    return apply(lambda value: dtypes.converted(value, torch.int64), number)

@@ -1,0 +1,42 @@
+"""The IR's own ops."""
+
+import torch
+
+from lazytpu.ir import Layout, primitives
+from lazytpu.lowering import hlo, strided
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.numbers import Number
+from lazytpu.lowering.registry import rule
+from lazytpu.lowering.value import Value
+
+
+@rule(primitives.CONSTANT)
+def constant(b: Context, values: torch.Tensor) -> Value:
+    return b.tensor(values)
+
+
+@rule(primitives.UNSET)
+def unset(b: Context) -> Value:
+    return b.full(b.result.shape, 0, b.result.dtype)
+
+
+@rule(primitives.VIEW)
+def view(b: Context, value: Value, base: Layout, layout: Layout, offset: Number) -> Value:
+    return strided.read(value, base, layout, offset)
+
+
+@rule(primitives.WRITE)
+def write(
+    b: Context, value: Value, update: Value, base: Layout, layout: Layout, offset: Number
+) -> Value:
+    return strided.write(value, update, base, layout, offset)
+
+
+@rule(primitives.CAST)
+def cast(b: Context, value: Value) -> Value:
+    return b.full(b.result.shape, value, b.result.dtype)
+
+
+@rule(primitives.GROW)
+def grow(b: Context, value: Value, base: Layout) -> Value:
+    return hlo.pad_dim(strided.in_memory_order(value, base), 0, 0, b.result.numel - value.numel)

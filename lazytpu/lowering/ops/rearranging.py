@@ -1,0 +1,101 @@
+"""Ops that copy elements to other places: joining, padding, flipping, rolling, masking."""
+
+from collections.abc import Sequence
+
+import torch
+
+from lazytpu.lowering import hlo
+from lazytpu.lowering.arguments import axis, fill_value
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.numbers import Number, apply
+from lazytpu.lowering.registry import aten, rule
+from lazytpu.lowering.value import Value
+
+
+@rule(aten.cat.default)
+def cat(b: Context, parts: Sequence[Value], dim: int) -> Value:
+    if b.result.numel == 0:
+        return b.full(b.result.shape, 0, b.result.dtype)
+    kept = [part.to(b.result.dtype) for part in parts if part.numel]
+    return hlo.concatenate(kept, axis(dim, kept[0].rank))
+
+
+@rule(aten.stack.default)
+def stack(b: Context, parts: Sequence[Value], dim: int) -> Value:
+    return hlo.stack([part.to(b.result.dtype) for part in parts], axis(dim, parts[0].rank + 1))
+
+
+@rule(aten.flip)
+def flip(b: Context, x: Value, dims: Sequence[int]) -> Value:
+    return hlo.reverse(x, [axis(dim, x.rank) for dim in dims if x.rank])
+
+
+@rule(aten.repeat)
+def repeat(b: Context, x: Value, counts: Sequence[int]) -> Value:
+    sizes = (1,) * (len(counts) - x.rank) + x.shape
+    tiled = [size for pair in zip(counts, sizes, strict=True) for size in pair]
+    spread = b.broadcast(hlo.reshape(x, sizes), tiled, range(1, len(tiled), 2))
+    return hlo.reshape(spread, b.result.shape)
+
+
+@rule(aten.constant_pad_nd)
+def constant_pad(b: Context, x: Value, widths: Sequence[int], fill: Number) -> Value:
+    pairs = [(widths[i], widths[i + 1], 0) for i in reversed(range(0, len(widths), 2))]
+    return hlo.pad(x, [(0, 0, 0)] * (x.rank - len(pairs)) + pairs, fill_value(b, fill, x.dtype))
+
+
+@rule(aten.roll, moving=("shifts",))
+def roll(b: Context, x: Value, shifts: Sequence[Number], dims: Sequence[int]) -> Value:
+    if x.numel == 0:
+        return x
+    if not dims or x.rank == 0:
+        return hlo.reshape(roll(b, hlo.reshape(x, (x.numel,)), shifts, [0]), x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        starts = [Number.of(0)] * x.rank
+        starts[dim] = -shift.settle() % x.shape[dim]
+        x = hlo.slice_at(hlo.concatenate([x, x], axis(dim, x.rank)), starts, x.shape)
+    return x
+
+
+def _above_diagonal(x: Value, diagonal: Number) -> Value:
+    """How far each element of the last two dimensions lies above the given diagonal."""
+    b, shape = x.builder, x.shape[-2:]
+    limited = apply(lambda k: max(-shape[0], min(k, shape[1])), diagonal.settle())
+    return b.iota(shape, 1) - b.iota(shape, 0) - b.value(limited, torch.int32)
+
+
+@rule(aten.tril, moving=("diagonal",))
+def tril(b: Context, x: Value, diagonal: Number) -> Value:
+    return hlo.where(_above_diagonal(x, diagonal) <= 0, x, 0)
+
+
+@rule(aten.triu, moving=("diagonal",))
+def triu(b: Context, x: Value, diagonal: Number) -> Value:
+    return hlo.where(_above_diagonal(x, diagonal) >= 0, x, 0)
+
+
+def _placed(b: Context, part: Value, dim: int, start: Number) -> Value:
+    """Zeros of the result's shape, with `part` put in along `dim`."""
+    if start.is_constant:
+        return hlo.pad_dim(
+            part, dim, int(start), b.result.shape[dim] - part.shape[dim] - int(start)
+        )
+    starts = [start if d == dim else 0 for d in range(part.rank)]
+    return hlo.update_at(b.full(b.result.shape, 0, part.dtype), part, starts)
+
+
+@rule(aten.select_backward, moving=("index",))
+def select_backward(
+    b: Context, grad: Value, shape: Sequence[int], dim: int, index: Number
+) -> Value:
+    dim = axis(dim, len(shape))
+    return _placed(b, hlo.unsqueeze(grad, dim), dim, index.settle() % shape[dim])
+
+
+@rule(aten.slice_backward, moving=("start", "end"))
+def slice_backward(
+    b: Context, grad: Value, shape: Sequence[int], dim: int, start: Number, end: Number, step: int
+) -> Value:
+    dim = axis(dim, len(shape))
+    first = apply(lambda index: slice(index, None).indices(shape[dim])[0], start.settle())
+    return _placed(b, hlo.pad_dim(grad, dim, 0, 0, step - 1), dim, first)

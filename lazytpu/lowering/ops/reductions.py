@@ -1,0 +1,132 @@
+"""Reductions over dimensions. Half types accumulate in float32."""
+
+import math
+from collections.abc import Sequence
+
+from lazytpu.lowering import dtypes, hlo
+from lazytpu.lowering.arguments import axes
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.numbers import Number, apply
+from lazytpu.lowering.promotion import wide
+from lazytpu.lowering.registry import aten, rule
+from lazytpu.lowering.value import Scalar, Value
+
+Dims = int | Sequence[int] | None
+
+
+def mean_over(x: Value, dims: Sequence[int], keepdim: bool = False) -> Value:
+    count = math.prod(x.shape[dim] for dim in dims)
+    total = hlo.sum(x, dims, keepdim)
+    return total * (1 / count) if count.bit_count() == 1 else hlo.exact_divide(total, count)
+
+
+@rule(aten.sum.default, aten.sum.dim_IntList)
+def sum_(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    return hlo.sum(wide(x.to(b.result.dtype)), axes(dims, x.rank), keepdim)
+
+
+@rule(aten.prod.default, aten.prod.dim_int)
+def prod(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    return hlo.prod(wide(x.to(b.result.dtype)), axes(dims, x.rank), keepdim)
+
+
+@rule(aten.mean.default, aten.mean.dim)
+def mean(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    return mean_over(x.to(dtypes.widened(b.result.dtype)), axes(dims, x.rank), keepdim)
+
+
+@rule(aten.amax, aten.max.default)
+def amax(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    return _keeping_nan(hlo.amax(x, axes(dims, x.rank), keepdim), x, dims, keepdim)
+
+
+@rule(aten.amin, aten.min.default)
+def amin(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    return _keeping_nan(hlo.amin(x, axes(dims, x.rank), keepdim), x, dims, keepdim)
+
+
+def _keeping_nan(extreme: Value, x: Value, dims: Dims, keepdim: bool) -> Value:
+    """XLA's CPU back end hands large reductions to a library that skips NaN."""
+    if not x.dtype.is_floating_point:
+        return extreme
+    return hlo.where(hlo.any(hlo.is_nan(x), axes(dims, x.rank), keepdim), math.nan, extreme)
+
+
+def _logical_axes(dims: Dims, rank: int) -> list[int]:
+    return [] if dims == [] else axes(dims, rank)
+
+
+@rule(aten.any.default, aten.any.dim, aten.any.dims, aten._is_any_true)
+def any_(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    return hlo.any(x, _logical_axes(dims, x.rank), keepdim)
+
+
+@rule(aten.all.default, aten.all.dim, aten.all.dims, aten._is_all_true)
+def all_(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    return hlo.all(x, _logical_axes(dims, x.rank), keepdim)
+
+
+def extreme_with_index(x: Value, dim: int, largest: bool) -> tuple[Value, Value]:
+    """The extreme along `dim` and its first position. NaN beats every number."""
+
+    def better(a: Value, i: Value, c: Value, j: Value) -> list[Value]:
+        beats, ties = (a > c if largest else a < c), a == c
+        if a.dtype.is_floating_point:
+            beats = beats | (hlo.is_nan(a) & ~hlo.is_nan(c))
+            ties = ties | (hlo.is_nan(a) & hlo.is_nan(c))
+        first = beats | (ties & (i < j))
+        return [hlo.where(first, a, c), hlo.where(first, i, j)]
+
+    index = x.builder.iota(x.shape, dim, hlo.index_dtype(x.shape[dim]))
+    worst = dtypes.lowest(x.dtype) if largest else dtypes.highest(x.dtype)
+    value, position = hlo.reduce([x, index], [worst, x.shape[dim]], [dim], better)
+    return value, position
+
+
+def _indexed(b: Context, x: Value, dim: int | None, largest: bool) -> list[Value]:
+    if dim is None or x.rank == 0:
+        x, dim = hlo.reshape(x, (x.numel,)), 0
+    return [hlo.reshape(v, b.result.shape) for v in extreme_with_index(x, dim % x.rank, largest)]
+
+
+rule(aten.max.dim)(lambda b, x, dim, keepdim: _indexed(b, x, dim, True))
+rule(aten.min.dim)(lambda b, x, dim, keepdim: _indexed(b, x, dim, False))
+rule(aten.argmax)(lambda b, x, dim, keepdim: _indexed(b, x, dim, True)[1])
+rule(aten.argmin)(lambda b, x, dim, keepdim: _indexed(b, x, dim, False)[1])
+
+
+def squared_magnitude(x: Value) -> Value:
+    return hlo.real(x * hlo.conj(x))
+
+
+@rule(aten.var_mean.correction)
+def var_mean(
+    b: Context, x: Value, dims: Dims, *, correction: Scalar | None, keepdim: bool
+) -> tuple[Value, Value]:
+    x, over = wide(x), axes(dims, x.rank)
+    centre = mean_over(x, over, keepdim=True)
+    count = math.prod(x.shape[dim] for dim in over)
+    freedom = apply(max, count - (1 if correction is None else correction), 0)
+    variance = hlo.exact_divide(hlo.sum(squared_magnitude(x - centre), over, keepdim), freedom)
+    return variance, hlo.reshape(centre, variance.shape)
+
+
+@rule(aten.var.correction)
+def var(b: Context, x: Value, dims: Dims, *, correction: Scalar | None, keepdim: bool) -> Value:
+    return var_mean(b, x, dims, correction=correction, keepdim=keepdim)[0]
+
+
+@rule(aten.linalg_vector_norm)
+def vector_norm(b: Context, x: Value, order: Number, dims: Dims, keepdim: bool) -> Value:
+    dtype, over, p = dtypes.widened(b.result.dtype), axes(dims, x.rank), float(order)
+    x = x.to(dtype.to_complex() if x.dtype.is_complex else dtype)
+    if p == 2:
+        return hlo.sqrt(hlo.sum(squared_magnitude(x), over, keepdim))
+    if p == 0:
+        return hlo.sum((x != 0).to(dtype), over, keepdim)
+    magnitude = hlo.absolute(x)
+    if math.isinf(p):
+        return (amax if p > 0 else amin)(b, magnitude, over, keepdim)
+    if p == 1:
+        return hlo.sum(magnitude, over, keepdim)
+    return hlo.power(hlo.sum(hlo.power(magnitude, p), over, keepdim), 1 / p)

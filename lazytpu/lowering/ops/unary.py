@@ -1,0 +1,103 @@
+"""Elementary functions of one operand."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from lazytpu.lowering import dtypes, hlo
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.promotion import pointwise, wide
+from lazytpu.lowering.registry import aten, rule
+from lazytpu.lowering.value import Value
+
+_FORMULAS: dict[str, Callable[[Value], Value]] = {
+    "neg": lambda x: -x,
+    "reciprocal": lambda x: 1 / x,
+    "sqrt": hlo.sqrt,
+    "rsqrt": hlo.rsqrt,
+    "exp": hlo.exp,
+    "expm1": hlo.expm1,
+    "exp2": lambda x: hlo.power(2, x),
+    "log": hlo.log,
+    "log1p": hlo.log1p,
+    "sin": hlo.sin,
+    "cos": hlo.cos,
+    "tan": hlo.tan,
+    "tanh": hlo.tanh,
+    "sigmoid": hlo.logistic,
+    "erf": hlo.erf,
+    "erfc": hlo.erfc,
+    "erfinv": hlo.erf_inv,
+    "_conj_physical": hlo.conj,
+    **{
+        name: hlo.elementwise_op(f"chlo.{name}")
+        for name in ("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+    },
+}
+for _name, _formula in _FORMULAS.items():
+    rule(getattr(aten, _name))(pointwise(_formula))
+
+
+def _rounding(formula: Callable[[Value], Value]) -> Callable[..., Value]:
+    return pointwise(lambda x: formula(x) if x.dtype.is_floating_point else x)
+
+
+rule(aten.floor)(_rounding(hlo.floor))
+rule(aten.ceil)(_rounding(hlo.ceil))
+rule(aten.trunc)(_rounding(hlo.trunc))
+rule(aten.round.default)(_rounding(hlo.round_to_even))
+
+
+@rule(aten.round.decimals)
+@pointwise
+def round_to_decimals(x: Value, *, decimals: int) -> Value:
+    scale = 10.0 ** abs(decimals)
+    if not x.dtype.is_floating_point:
+        return x
+    if decimals < 0:
+        return hlo.round_to_even(hlo.exact_divide(x, scale)) * scale
+    return hlo.exact_divide(hlo.round_to_even(x * scale), scale)
+
+
+def _logarithm(base: int) -> Callable[..., Value]:
+    def formula(x: Value) -> Value:
+        result = hlo.log(x) * (1 / math.log(base))
+        if x.dtype.is_complex:
+            return result
+        # Programs take floor(log2(x)), so a power of the base must give a whole number.
+        nearest = hlo.round_to_even(result)
+        return hlo.where(hlo.power(base, nearest) == x, nearest, result)
+
+    return pointwise(formula)
+
+
+rule(aten.log2)(_logarithm(2))
+rule(aten.log10)(_logarithm(10))
+
+
+@rule(aten.frac)
+@pointwise
+def frac(x: Value) -> Value:
+    return x - hlo.trunc(x)
+
+
+@rule(aten.abs)
+def absolute(b: Context, x: Value) -> Value:
+    return hlo.absolute(x)
+
+
+@rule(aten.sign, aten.sgn)
+@pointwise
+def sign(x: Value) -> Value:
+    if x.dtype.is_complex:
+        return hlo.where(x == 0, 0, x / hlo.absolute(x).to(x.dtype))
+    return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+
+
+@rule(aten.angle)
+def angle(b: Context, x: Value) -> Value:
+    if x.dtype.is_complex:
+        return hlo.atan2(hlo.imag(x), hlo.real(x))
+    x = wide(x if dtypes.is_inexact(x.dtype) else x.to(b.result.dtype))
+    return hlo.where(hlo.is_nan(x), x, (x < 0).to(x.dtype) * math.pi)

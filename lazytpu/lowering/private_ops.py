@@ -1,0 +1,26 @@
+"""Ops of our own that the front end records in place of an aten op."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_library = torch.library.Library("lazytpu", "FRAGMENT")
+
+
+def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Turns a function that works on CPU and meta tensors into an op, which then needs a rule."""
+
+    def register(reference: Callable[..., Any]) -> Any:
+        name = _library.define(schema)
+        for key in ("CPU", "Meta"):
+            _library.impl(name, reference, key)
+        return getattr(torch.ops.lazytpu, name).default
+
+    return register
+
+
+@define("ramp(int length, Scalar start, Scalar step, *, ScalarType dtype, Device device) -> Tensor")
+def ramp(length: int, start: Any, step: Any, *, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    """`arange` by its length, so that its start can move without a recompile."""
+    return (torch.arange(length, device=device) * step + start).to(dtype)

@@ -1,0 +1,115 @@
+"""Which ops have a lowering rule, and which a decomposition of ours."""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+
+aten: Any = torch.ops.aten
+F = TypeVar("F", bound=Callable[..., Any])
+Target = OpOverload | OpOverloadPacket | str
+
+
+class Unsupported(Exception):  # noqa: N818
+    """A rule declines a signature, which then takes a decomposition or the CPU fallback.
+
+    Decline on types and static arguments only, never on a number's value.
+    """
+
+
+@dataclass(frozen=True)
+class Rule:
+    lower: Callable[..., Any]
+    keywords: frozenset[str]
+    """The keyword-only arguments that it takes. It is not passed the others."""
+    moving: tuple[str, ...]
+    """Arguments of type `int` or `int[]` that it takes as numbers."""
+    precision: str | None
+    """`"matmul"` or `"conv"`, if it follows that float32 precision setting."""
+    example: Callable[[], tuple[Any, ...]] | None
+
+
+_rules: dict[OpOverload | str, Rule] = {}
+_decompositions: dict[OpOverload | str, Callable[..., Any]] = {}
+
+
+def overloads(targets: tuple[Target, ...]) -> Iterator[OpOverload | str]:
+    """A packet stands for its overloads that the dispatcher knows, but for the `out=` ones."""
+    for target in targets:
+        if not isinstance(target, OpOverloadPacket):
+            yield target
+            continue
+        for overload in (getattr(target, name) for name in target.overloads()):
+            has_out = any(argument.is_out for argument in overload._schema.arguments)
+            if not has_out and torch._C._dispatch_has_kernel(overload.name()):
+                yield overload
+
+
+def _register(table: dict[Any, Any], targets: tuple[Target, ...], entry: Any) -> None:
+    for target in overloads(targets):
+        if target in table:
+            raise ValueError(f"{target} is registered twice")
+        table[target] = entry
+
+
+def rule(
+    *targets: Target,
+    moving: tuple[str, ...] = (),
+    precision: str | None = None,
+    example: Callable[[], tuple[Any, ...]] | None = None,
+) -> Callable[[F], F]:
+    """Registers `fn(b, *args, **keywords)` as the lowering of these ops.
+
+    `example` gives CPU arguments for the first target, and the test suite compares that call with
+    eager PyTorch.
+    """
+
+    def register(fn: F) -> F:
+        parameters = inspect.signature(fn, follow_wrapped=False).parameters.values()
+        keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        keywords = getattr(fn, "keywords", keywords)
+        _register(_rules, targets, Rule(fn, keywords, moving, precision, example))
+        return fn
+
+    return register
+
+
+def decomposition(*targets: Target) -> Callable[[F], F]:
+    """Registers a function of torch ops, used in place of PyTorch's own decomposition.
+
+    It is traced once per signature, with its numbers fixed. It may return `NotImplemented`.
+    """
+
+    def register(fn: F) -> F:
+        _register(_decompositions, targets, fn)
+        return fn
+
+    return register
+
+
+def import_all(package: str) -> None:
+    """Imports each module of a package, so that a new file there needs no other mention."""
+    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        importlib.import_module(f"{package}.{module.name}")
+
+
+@functools.cache
+def _load() -> None:
+    import_all("lazytpu.lowering.ops")
+    import_all("lazytpu.lowering.decompositions")
+
+
+def rules() -> dict[OpOverload | str, Rule]:
+    _load()
+    return _rules
+
+
+def own_decompositions() -> dict[OpOverload | str, Callable[..., Any]]:
+    _load()
+    return _decompositions

@@ -1,0 +1,1 @@
+"""Compiles and runs StableHLO text. The only package that imports jax, and only on first use."""

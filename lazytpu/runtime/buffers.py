@@ -1,0 +1,59 @@
+"""Copies between the host and device buffers. Neither side ever shares the other's memory."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from lazytpu import counters
+from lazytpu.runtime import client
+
+Buffer = Any
+"""A `jax.Array`."""
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype:
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+@functools.lru_cache(maxsize=1024)
+def _uploader(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    import jax
+    from jaxlib import xla_client
+
+    target = client.get()
+    return functools.partial(
+        xla_client.batched_device_put,
+        jax.core.ShapedArray(shape, dtype),
+        target.sharding,
+        devices=[target.device],
+        host_buffer_semantics=xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
+        enable_x64=True,
+    )
+
+
+def put(array: np.ndarray) -> Buffer:
+    """An upload that is not counted, for a program's own small inputs."""
+    return _uploader(array.shape, array.dtype)([array])
+
+
+def upload(array: np.ndarray) -> Buffer:
+    client.get()
+    with counters.timed("upload"):
+        counters.totals.bytes["upload"] += array.nbytes
+        return put(array)
+
+
+def wait(buffer: Buffer) -> None:
+    with counters.timed("waiting"):
+        buffer.block_until_ready()
+
+
+def download(buffer: Buffer, into: np.ndarray) -> None:
+    wait(buffer)
+    with counters.timed("download"):
+        np.copyto(into, np.asarray(buffer))
+        counters.totals.bytes["download"] += into.nbytes

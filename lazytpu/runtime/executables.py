@@ -1,0 +1,144 @@
+"""Gets the executable for a program's text: from memory, from disk, or from the compiler."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lazytpu import counters, settings
+from lazytpu.lru import LRU
+from lazytpu.runtime import client, disk_cache, options
+from lazytpu.runtime.buffers import Buffer
+
+Executable = Any
+"""A `jaxlib.xla_client.LoadedExecutable`."""
+
+_loaded: LRU[Executable] = LRU(capacity=256)
+
+
+class RefusedError(Exception):
+    """XLA would not compile or start a program."""
+
+    @property
+    def out_of_memory(self) -> bool:
+        return "RESOURCE_EXHAUSTED" in str(self)
+
+
+def key_of(text: str) -> str:
+    return hashlib.sha256((_environment() + text).encode()).hexdigest()
+
+
+@functools.cache
+def _environment() -> str:
+    """All that an executable depends on besides its program."""
+    import jaxlib
+
+    target = client.get()
+    parts = [
+        jaxlib.__version__,
+        target.platform,
+        target.backend.platform_version,
+        target.device.device_kind,
+        options.overrides(target.platform),
+        os.environ.get("XLA_FLAGS"),
+        os.environ.get("LIBTPU_INIT_ARGS"),
+        _processor() if target.platform == "cpu" else None,
+    ]
+    return repr(parts)
+
+
+def _processor() -> list[str]:
+    features = [platform.machine(), platform.processor()]
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        features += sorted({line for line in lines if line.startswith(("flags", "Features"))})
+    return features
+
+
+def get(key: str, text: str) -> tuple[Executable, bool]:
+    """The executable, and whether it was in memory."""
+    executable = _loaded.get(key)
+    if executable is not None:
+        counters.totals.cache_hits += 1
+        return executable, True
+    executable = _from_disk(key)
+    if executable is None:
+        executable = compile_text(text)
+        _to_disk(key, executable)
+    _check_memory(executable)
+    _loaded.put(key, executable)
+    return executable, False
+
+
+def _placement() -> tuple[Any, Any]:
+    from jaxlib import xla_client
+
+    target = client.get()
+    return xla_client.DeviceList((target.device,)), options.compile_options(target.platform)
+
+
+def compile_text(text: str) -> Executable:
+    backend = client.get().backend
+    counters.totals.compiles += 1
+    with counters.timed("compiling"):
+        try:
+            return backend.compile_and_load(text, *_placement())
+        except RuntimeError as error:
+            raise RefusedError(str(error)) from None
+
+
+def _from_disk(key: str) -> Executable | None:
+    with counters.timed("compiling"), contextlib.suppress(RuntimeError):
+        payload = disk_cache.load(key)
+        if payload is not None:
+            executable = client.get().backend.deserialize_executable(payload, *_placement())
+            counters.totals.disk_hits += 1
+            return executable
+    return None
+
+
+def _to_disk(key: str, executable: Executable) -> None:
+    if settings.cache_bytes():
+        with counters.timed("compiling"), contextlib.suppress(RuntimeError):
+            disk_cache.store(key, client.get().backend.serialize_executable(executable))
+
+
+def peak_bytes(executable: Executable) -> int:
+    sizes = executable.get_compiled_memory_stats()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return held + sizes.temp_size_in_bytes
+
+
+def _check_memory(executable: Executable) -> None:
+    """A run that fails for lack of memory would take its donated inputs with it."""
+    needed, limit = peak_bytes(executable), client.get().memory_limit()
+    if limit is not None and needed > limit:
+        raise RefusedError(
+            f"RESOURCE_EXHAUSTED: the step needs {needed / 2**30:,.1f} GiB, "
+            f"and the device has {limit / 2**30:,.1f} GiB"
+        )
+
+
+def launch(executable: Executable, arguments: Sequence[Buffer], receipt: list[Any]) -> None:
+    """Starts a run, and leaves its handle in `receipt` for `results`.
+
+    Once inputs are donated the handle must not be lost. `extend` stores it without a return to
+    the interpreter, where Ctrl-C could strike.
+    """
+    with counters.timed("executing"):
+        try:
+            receipt.extend(map(executable.execute_sharded, [arguments]))
+        except RuntimeError as error:
+            raise RefusedError(str(error)) from None
+        counters.totals.executions += 1
+
+
+def results(receipt: list[Any]) -> list[Buffer]:
+    """The output buffers, which may not be ready yet. It can be called again if interrupted."""
+    if len(receipt) == 1:
+        receipt.extend(map(type(receipt[0]).disassemble_into_single_device_arrays, receipt[:1]))
+    return [shards[0] for shards in receipt[1]]

@@ -1,0 +1,23 @@
+"""XLA's compile options for each platform."""
+
+from typing import Any
+
+# Left on, XLA drops a round trip through bfloat16, which eager PyTorch performs.
+_COMMON: dict[str, Any] = {"xla_allow_excess_precision": False}
+_BY_PLATFORM: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_enable_fast_min_max": False},
+    "cuda": {"xla_gpu_enable_fast_min_max": False},
+    "tpu": {},
+}
+
+
+def overrides(platform: str) -> list[tuple[str, Any]]:
+    return sorted({**_COMMON, **_BY_PLATFORM[platform]}.items())
+
+
+def compile_options(platform: str) -> Any:
+    from jaxlib import xla_client
+
+    options = xla_client.CompileOptions()
+    options.env_option_overrides = overrides(platform)
+    return options

@@ -1,0 +1,52 @@
+"""The environment variables that lazytpu reads. Each is read when it is needed."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+from lazytpu.errors import LazyTPUError, PlatformError
+
+PLATFORMS = ("tpu", "cuda", "cpu")
+_TRUE, _FALSE = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
+
+def _text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def flag(name: str) -> bool:
+    text = _text(name).lower()
+    if text not in _TRUE + _FALSE:
+        raise LazyTPUError(f"{name} must be 0 or 1, not {text!r}")
+    return text in _TRUE
+
+
+def count(name: str, default: int) -> int:
+    text = _text(name)
+    if text and not text.isdecimal():
+        raise LazyTPUError(f"{name} must be a whole number, not {text!r}")
+    return int(text) if text else default
+
+
+def platform() -> str | None:
+    """The platform that the user asked for, if any."""
+    name = _text("LAZYTPU_PLATFORM").lower()
+    if name and name not in PLATFORMS:
+        raise PlatformError(f"LAZYTPU_PLATFORM must be one of {', '.join(PLATFORMS)}, not {name!r}")
+    return name or None
+
+
+def strict() -> bool:
+    """Whether a CPU fallback is an error."""
+    return flag("LAZYTPU_STRICT")
+
+
+def cache_dir() -> Path:
+    text = _text("LAZYTPU_CACHE_DIR")
+    return Path(text).expanduser() if text else platformdirs.user_cache_path("lazytpu")
+
+
+def cache_bytes() -> int:
+    """The bound on the disk cache. Zero switches it off."""
+    return count("LAZYTPU_CACHE_MB", 2048) * 2**20

@@ -1,0 +1,29 @@
+import pytest
+
+import lazytpu
+from tests.parity import programs, steady_loops
+from tests.support import DEVICE, assert_same, public_functions
+
+PROGRAMS, LOOPS = public_functions(programs), public_functions(steady_loops)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_program_gives_eager_answer(name):
+    expected = PROGRAMS[name]("cpu", lambda: None)
+    assert_same(PROGRAMS[name](DEVICE, lazytpu.mark_step), expected)
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_loop_matches_cpu_and_stops_compiling(name):
+    on_cpu, on_device = LOOPS[name]("cpu"), LOOPS[name](DEVICE)
+    for i in range(steady_loops.MAX_STEPS):
+        if i == 12:
+            lazytpu.reset_metrics()
+        result = on_device(i)
+        lazytpu.mark_step()
+        if name in steady_loops.RANDOM:
+            assert result.cpu().isfinite().all()
+        else:
+            assert_same(result, on_cpu(i), rtol=1e-4, atol=1e-5)
+    assert lazytpu.metrics().compiles == 0
+    assert lazytpu.metrics().fallbacks == {}

@@ -1,0 +1,83 @@
+"""What many tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import lazytpu
+from lazytpu.runtime import tpu_compiler
+
+DEVICE = "lazytpu"
+ROOT = Path(__file__).parent.parent
+
+needs_libtpu = pytest.mark.skipif(
+    not tpu_compiler.installed(), reason="libtpu has no wheel for this platform"
+)
+
+
+def to_device(tree):
+    def move(tensor):
+        return tensor.detach().to(DEVICE).requires_grad_(tensor.requires_grad)
+
+    return pytree.tree_map_only(torch.Tensor, move, tree)
+
+
+def assert_same(actual, expected, **tolerances):
+    """Compares nested tensors, numbers and strings, whatever their devices."""
+    (got, got_shape), (want, want_shape) = map(pytree.tree_flatten, (actual, expected))
+    assert got_shape == want_shape
+    for a, b in zip(got, want, strict=True):
+        if isinstance(b, torch.Tensor):
+            torch.testing.assert_close(
+                a.detach().cpu(), b.detach().cpu(), equal_nan=True, **tolerances
+            )
+        elif isinstance(b, float):
+            torch.testing.assert_close(a, b, equal_nan=True, **tolerances)
+        else:
+            assert a == b
+
+
+def assert_matches_cpu(fn, *args, **tolerances):
+    """`fn` gives eager CPU's answer with no fallback, and so do its inputs' gradients."""
+
+    def run(inputs):
+        result = fn(*inputs)
+        leaves = [x for x in pytree.tree_leaves(inputs) if getattr(x, "requires_grad", False)]
+        outputs = [x for x in pytree.tree_leaves(result) if getattr(x, "requires_grad", False)]
+        if not (leaves and outputs):
+            return result
+        generator = torch.Generator().manual_seed(0)
+        seeds = [torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in outputs]
+        seeds = [seed.to(x.device) for seed, x in zip(seeds, outputs, strict=True)]
+        return result, torch.autograd.grad(outputs, leaves, seeds, allow_unused=True)
+
+    before = lazytpu.metrics().fallbacks
+    assert_same(run(to_device(args)), run(args), **tolerances)
+    assert lazytpu.metrics().fallbacks == before
+
+
+def run_script(code, *args, **environment):
+    """Runs Python source in a new process. A variable set to None is removed."""
+    merged = {k: str(v) for k, v in (os.environ | environment).items() if v is not None}
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    return subprocess.run(command, env=merged, capture_output=True, text=True, timeout=600)
+
+
+def output_of(code, *args, **environment):
+    result = run_script(code, *args, **environment)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def public_functions(module):
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if getattr(value, "__module__", None) == module.__name__ and not name.startswith("_")
+    }
