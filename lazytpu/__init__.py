@@ -1,11 +1,57 @@
 """PyTorch on TPUs. Importing this registers the torch device `"lazytpu"`."""
 
-from lazytpu.counters import metrics, reset_metrics
-from lazytpu.device import registration as _registration
-from lazytpu.frontend.step import mark_step
-from lazytpu.frontend.tensor import LazyTPUTensor
+import importlib as _importlib
+import typing as _typing
+
+from lazytpu import requirements as _requirements
+
+_requirements.check()
+
+from lazytpu.counters import metrics, reset_metrics  # noqa: E402
+from lazytpu.device import registration as _registration  # noqa: E402
+from lazytpu.frontend.step import mark_step  # noqa: E402
+from lazytpu.frontend.tensor import LazyTPUTensor  # noqa: E402
+
+if _typing.TYPE_CHECKING:
+    from lazytpu.diagnostics.explanation import explain
+    from lazytpu.diagnostics.graphs import Graph, graph, last_graph
+    from lazytpu.integrations.loader import DeviceLoader
+    from lazytpu.parallel import Mesh, preflight, shard
 
 __version__ = "0.1.0"
-__all__ = ["LazyTPUTensor", "mark_step", "metrics", "reset_metrics"]
+__all__ = [
+    "DeviceLoader",
+    "Graph",
+    "LazyTPUTensor",
+    "Mesh",
+    "explain",
+    "graph",
+    "last_graph",
+    "mark_step",
+    "metrics",
+    "preflight",
+    "reset_metrics",
+    "shard",
+]
+
+#: Imported on first use, to keep `import lazytpu` quick.
+_HOMES = {
+    "diagnostics.explanation": ("explain",),
+    "diagnostics.graphs": ("Graph", "graph", "last_graph"),
+    "integrations.loader": ("DeviceLoader",),
+    "parallel": ("Mesh", "preflight", "shard"),
+}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(_importlib.import_module(f"lazytpu.{home}"), name)
+    raise AttributeError(f"module 'lazytpu' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 _registration.register()

@@ -6,10 +6,26 @@ from typing import Any
 import torch
 from torch import nn
 
+from lazytpu.frontend.plans import handler
 from lazytpu.frontend.tensor import LazyTPUTensor
 
 _data: Any = torch._C.TensorBase.__dict__["data"]
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_library = torch.library.Library("aten", "IMPL")
+
+
+def register() -> None:
+    name = "_has_compatible_shallow_copy_type"
+    _library.impl(name, _can_assign_data, "AutogradPrivateUse1")
+    handler(getattr(torch.ops.aten, name))(_can_assign_data)
+
+
+def _can_assign_data(*tensors: torch.Tensor) -> bool:
+    """Makes `Module.to` assign `.data`, which keeps parameters' identity and so their ties."""
+    return all(
+        isinstance(tensor, LazyTPUTensor) or (tensor.is_cpu and tensor.layout == torch.strided)
+        for tensor in tensors
+    )
 
 
 def patch() -> None:

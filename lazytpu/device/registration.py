@@ -31,5 +31,6 @@ def register() -> None:
     )
     kernels.register()
     attention.register()
+    moving.register()
     # Patches wait for the first device tensor, so that the import alone changes nothing.
     on_first_use.extend([torch_module.choose, backward.patch, moving.patch, optimizers.patch])

@@ -135,11 +135,3 @@ def _on_meta(options: dict[str, Any]) -> dict[str, Any]:
 def _unset(like: torch.Tensor) -> LazyTPUTensor:
     layout = Layout.of(like)
     return wrap((geometry.unset_storage(layout), layout, 0))
-
-
-@handler(aten._has_compatible_shallow_copy_type.default)
-def _can_assign_data(x: torch.Tensor, source: torch.Tensor) -> bool:
-    """Makes `Module.to` assign `.data`, which keeps parameters' identity and so their ties."""
-    return all(
-        t.device.type in ("cpu", DEVICE_TYPE) and t.layout == torch.strided for t in (x, source)
-    )

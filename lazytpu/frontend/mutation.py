@@ -85,9 +85,9 @@ def record_out(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     rest = {name: value for name, value in rest.items() if not any(value is out for out in outs)}
     if "device" in twin.numeric_by_name:
         rest["device"] = DEVICE
-    if "dtype" in twin.numeric_by_name and "norm" not in twin.name:
-        if arguments.by_name(twin, args, rest).get("dtype") is None:
-            rest["dtype"] = outs[0].dtype  # reductions and factories compute in the dtype of `out`
+    takes_dtype = "dtype" in twin.numeric_by_name and "norm" not in twin.name
+    if takes_dtype and arguments.by_name(twin, args, rest).get("dtype") is None:
+        rest["dtype"] = outs[0].dtype  # reductions and factories compute in the dtype of `out`
     operands = arguments.tensors_in(args, *rest.values())
     results = twin.run(twin, args, rest)
     results = results if len(outs) > 1 else [results]

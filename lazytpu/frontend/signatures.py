@@ -137,7 +137,8 @@ def _by_decomposition(plan: Plan, args: Args, kwargs: Kwargs, refs: list[Ref]) -
         return Declined(str(error))
     except Exception as error:
         # The arguments are good, so the fault is the decomposition's. The CPU has the answer.
-        return Declined(f"its decomposition failed with {type(error).__name__}: {error}")
+        summary = str(error).partition("\n")[0][:200]
+        return Declined(f"its decomposition failed with {type(error).__name__}: {summary}")
     fresh = len(traced.results) - len(traced.writes)
     if fresh == len(results):
         traced = dataclasses.replace(traced, results=results + traced.results[fresh:])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -81,7 +81,7 @@ class Layout:
         "strides",
         "type",
     )
-    _interned: weakref.WeakValueDictionary[tuple, Layout] = weakref.WeakValueDictionary()
+    _interned: ClassVar[weakref.WeakValueDictionary[tuple, Layout]] = weakref.WeakValueDictionary()
 
     def __init__(
         self, shape: Shape, strides: Shape, dtype: torch.dtype, conj: bool, neg: bool

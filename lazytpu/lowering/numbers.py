@@ -90,7 +90,7 @@ class Number:
 
     @property
     def kind(self) -> type:
-        """`bool`, `int`, `float` or `complex`. It is part of the signature, so it needs no guard."""
+        """`bool`, `int`, `float` or `complex`. It is in the signature, so it needs no guard."""
         return next(kind for kind in (bool, int, float, complex) if isinstance(self.peek(), kind))
 
     def peek(self) -> Any:

@@ -13,8 +13,7 @@ def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
 
     def register(reference: Callable[..., Any]) -> Any:
         name = _library.define(schema)
-        for key in ("CPU", "Meta"):
-            _library.impl(name, reference, key)
+        _library.impl(name, reference, "CompositeExplicitAutograd")
         return getattr(torch.ops.lazytpu, name).default
 
     return register
