@@ -45,7 +45,7 @@ def dispatch(
         tape = state.tape
         if len(tape.entries) >= tape.review_at:
             missing_barrier.review(plan)
-        result = plan.run(plan, args, kwargs or _NO_KWARGS)
+        result = (state.interceptor or plan.run)(plan, args, kwargs or _NO_KWARGS)
         spent = perf_counter() - _clock.accounted - start
         _clock.recording += spent
         _clock.accounted += spent

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazytpu.errors import LazyTPUError
@@ -122,13 +122,15 @@ def covers(ref: Ref) -> bool:
 class State:
     """All threads share one tape, and hold `lock` while they use it."""
 
-    __slots__ = ("lock", "source", "tape")
+    __slots__ = ("interceptor", "lock", "source", "tape")
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.tape = Tape()
         #: The line of the call being recorded.
         self.source: RawSource | None = None
+        #: If set, it is called as `interceptor(plan, args, kwargs)` in place of `plan.run`.
+        self.interceptor: Callable[..., Any] | None = None
 
 
 state = State()
