@@ -1,9 +1,13 @@
 """Matrix products."""
 
+import math
+from collections.abc import Sequence
+
 from lazytpu.lowering import hlo
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.ops.arithmetic import scaled
+from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
 from lazytpu.lowering.value import Value
 
@@ -38,3 +42,28 @@ def addbmm(b: Context, bias: Value, x: Value, y: Value, *, beta: Number, alpha: 
 @rule(aten.vdot, precision="matmul")
 def vdot(b: Context, x: Value, y: Value) -> Value:
     return product(b, hlo.conj(x), y)
+
+
+def _rows(x: Value) -> Value:
+    return hlo.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+@rule(aten.linear, precision="matmul")
+def linear(b: Context, x: Value, weight: Value, bias: Value | None) -> Value:
+    for other in (weight, x if bias is None else bias):
+        message = f"expected one dtype, got {x.dtype} and {other.dtype}"
+        b.require(x.dtype == other.dtype, RuntimeError, message)
+    contract = ([1], [weight.rank - 1])
+    out = hlo.dot_general(_rows(x), weight.to(x.dtype), contract, precision=b.op.precision)
+    out = hlo.reshape(out, (*x.shape[:-1], *weight.shape[:-1]))
+    return out if bias is None else out + bias.to(out.dtype)
+
+
+@rule(aten.linear_backward, precision="matmul")
+def linear_backward(
+    b: Context, x: Value, grad: Value, weight: Value, wanted: Sequence[bool]
+) -> tuple[Value, Value, Value]:
+    grad, precision = _rows(grad), b.op.precision
+    x_grad = hlo.dot_general(grad, weight, ([1], [0]), precision=precision)
+    weight_grad = hlo.dot_general(grad, _rows(x), ([0], [0]), precision=precision)
+    return hlo.reshape(x_grad, x.shape), weight_grad, hlo.sum(wide(grad), [0])

@@ -1,0 +1,29 @@
+"""Keeps `F.linear` one op, forward and backward. PyTorch would split it into fourteen."""
+
+import torch
+from torch.autograd import forward_ad
+
+from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.lowering.registry import aten
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+#: `linear` has a derivative of its own, which the dispatcher gives only to nested tensors.
+_WHOLE = torch._C.DispatchKey.Autograd
+_linear = aten.linear.default._op_dk
+_library = torch.library.Library("aten", "IMPL")
+
+
+def register() -> None:
+    _library.impl("linear", _dispatch, "AutogradPrivateUse1")
+
+
+def _dispatch(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    whole = (
+        type(x) is type(weight) is LazyTPUTensor
+        and x._ref[1].dtype.is_floating_point
+        and len(x._ref[1].shape) >= len(shape := weight._ref[1].shape) == 2
+        and (bias is None or (type(bias) is LazyTPUTensor and bias._ref[1].shape == shape[:1]))
+        and forward_ad._current_level < 0  # that derivative has no forward mode
+        and not torch._C._len_torch_dispatch_stack()  # modes such as FlopCounterMode expect mm
+    )
+    return _linear(_WHOLE if whole else _COMPOSITE, x, weight, bias)
