@@ -25,3 +25,11 @@ def checked_index(
     b.check(bad, error, message, index)
     index = index.to(hlo.index_dtype(size))
     return hlo.where(bad, size, hlo.where(index < 0, index + size, index) if negative else index)
+
+
+def checked_along(
+    b: Context, index: Value, x: Value, dim: int, error: type[Exception], negative: bool = False
+) -> Value:
+    """`checked_index` for a dimension of `x`, in PyTorch's usual words."""
+    message = f"index {{}} is out of bounds for dimension {dim} with size {x.shape[dim]}"
+    return checked_index(b, index, x.shape[dim], error, message, negative)

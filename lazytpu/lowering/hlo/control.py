@@ -39,3 +39,11 @@ def sort(xs: Sequence[Value], dim: int, before: Callable[..., Value]) -> list[Va
         dimension=f"{dim} : i64",
         is_stable="true",
     )
+
+
+def top_k(x: Value, k: int) -> tuple[Value, Value]:
+    """The largest along the last dimension, and their int32 positions. NaN ranks by its sign."""
+    shape = (*x.shape[:-1], k)
+    types = [TensorType(shape, x.dtype), TensorType(shape, torch.int32)]
+    values, positions = x.builder.generic("chlo.top_k", [x], types, k=f"{k} : i64")
+    return values, positions

@@ -1,0 +1,108 @@
+"""Scans, sorts and searches along one dimension, which many rules are built from."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from lazytpu.lowering import dtypes, hlo
+from lazytpu.lowering.value import Operand, Value
+
+
+def flat(x: Value) -> Value:
+    return hlo.reshape(x, (x.numel,))
+
+
+def with_dim(x: Value, dim: int) -> tuple[Value, int]:
+    """A non-negative `dim`. As in PyTorch, a 0-d value counts as a vector."""
+    return (x, dim % x.rank) if x.rank else (flat(x), 0)
+
+
+def positions(x: Value, dim: int) -> Value:
+    return x.builder.iota(x.shape, dim, hlo.index_dtype(x.shape[dim]))
+
+
+def scan(
+    xs: Sequence[Value],
+    inits: Sequence[Operand],
+    dim: int,
+    combine: Callable[..., Value | Sequence[Value]],
+) -> list[Value]:
+    """The reduction of each prefix. XLA knows this window, and makes it a tree of linear cost."""
+    size, dims = xs[0].shape[dim], range(xs[0].rank)
+    if size == 1 or xs[0].numel == 0:
+        return list(xs)
+    window = [size if d == dim else 1 for d in dims]
+    padding = [(size - 1 if d == dim else 0, 0) for d in dims]
+    return hlo.reduce_window(xs, inits, combine, window, padding=padding)
+
+
+def running_sum(x: Value, dim: int) -> Value:
+    return scan([x], [0], dim, Value.__add__)[0]
+
+
+def running_max(x: Value, dim: int) -> Value:
+    return scan([x], [dtypes.lowest(x.dtype)], dim, hlo.maximum)[0]
+
+
+def running_count(mask: Value, dim: int) -> Value:
+    return running_sum(mask.to(hlo.index_dtype(mask.shape[dim])), dim)
+
+
+def precedes(a: Value, c: Value) -> Value:
+    """The order of a sort: NaN comes last, and the two zeros are equal."""
+    if a.dtype == torch.bool:
+        return ~a & c
+    if not a.dtype.is_floating_point:
+        return a < c
+    return (a < c) | (hlo.is_nan(c) & ~hlo.is_nan(a))
+
+
+def sort(x: Value, dim: int, descending: bool = False) -> tuple[Value, Value]:
+    """The values in stable order, and where they came from."""
+    order = positions(x, dim)
+    if x.numel:
+        x, order = hlo.sort(
+            [x, order], dim, lambda a, c, *_: precedes(c, a) if descending else precedes(a, c)
+        )
+    return x, order
+
+
+def top(x: Value, k: int, dim: int, largest: bool = True) -> tuple[Value, Value]:
+    """The first `k` of `sort`, without sorting the rest where XLA can avoid it."""
+    if dtypes.widened(x.dtype) != torch.float32 or k in (0, x.shape[dim]) or x.numel == 0:
+        values, order = sort(x, dim, largest)
+        return hlo.narrow(values, dim, 0, k), hlo.narrow(order, dim, 0, k)
+    key, last = x.to(torch.float32), x.rank - 1
+    key = hlo.where(hlo.is_nan(key), math.nan if largest else -math.nan, key if largest else -key)
+    order = hlo.movedim(hlo.top_k(hlo.movedim(key, dim, last), k)[1], last, dim)
+    return hlo.gather_along(x, order, dim), order
+
+
+def search(ordered: Value, values: Value, right: bool) -> Value:
+    """Where the values go in the last dimension of `ordered`: a vector, or one line for each.
+
+    It bisects as the CPU does, so the two agree on NaN and on a line that is not in order.
+    """
+    b, size = values.builder, ordered.shape[-1]
+    low, high = (b.full(values.shape, end, hlo.index_dtype(size)) for end in (0, size))
+    if size == 0 or values.numel == 0:
+        return low
+
+    def halve(_: Value, low: Value, high: Value) -> list[Value]:
+        middle = low + ((high - low) >> 1)
+        if ordered.rank == 1:
+            found = hlo.take(ordered, middle, 0)
+        else:
+            found = hlo.gather_along(ordered, middle, ordered.rank - 1)
+        beyond = ~(found > values if right else found >= values) & (low < high)
+        return [hlo.where(beyond, middle + 1, low), hlo.where(beyond, high, middle)]
+
+    return hlo.for_loop(size.bit_length(), halve, [low, high])[0]
+
+
+def where_set(mask: Value, count: int) -> Value:
+    """The first `count` positions at which a vector is set. Its length stands for missing ones."""
+    b, index = mask.builder, positions(mask, 0)
+    places = hlo.where(mask, running_count(mask, 0) - 1, count)
+    return hlo.scatter(b.full((count,), mask.numel, index.dtype), [places], [0], index)

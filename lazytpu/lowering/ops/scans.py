@@ -1,0 +1,72 @@
+"""Cumulative sums, products and extremes."""
+
+import math
+
+import torch
+
+from lazytpu.lowering import dtypes, hlo, lines
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.promotion import wide
+from lazytpu.lowering.registry import aten, rule
+from lazytpu.lowering.value import Value
+
+
+def _accumulate(b: Context, x: Value, dim: int, init: float, combine: hlo.Combine) -> Value:
+    x, dim = lines.with_dim(wide(x.to(b.result.dtype)), dim)
+    return hlo.reshape(lines.scan([x], [init], dim, combine)[0], b.result.shape)
+
+
+@rule(aten.cumsum.default)
+def cumsum(b: Context, x: Value, dim: int) -> Value:
+    if x.dtype == torch.bool and b.result.dtype == torch.int64:  # a TPU emulates int64
+        return hlo.reshape(lines.running_count(*lines.with_dim(x, dim)), x.shape)
+    return _accumulate(b, x, dim, 0, Value.__add__)
+
+
+@rule(aten.cumprod.default)
+def cumprod(b: Context, x: Value, dim: int) -> Value:
+    return _accumulate(b, x, dim, 1, Value.__mul__)
+
+
+def _log_add_exp(a: Value, c: Value) -> Value:
+    first = (hlo.real(a) > hlo.real(c)) | hlo.is_nan(a)
+    high, low = hlo.where(first, a, c), hlo.where(first, c, a)
+    both_infinite = (hlo.real(a) == hlo.real(c)) & ~hlo.is_finite(hlo.real(a))
+    return hlo.where(both_infinite, high, high + hlo.log1p(hlo.exp(low - high)))
+
+
+@rule(aten.logcumsumexp.default, aten._logcumsumexp.default)
+def logcumsumexp(b: Context, x: Value, dim: int) -> Value:
+    if not x.dtype.is_complex or x.numel <= 1:
+        return _accumulate(b, x, dim, -math.inf, _log_add_exp)
+    # Which branch of the logarithm comes out depends on the order, so go as the CPU does.
+    dim %= x.rank
+    sizes = [1 if d == dim else size for d, size in enumerate(x.shape)]
+
+    def step(i: Value, done: Value) -> list[Value]:
+        here, before = ([at if d == dim else 0 for d in range(x.rank)] for at in (i + 1, i))
+        new = _log_add_exp(hlo.slice_at(done, here, sizes), hlo.slice_at(done, before, sizes))
+        return [hlo.update_at(done, new, here)]
+
+    return hlo.for_loop(x.shape[dim] - 1, step, [x])[0]
+
+
+def _running_extreme(b: Context, x: Value, dim: int, largest: bool) -> list[Value]:
+    """NaN beats every number, and the later of two equals wins."""
+    line, dim = lines.with_dim(x, dim)
+    line = line.to(torch.int32) if x.dtype == torch.bool else wide(line)
+
+    def better(a: Value, i: Value, c: Value, j: Value) -> list[Value]:
+        beats, ties = (a > c if largest else a < c), a == c
+        if a.dtype.is_floating_point:
+            beats, ties = beats | (hlo.is_nan(a) & (c == c)), ties | (hlo.is_nan(a) & hlo.is_nan(c))
+        first = beats | (ties & (i > j))
+        return [hlo.where(first, a, c), hlo.where(first, i, j)]
+
+    worst = dtypes.lowest(line.dtype) if largest else dtypes.highest(line.dtype)
+    results = lines.scan([line, lines.positions(line, dim)], [worst, -1], dim, better)
+    return [hlo.reshape(result, x.shape) for result in results]
+
+
+rule(aten.cummax.default)(lambda b, x, dim: _running_extreme(b, x, dim, True))
+rule(aten.cummin.default)(lambda b, x, dim: _running_extreme(b, x, dim, False))
