@@ -1,0 +1,121 @@
+"""`graph()` and `last_graph()`: a step, to be looked at."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from lazytpu import counters, ir
+from lazytpu.diagnostics.tpu_report import TPUReport
+from lazytpu.errors import CompileError, LazyTPUError
+from lazytpu.frontend import journal, programs, step
+from lazytpu.frontend.tape import Tape, state
+from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.ir.source import describe
+from lazytpu.lowering.program import LoweringError, Program
+from lazytpu.runtime import executables
+
+
+class Graph:
+    """One step's ops. Get it from `graph()` or `last_graph()`.
+
+    It is a snapshot that holds no device memory. Nothing on it runs the step, counts in
+    `metrics()`, or changes what is compiled later.
+    """
+
+    def __init__(self, graph: ir.Graph, program: Program | CompileError) -> None:
+        self._graph, self._lowered = graph, program
+
+    def __str__(self) -> str:
+        return str(self._graph)
+
+    __repr__ = __str__
+
+    @property
+    def _program(self) -> Program:
+        if isinstance(self._lowered, CompileError):
+            raise self._lowered
+        return self._lowered
+
+    def stablehlo(self) -> str:
+        """The text that XLA compiles."""
+        return self._program.text
+
+    def hlo(self) -> str:
+        """XLA's optimized program for the platform in use. It takes a compile."""
+        try:
+            with _uncounted():
+                executable = executables.compile_text(self.stablehlo())
+        except executables.RefusedError as refusal:
+            raise CompileError(f"XLA refuses this program: {refusal}") from None
+        return "\n".join(module.to_string() for module in executable.hlo_modules())
+
+    def compile_for(self, topology: str) -> TPUReport:
+        """The TPU compiler's verdict for a slice such as `"v5e:2x2"`. It needs libtpu but no TPU."""
+        return TPUReport.compile(self.stablehlo(), topology)
+
+
+def graph(*tensors: torch.Tensor) -> Graph:
+    """The pending work behind these tensors, or with none, what `mark_step()` would launch."""
+    for tensor in tensors:
+        if not isinstance(tensor, LazyTPUTensor):
+            found = f"one on {tensor.device}" if torch.is_tensor(tensor) else type(tensor).__name__
+            raise TypeError(f"graph() takes tensors on the lazytpu device, not {found}")
+    with _uncounted():
+        tape = state.tape
+        moving = programs.moving_slots(tape)
+        if tensors:
+            tape, demand = _behind(tape, tensors)
+        else:
+            demand = programs.Demand.of(tape, step.pending_storages(tape))
+        program: Program | CompileError
+        try:
+            program = programs.lower_demand(tape, demand, moving)
+        except LoweringError as error:
+            place = describe(error.node.source)
+            program = CompileError(f"cannot lower {error.node.op!r}, at {place}: {error.__cause__}")
+        return Graph(tape.graph(demand.outputs, demand.checks), program)
+
+
+def last_graph() -> Graph:
+    """The graph that was launched last, by `mark_step()` or by a read of a tensor's values."""
+    with state.lock:
+        if not journal.last_launch:
+            raise LazyTPUError("no graph has been launched yet. graph() shows the pending work.")
+        launch = journal.last_launch[-1]
+        return Graph(launch.graph(), launch.variant.program)
+
+
+def _behind(tape: Tape, tensors: Sequence[torch.Tensor]) -> tuple[Tape, programs.Demand]:
+    """A copy of the tape that also reads the tensors' views, and what their part of it returns."""
+    scratch = copy.copy(tape)
+    scratch.entries = list(tape.entries)
+    scratch.numbers, scratch.sources = dict(tape.numbers), dict(tape.sources)
+    outputs, donors = [], []
+    for ref in dict.fromkeys(tensor._ref for tensor in tensors):  # type: ignore[attr-defined]
+        storage = ref[0]
+        if step.is_pending(storage):
+            outputs.append(value := scratch.read(ref))
+            donors.append(storage.input if value == storage.value else None)
+            if value != storage.value:
+                scratch.sources[value] = None  # taking a view records no line
+    # What is computed on the way and still held would be returned too, and takes memory.
+    on_the_way = scratch.graph(outputs).types().keys() - set(outputs)
+    for storage in step.pending_storages(tape):
+        if storage.value in on_the_way:
+            outputs.append(storage.value)
+            donors.append(storage.input)
+    return scratch, programs.Demand(tuple(outputs), tuple(donors), ())
+
+
+@contextlib.contextmanager
+def _uncounted() -> Iterator[None]:
+    with state.lock:
+        before = copy.deepcopy(vars(counters.totals))
+        try:
+            yield
+        finally:
+            vars(counters.totals).update(before)

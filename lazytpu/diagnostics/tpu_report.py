@@ -1,0 +1,125 @@
+"""The TPU compiler's verdict on one program."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from lazytpu.diagnostics import units
+from lazytpu.errors import CompileError
+from lazytpu.runtime import executables, tpu_compiler
+from lazytpu.runtime.executables import RefusedError
+
+_SIZE = r"([\d.]+)([KMGTPE]?)"
+#: The ways in which libtpu's versions say how much memory a program would take.
+_NEEDED = (
+    rf"\({_SIZE}i?B?\) exceeds available HBM",
+    rf"Used {_SIZE}i?B? of \S+ hbm",
+    r"Allocation \(size=(\d+)()\) would exceed memory(?![^\n]*space=[vs]mem)",
+)
+
+
+@dataclass(frozen=True, repr=False)
+class TPUReport:
+    """Whether a program fits a TPU, and what it costs there. All figures are for one chip.
+
+    A 7x chip is two devices with separate memories, and its figures are for one of them.
+    """
+
+    topology: str
+    fits: bool
+    peak_bytes: int
+    hbm_bytes: int
+    """The memory that a program can use, which is a little less than the chip has."""
+    flops: float
+    traffic_bytes: int = 0
+    """The least that a step moves to and from memory: its inputs and outputs, once."""
+    memory: tuple[tuple[str, int], ...] = ()
+    """What `peak_bytes` is made of. The compiler tells only for a program that fits."""
+    devices: int = 1
+    """How many of the slice's devices the program uses."""
+
+    @classmethod
+    def compile(
+        cls, text: str, topology: str, devices: int = 1, compile_options: Any = None
+    ) -> TPUReport:
+        try:
+            executable = tpu_compiler.compile_text(text, topology, devices, compile_options)
+        except RefusedError as refusal:
+            return cls.of_refusal(refusal, text, topology, devices)
+        return cls.of_executable(executable, topology, devices)
+
+    @classmethod
+    def of_executable(cls, executable: Any, topology: str, devices: int = 1) -> TPUReport:
+        sizes, costs = executable.get_compiled_memory_stats(), executable.cost_analysis()
+        memory = (
+            ("inputs", sizes.argument_size_in_bytes),
+            ("new outputs", sizes.output_size_in_bytes - sizes.alias_size_in_bytes),
+            ("temporaries", sizes.temp_size_in_bytes),
+            ("code", sizes.generated_code_size_in_bytes),
+        )
+        peak = executables.peak_bytes(executable) + sizes.generated_code_size_in_bytes
+        hbm = tpu_compiler.memory_bytes(topology)
+        # A lookup reads only part of its table, so the compiler's count can be the smaller.
+        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
+        traffic = max(0, min(held, int(costs.get("bytes accessed", 0))))
+        flops = max(0.0, costs.get("flops", 0.0))
+        return cls(topology, peak <= hbm, peak, hbm, flops, traffic, memory, devices)
+
+    @classmethod
+    def of_refusal(
+        cls, refusal: RefusedError, text: str, topology: str, devices: int = 1
+    ) -> TPUReport:
+        """Raises `CompileError` if the reason is not the size of the chip's memory."""
+        size = next(filter(None, (re.search(form, str(refusal)) for form in _NEEDED)), None)
+        if size is None or not refusal.out_of_memory:
+            raise CompileError(f"the compiler for {topology} refuses this program: {refusal}")
+        needed = round(float(size[1]) * 1024 ** " KMGTPE".index(size[2] or " "))
+        flops = tpu_compiler.count_flops(text) / devices
+        hbm = tpu_compiler.memory_bytes(topology)
+        return cls(topology, False, needed, hbm, flops, devices=devices)
+
+    @property
+    def min_step_seconds(self) -> float:
+        """A lower bound from the chip's published peaks. It is no forecast: real steps are slower."""
+        return max(self._bounds().values())
+
+    def _bounds(self) -> dict[str, float]:
+        generation, _ = tpu_compiler.parse(self.topology)
+        return {
+            "peak bfloat16 arithmetic": self.flops / generation.flops_per_second,
+            "peak memory bandwidth": self.traffic_bytes / generation.bytes_per_second,
+        }
+
+    def verdict(self) -> str:
+        return f"{'Fits' if self.fits else 'Does not fit'} {self.topology}"
+
+    def rows(self) -> list[tuple[str, str]]:
+        """The report, as labels and sentences."""
+        generation, extent = tpu_compiler.parse(self.topology)
+        unit = "chip" if generation.devices_per_chip == 1 else "device (half a chip)"
+        present = math.prod(extent) * generation.devices_per_chip
+        used = self.peak_bytes / self.hbm_bytes
+        share = f"{used:,.1%}" if used >= 0.001 else "under 0.1%"
+        sizes = f"{units.size(self.peak_bytes)} of {units.size(self.hbm_bytes)}"
+        rows = [("peak memory", f"{sizes} per {unit} ({share})")]
+        if self.memory:
+            rows.append(("", ", ".join(f"{part} {units.size(n)}" for part, n in self.memory)))
+        limit = max(self._bounds(), key=self._bounds().__getitem__)
+        bound = units.duration(self.min_step_seconds)
+        rows += [
+            ("arithmetic", f"{units.flops(self.flops)} per step"),
+            ("step time", f"at least {bound}: a lower bound from {limit}, not a measurement"),
+            ("devices", f"{self.devices} of the slice's {present}"),
+        ]
+        if not self.fits:
+            rows.append(("to make it fit", _ADVICE))
+        return rows
+
+    def __repr__(self) -> str:
+        return "\n".join([self.verdict(), *(f"  {label:<15}{text}" for label, text in self.rows())])
+
+
+_ADVICE = "use a smaller batch, bfloat16 or activation checkpointing, or shard it over a Mesh"
