@@ -6,8 +6,9 @@ import os
 import random
 import sys
 
-from conformance import entries, known, results, sweep
+from conformance import entries, known, results, sweep, table
 from conformance.modes import MODES, STANDARD, TPU
+from lazytpu.runtime import tpu_compiler
 
 
 def _options() -> argparse.Namespace:
@@ -28,6 +29,8 @@ def _options() -> argparse.Namespace:
     options.modes = options.modes.split(",")
     if unknown := set(options.modes) - {*MODES, TPU}:
         parser.error(f"no such mode: {', '.join(sorted(unknown))}")
+    if TPU in options.modes and not tpu_compiler.installed():
+        parser.error("the mode tpu needs libtpu: pip install 'jax[tpu]', or choose other --modes")
     names = list(entries.checked())
     for pattern in options.only or []:
         if not fnmatch.filter(names, pattern):
@@ -64,6 +67,8 @@ def main() -> int:
         right = [result for result in counted if not result.failure]
         on_device = sum(not result.fallbacks for result in right)
         print(f"{mode}: {len(right)} of {len(counted)} right, {on_device} with no fallback")
+    if options.names == list(entries.checked()) and set(STANDARD) <= set(options.modes):
+        table.write(found)
     new, fixed = known.surprises(found, expected)
     for key in fixed:
         print(f"PASSES {' '.join(key)}: take it out of conformance/known_failures.toml")
