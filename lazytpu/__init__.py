@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from lazytpu import requirements as _requirements
+from lazytpu import settings as _settings
 
 _requirements.check()
 
@@ -55,3 +56,5 @@ def __dir__() -> list[str]:
 
 
 _registration.register()
+if _settings.debug():
+    _importlib.import_module("lazytpu.diagnostics.debugging").enable_from_environment()

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -42,6 +42,8 @@ class Clock:
 
 
 totals, clock = Metrics(), Clock()
+#: Each is called by `reset_metrics`.
+on_reset: list[Callable[[], None]] = []
 
 
 def metrics() -> Metrics:
@@ -58,6 +60,8 @@ def reset_metrics() -> None:
     """Sets the counters to zero. Compiled programs stay cached."""
     vars(totals).update(vars(Metrics()))
     clock.recording = 0.0
+    for callback in on_reset:
+        callback()
 
 
 @contextlib.contextmanager

@@ -42,6 +42,11 @@ def strict() -> bool:
     return flag("LAZYTPU_STRICT")
 
 
+def debug() -> str:
+    """The debug mode that the user asked for, if any."""
+    return _text("LAZYTPU_DEBUG").lower()
+
+
 def cache_dir() -> Path:
     text = _text("LAZYTPU_CACHE_DIR")
     return Path(text).expanduser() if text else platformdirs.user_cache_path("lazytpu")

@@ -11,7 +11,7 @@ from lazytpu.frontend.storage import Ref
 from lazytpu.frontend.tape import state
 from lazytpu.frontend.tensor import wrap
 from lazytpu.ir import Op, OperandRef, ResultRef
-from lazytpu.ir.op import PyNumber, substitute
+from lazytpu.ir.op import PyNumber
 
 
 def record(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
@@ -30,28 +30,31 @@ def append(op: Op, refs: Sequence[Ref], numbers: list[PyNumber], args: Args, kwa
     tape = state.tape
     for validate in op.validators:
         validate(numbers)
-    read = tape.read
-    operands = [read(ref) for ref in refs]
+    operands = tape.read_all(refs)
     if op.random:
         numbers = [*numbers, *((0, 0) if tape.tracing else rng.next_key(args, kwargs))]
     value = tape.append(op, operands, numbers)
     if op.writes:
-        write = tape.write
-        for new, index in enumerate(op.writes, value + len(op.results) - len(op.writes)):
-            write(refs[index], new)
+        first = value + len(op.results) - len(op.writes)
+        tape.write_all([refs[index] for index in op.writes], first)
     return value
 
 
 def returned(op: Op, value: int, args: Args, kwargs: Kwargs) -> Any:
     """What the caller of a recorded node gets back."""
-    new_storage, results = state.tape.new_storage, op.results
+    return _filled([op.returns], op, value, args, kwargs)[0]
 
-    def fill(leaf: Any) -> Any:
-        if type(leaf) is ResultRef:
-            layout = results[leaf.index]
-            return wrap((new_storage(layout, value + leaf.index), layout, 0))
-        if type(leaf) is OperandRef:
-            return arguments.tensors_in(args, *kwargs.values())[leaf.index]
-        return leaf
 
-    return substitute(op.returns, fill)
+def _filled(template: Sequence[Any], op: Op, value: int, args: Args, kwargs: Kwargs) -> list[Any]:
+    new_storage, results, items = state.tape.new_storage, op.results, []
+    for item in template:
+        kind = type(item)
+        if kind is ResultRef:
+            layout = results[item.index]
+            item = wrap((new_storage(layout, value + item.index), layout, 0))
+        elif kind is tuple or kind is list:
+            item = kind(_filled(item, op, value, args, kwargs))
+        elif kind is OperandRef:
+            item = arguments.tensors_in(args, *kwargs.values())[item.index]
+        items.append(item)
+    return items

@@ -21,7 +21,7 @@ class UntraceableError(Exception):
 class Tape(Recording):
     """Only one list append commits an op, so an interrupt cannot leave one half recorded."""
 
-    __slots__ = ("checks", "epoch", "inputs", "review_at", "touched", "tracing")
+    __slots__ = ("checks", "epoch", "inputs", "owners", "review_at", "touched", "tracing")
 
     def __init__(self, tracing: bool = False) -> None:
         super().__init__()
@@ -30,6 +30,8 @@ class Tape(Recording):
         #: Storages point at this and not at the tape, so that they keep no other buffer alive.
         self.epoch = object()
         self.inputs: dict[int, Any] = {}
+        #: The storage behind each input, by which the diagnostics name it.
+        self.owners: dict[int, weakref.ref[Storage]] = {}
         self.touched: list[weakref.ref[Storage]] = []
         #: The nodes that can fail on bad values.
         self.checks: list[int] = []
@@ -40,7 +42,8 @@ class Tape(Recording):
         entries = self.entries
         value = len(entries)
         self.sources[value] = state.source
-        self.numbers[value] = numbers
+        if numbers:
+            self.numbers[value] = numbers
         extra = len(op.results) - 1
         if extra > 0:
             entries.extend([(op, *operands), *[None] * extra])
@@ -68,9 +71,9 @@ class Tape(Recording):
         value = len(self.entries)
         self.inputs[value] = buffer
         self.sources[value] = state.source
-        self.numbers[value] = ()
+        self.owners[value] = owner = weakref.ref(storage)
         self.entries.append((primitives.input_op(storage.layout),))
-        self.touched.append(weakref.ref(storage))
+        self.touched.append(owner)
         storage.value = storage.input = value
         storage.epoch = self.epoch
         return value
@@ -81,6 +84,26 @@ class Tape(Recording):
         if layout is storage.layout:
             return value
         return self.append(primitives.view_op(storage.layout, layout), (value,), (offset,))
+
+    def read_all(self, refs: Sequence[Ref]) -> list[int]:
+        """`read` of each, with the usual case inlined."""
+        epoch, values = self.epoch, []
+        for ref in refs:
+            storage = ref[0]
+            whole = storage.epoch is epoch and ref[1] is storage.layout
+            values.append(storage.value if whole else self.read(ref))
+        return values
+
+    def write_all(self, refs: Sequence[Ref], first: int) -> None:
+        """`write` of consecutive values, with the usual case inlined."""
+        epoch = self.epoch
+        for value, ref in enumerate(refs, first):
+            storage, layout, _ = ref
+            if storage.epoch is epoch and layout is storage.layout:
+                storage.history = (storage.value, layout, storage.history)
+                storage.value = value
+            else:
+                self.write(ref, value)
 
     def write(self, ref: Ref, value: int) -> None:
         """`value` must have the shape and dtype of `ref`."""

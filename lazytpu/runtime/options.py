@@ -5,7 +5,15 @@ from typing import Any
 # Left on, XLA drops a round trip through bfloat16, which eager PyTorch performs.
 _COMMON: dict[str, Any] = {"xla_allow_excess_precision": False}
 _BY_PLATFORM: dict[str, dict[str, Any]] = {
-    "cpu": {"xla_cpu_enable_fast_min_max": False},
+    "cpu": {
+        "xla_cpu_enable_fast_min_max": False,
+        # YNNPACK's dots and reductions beat XLA's own; its convolutions take up to thrice as long.
+        "xla_cpu_experimental_ynn_fusion_type": (
+            "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+        ),
+        # Without it each weight is copied before its update in place.
+        "xla_cpu_copy_insertion_use_region_analysis": True,
+    },
     "cuda": {"xla_gpu_enable_fast_min_max": False},
     "tpu": {},
 }
