@@ -1,0 +1,96 @@
+"""`interpolate` in every mode, and its gradients.
+
+Each mode is a banded linear map along each dimension in turn. The weights depend only on the sizes,
+but also on how PyTorch rounds its coordinates, so they are read from its CPU kernel's response to
+combs of ones.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lazytpu.lowering.banded import Band, apply_band
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.promotion import wide
+from lazytpu.lowering.registry import Unsupported, aten, rule
+from lazytpu.lowering.value import Value
+
+_MODES = (
+    *(f"upsample_nearest{rank}d" for rank in (1, 2, 3)),
+    *(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+    *(f"_upsample_{kind}2d_aa" for kind in ("bilinear", "bicubic", "lanczos")),
+)
+_REACH = 6
+"""How far any mode looks to each side, on the coarser of the two grids, with room for rounding."""
+
+
+class _Axis(NamedTuple):
+    """A dimension of the forward op."""
+
+    before: int
+    after: int
+    scale: float | None
+
+
+@functools.lru_cache(maxsize=256)
+def _band(
+    kernel: Any, axes: tuple[_Axis, ...], dim: int, options: tuple[bool, ...], dtype: torch.dtype
+) -> Band:
+    befores, afters, scales = map(list, zip(*axes, strict=True))
+    backward = "backward" in kernel.name()
+    given, made = (afters, befores) if backward else (befores, afters)
+    inputs, outputs = given[dim], made[dim]
+    reach = math.ceil(_REACH * max(inputs / outputs, 1))
+    period = min(2 * reach + 1, inputs)
+    places = torch.arange(inputs, device="cpu")
+    combs = torch.zeros(period, 1, *given, dtype=dtype, device="cpu")
+    line = (slice(None), 0, *(slice(None) if d == dim else 0 for d in range(len(axes))))
+    combs[line][places % period, places] = 1
+    sizes = (afters, [period, 1, *befores]) if backward else (afters,)
+    response = kernel(combs, *sizes, *options, *scales)[line]
+
+    # Each output sees at most one tooth of each comb.
+    centres = torch.arange(outputs, device="cpu") * inputs // outputs
+    columns = (centres - reach).clamp(0, inputs - period)[:, None] + places[:period]
+    return Band.from_taps(inputs, columns, response.T.gather(1, columns % period))
+
+
+def _resize(
+    b: Context, x: Value, befores: Sequence[int], afters: Sequence[int], *rest: Any
+) -> Value:
+    rank = x.rank - 2
+    options, scales = rest[:-rank], [None if s is None else float(s) for s in rest[-rank:]]
+    axes = list(map(_Axis, befores, afters, scales))
+    if options and not x.dtype.is_floating_point:
+        raise Unsupported("blending of integers")
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    # The dimensions that shrink go first, so that nothing in between is larger than it must be.
+    for dim in sorted(range(rank), key=lambda d: b.result.shape[d + 2] / x.shape[d + 2]):
+        # Some kernels take a short cut when no dimension changes, so the stand-ins keep that much.
+        probed = tuple(
+            axis if d == dim else _Axis(2 if axis.before == axis.after else 1, 2, None)
+            for d, axis in enumerate(axes)
+        )
+        band = _band(b.op.target, probed, dim, options, dtype)
+        x = apply_band(x if band.selects else wide(x), band, dim + 2)
+    return x
+
+
+def interpolate(b: Context, x: Value, size: Sequence[int], *rest: Any) -> Value:
+    return _resize(b, x, x.shape[2:], size, *rest)
+
+
+def interpolate_backward(
+    b: Context, grad: Value, size: Sequence[int], input_shape: Sequence[int], *rest: Any
+) -> Value:
+    return _resize(b, grad, input_shape[2:], size, *rest)
+
+
+for _name in _MODES:
+    if hasattr(aten, _name):
+        rule(getattr(aten, _name).default)(interpolate)
+        rule(getattr(aten, f"{_name}_backward").default)(interpolate_backward)
