@@ -14,6 +14,8 @@ _FACTORIES = (
     "rand.generator randn.default randn.generator randint randperm normal.float_float"
 )
 _COPIES = "_to_copy _copy_from _local_scalar_dense"
+#: Its composite kernel skips the range check for tensor subclasses.
+_WHOLE = "one_hot"
 
 _libraries = [torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")]
 
@@ -24,6 +26,6 @@ def _target(name: str) -> Any:
 
 def register() -> None:
     specific, general = _libraries
-    for func in overloads(tuple(map(_target, f"{_FACTORIES} {_COPIES}".split()))):
+    for func in overloads(tuple(map(_target, f"{_FACTORIES} {_COPIES} {_WHOLE}".split()))):
         specific.impl(func, functools.partial(call, func), "PrivateUse1")
     general.fallback(call, "PrivateUse1")

@@ -1,11 +1,11 @@
 """`tensor.data = other`, within the device and across it. `Module.to` is built on this."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import nn
 
+from lazytpu.device import subclasses
 from lazytpu.frontend.plans import handler
 from lazytpu.frontend.tensor import LazyTPUTensor
 
@@ -35,7 +35,8 @@ def patch() -> None:
 def _set_data(tensor: torch.Tensor, source: Any) -> None:
     ours = isinstance(tensor, LazyTPUTensor)
     if isinstance(source, torch.Tensor) and ours != isinstance(source, LazyTPUTensor):
-        _move(tensor, source)
+        with torch._C.DisableTorchFunctionSubclass():
+            _move(tensor, source)
         return
     _data.__set__(tensor, source)
     if isinstance(tensor, LazyTPUTensor):
@@ -54,26 +55,17 @@ def _move(tensor: Any, source: torch.Tensor) -> None:
 
     old_class, attributes = type(tensor), vars(tensor)
     if isinstance(tensor, LazyTPUTensor):
+        new_class = subclasses.host_class(tensor)
         replacement._ref = attributes.pop("_ref")
-        is_parameter = attributes.pop("_is_param", False)
-        new_class = getattr(
-            old_class, "_host_class", nn.Parameter if is_parameter else torch.Tensor
-        )
+        attributes.pop("_is_param", None)
     else:
         attributes["_ref"] = vars(replacement).pop("_ref")
         if isinstance(tensor, nn.Parameter):
             attributes["_is_param"] = True
-        new_class = _device_class(old_class)
+        new_class = subclasses.device_class(old_class)
     # A live autograd graph may still hold the old impl, which stays whole under `replacement`.
     tensor.__class__, replacement.__class__ = new_class, old_class
     torch._C._swap_tensor_impl(tensor, replacement)
     for name, registered in hooks.items():
         if registered is not None:
             setattr(tensor, name, registered)
-
-
-@functools.cache
-def _device_class(host_class: type) -> type:
-    if host_class in (torch.Tensor, nn.Parameter):
-        return LazyTPUTensor
-    return type(host_class.__name__, (LazyTPUTensor, host_class), {"_host_class": host_class})

@@ -1,6 +1,7 @@
 """Has optimizers and gradient clipping take their foreach paths, and watches for their steps."""
 
 from importlib import import_module
+from typing import Any
 
 from lazytpu.frontend import missing_barrier
 from lazytpu.frontend.tensor import LazyTPUTensor
@@ -11,3 +12,16 @@ def patch() -> None:
     for module in (optimizer, import_module("torch.utils._foreach_utils")):
         module._foreach_supported_types.append(LazyTPUTensor)
     optimizer.register_optimizer_step_post_hook(missing_barrier.after_optimizer_step)
+    _load_step_counts_to_host(optimizer.Optimizer)
+
+
+def _load_step_counts_to_host(optimizer: Any) -> None:
+    """`map_location` brings them to the device, from which each step would read each of them."""
+    place = optimizer._process_value_according_to_param_policy
+
+    def placed(param: Any, value: Any, param_id: int, groups: Any, key: Any = None) -> Any:
+        if key == "step" and isinstance(value, LazyTPUTensor):
+            value = value.cpu()  # `place` moves it back for a fused or capturable optimizer
+        return place(param, value, param_id, groups, key)
+
+    optimizer._process_value_according_to_param_policy = staticmethod(placed)

@@ -5,7 +5,21 @@ from typing import Any
 import torch
 from torch.utils import backend_registration
 
-from lazytpu.device import attention, backward, kernels, moving, optimizers, torch_module
+from lazytpu.device import (
+    accelerator,
+    attention,
+    autocast,
+    backward,
+    kernels,
+    linear,
+    moving,
+    optimizers,
+    randomness,
+    saving,
+    storages,
+    subclasses,
+    torch_module,
+)
 from lazytpu.frontend.tensor import DEVICE_TYPE, on_first_use
 
 
@@ -31,6 +45,10 @@ def register() -> None:
     )
     kernels.register()
     attention.register()
-    moving.register()
+    linear.register()
+    parts = (accelerator, autocast, moving, randomness, saving, storages, subclasses)
+    for part in parts:
+        part.register()
     # Patches wait for the first device tensor, so that the import alone changes nothing.
-    on_first_use.extend([torch_module.choose, backward.patch, moving.patch, optimizers.patch])
+    on_first_use.append(torch_module.init)
+    on_first_use.extend(part.patch for part in (*parts, backward, optimizers))

@@ -1,24 +1,41 @@
 """`torch.lazytpu`: what device-agnostic code asks of a device."""
 
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from lazytpu.frontend import rng, step
+from lazytpu.device import memory
+from lazytpu.frontend import copying, rng, step
+from lazytpu.frontend.tensor import DEVICE_TYPE, on_first_use
 from lazytpu.runtime import client
 
-_chosen = False
+#: Whether the user has chosen this device. Activation checkpointing reads it by this name.
+_initialized = False
+
+memory_allocated = memory_reserved = memory.memory_allocated
+max_memory_allocated = max_memory_reserved = memory.max_memory_allocated
+reset_peak_memory_stats = memory.reset_peak_memory_stats
+memory_stats = memory.memory_stats
+mem_get_info = memory.mem_get_info
+empty_cache = memory.empty_cache
+
+# Work runs in the order of its calls, as on the CPU, so streams have nothing to arrange.
+Stream, stream, current_stream = torch.cpu.Stream, torch.cpu.stream, torch.cpu.current_stream
 
 
-def choose() -> None:
-    """Notes that the user wants this device."""
-    global _chosen
-    _chosen = True
+def init() -> None:
+    """Chooses this device, as making a tensor on it does."""
+    global _initialized
+    _initialized = True
+    while on_first_use:
+        on_first_use.pop()()
 
 
 def is_available() -> bool:
     """True once the device has been chosen. Before that, libraries would pick it unasked."""
-    return _chosen
+    return _initialized
 
 
 def is_initialized() -> bool:
@@ -26,6 +43,7 @@ def is_initialized() -> bool:
 
 
 def device_count() -> int:
+    """One, however many chips there are: a tensor spans chips through a `Mesh`."""
     return 1
 
 
@@ -33,7 +51,32 @@ def current_device() -> int:
     return 0
 
 
+def _check_device(device: Any) -> None:
+    if device is None or (isinstance(device, int) and device < 0):
+        return
+    named = torch.device(DEVICE_TYPE, device) if isinstance(device, int) else torch.device(device)
+    if not copying.is_ours(named):
+        raise ValueError(f"expected a {DEVICE_TYPE} device, but got {named}")
+
+
+def set_device(device: Any) -> None:
+    _check_device(device)
+    init()
+
+
+@contextlib.contextmanager
+def device(device: Any) -> Iterator[None]:
+    _check_device(device)
+    yield
+
+
+def get_device_name(device: Any = None) -> str:
+    _check_device(device)
+    return client.get().device.device_kind
+
+
 def synchronize(device: Any = None) -> None:
+    _check_device(device)
     step.mark_step(wait=True)
 
 
@@ -41,7 +84,11 @@ def manual_seed(seed: int) -> None:
     rng.stream.manual_seed(seed)
 
 
-manual_seed_all = manual_seed
+def seed() -> None:
+    manual_seed(torch.Generator().seed())
+
+
+manual_seed_all, seed_all = manual_seed, seed
 
 
 def initial_seed() -> int:
@@ -54,6 +101,19 @@ def get_rng_state(device: Any = None) -> torch.Tensor:
 
 def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
     rng.stream.set_state(new_state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state()]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    (state,) = new_states
+    set_rng_state(state)
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    return True
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

@@ -1,0 +1,58 @@
+"""`torch.accelerator` and pinned memory, for which Python cannot supply PyTorch's C++ hooks."""
+
+from typing import Any
+
+import torch
+
+from lazytpu.device import memory, torch_module
+from lazytpu.frontend.tensor import DEVICE_TYPE
+
+
+def _current_accelerator() -> torch.device | None:
+    """C++ names a registered device even if it is never used, and hides the one built in."""
+    if torch_module.is_available():
+        return torch.device(DEVICE_TYPE)
+    built = (name for name in ("cuda", "xpu", "mps") if getattr(torch._C, f"_has_{name}", False))
+    return next(map(torch.device, built), None)
+
+
+def register() -> None:
+    torch._C._accelerator_getAccelerator = _current_accelerator  # type: ignore[assignment]
+
+
+def patch() -> None:
+    answers: dict[str, Any] = {
+        "synchronizeDevice": torch_module.synchronize,
+        "setDeviceIndex": torch_module.set_device,
+        "isAllocatorInitialized": lambda: True,
+        "emptyCache": memory.empty_cache,
+        "emptyHostCache": memory.empty_cache,
+        "getDeviceStats": memory.memory_stats,
+        "getMemoryInfo": memory.mem_get_info,
+        "resetPeakStats": memory.reset_peak_memory_stats,
+        "resetAccumulatedStats": lambda device: None,
+    }
+    for name, answer in answers.items():
+        setattr(torch._C, f"_accelerator_{name}", answer)
+    torch.get_device_module.cache_clear()
+    torch.Tensor.pin_memory = _pin_memory  # type: ignore[assignment, method-assign]
+    torch.Tensor.is_pinned = _is_pinned  # type: ignore[assignment, method-assign]
+
+
+def _pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+    """An ordinary copy that counts as pinned. XLA stages uploads in buffers of its own."""
+    if not tensor.is_cpu:
+        raise RuntimeError(
+            f"cannot pin a tensor on {tensor.device}, only one on the CPU"
+        )
+    if _is_pinned(tensor):
+        return tensor
+    pinned = tensor.clone()
+    if pinned.layout == torch.strided:
+        pinned.untyped_storage()._counts_as_pinned = True  # type: ignore[attr-defined]
+    return pinned
+
+
+def _is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:
+    has_storage = tensor.is_cpu and tensor.layout == torch.strided
+    return has_storage and hasattr(tensor.untyped_storage(), "_counts_as_pinned")

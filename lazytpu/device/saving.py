@@ -1,0 +1,115 @@
+"""`torch.save`, `torch.load`, pickle and deepcopy.
+
+`torch.save` writes the file that the same tensors would give on the CPU, so it opens anywhere.
+Plain pickle brings tensors back on the device.
+"""
+
+import copy
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import nn
+
+from lazytpu.device import storages, subclasses
+from lazytpu.frontend import copying
+from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor, whole, wrap
+from lazytpu.ir import Layout
+
+#: Ahead of PyTorch's own entry for devices of this kind, which is 23.
+_PRIORITY = 19
+
+
+class _TypedStorage(torch.TypedStorage):
+    """`torch.save` sees a storage. Pickle keeps the untyped one, and so who shares it."""
+
+    def __reduce__(self) -> Any:
+        return _typed, (self._untyped_storage, self.dtype)
+
+
+def _typed(untyped: torch.UntypedStorage, dtype: torch.dtype) -> _TypedStorage:
+    storage = object.__new__(_TypedStorage)
+    storage._untyped_storage, storage.dtype = untyped, dtype
+    return storage
+
+
+def _attributes(tensor: LazyTPUTensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if name not in subclasses.PRIVATE}
+
+
+def _recipe(tensor: LazyTPUTensor) -> tuple[Any, tuple[Any, ...]]:
+    """The function and arguments that PyTorch saves for a plain CPU tensor."""
+    torch.utils.hooks.warn_if_has_hooks(tensor)
+    _, layout, offset = tensor._ref
+    is_new = layout.dtype in torch.storage._new_dtypes()  # these have no typed storage
+    storage = _typed(tensor.untyped_storage(), torch.uint8 if is_new else layout.dtype)
+    args = [storage, offset, layout.shape, layout.strides, tensor.requires_grad, OrderedDict()]
+    if is_new:
+        args.append(layout.dtype)
+    if flags := torch._utils.get_tensor_metadata(tensor):
+        args.append(flags)
+    return torch._utils._rebuild_tensor_v3 if is_new else torch._utils._rebuild_tensor_v2, (*args,)
+
+
+def reduce(tensor: LazyTPUTensor, protocol: int) -> Any:
+    attributes = _attributes(tensor)
+    if isinstance(tensor, nn.Parameter):
+        args: Any = (tensor.data, tensor.requires_grad, OrderedDict())
+        if attributes:
+            return torch._utils._rebuild_parameter_with_state, (*args, attributes)
+        return torch._utils._rebuild_parameter, args
+    rebuild, plain = _recipe(tensor)
+    host_class = subclasses.host_class(tensor)
+    if not attributes and host_class is torch.Tensor:
+        return rebuild, plain
+    return torch._tensor._rebuild_from_type_v2, (rebuild, host_class, plain, attributes)
+
+
+def deepcopy(tensor: LazyTPUTensor, memo: dict[Any, Any]) -> torch.Tensor:
+    if not tensor.is_leaf:
+        return torch.Tensor.__deepcopy__(tensor, memo)  # raises
+    if id(tensor) in memo:
+        return memo[id(tensor)]
+    host_class = subclasses.host_class(tensor)
+    if isinstance(tensor, nn.Parameter):
+        # Like a CPU parameter, it leaves its gradient and attributes behind.
+        result = memo[id(tensor)] = host_class(tensor.data.clone(), tensor.requires_grad)
+        return result
+    storage, layout, offset = tensor._ref
+    if storage not in memo:
+        memo[storage] = whole(storage).clone()._ref[0]  # type: ignore[attr-defined]
+    result = memo[id(tensor)] = wrap((memo[storage], layout, offset))
+    result.requires_grad = tensor.requires_grad
+    if tensor.grad is not None:
+        result.grad = copy.deepcopy(tensor.grad, memo)
+    vars(result).update(copy.deepcopy(_attributes(tensor), memo))
+    return subclasses.become(result, host_class)
+
+
+def _tag(storage: Any) -> str | None:
+    return "cpu" if storage.device.type == DEVICE_TYPE else None
+
+
+def _restore(storage: torch.UntypedStorage, location: str) -> Any:
+    if location.partition(":")[0] == DEVICE_TYPE and copying.is_ours(torch.device(location)):
+        return storages.from_host(storage)
+    return None
+
+
+def register() -> None:
+    LazyTPUTensor.__reduce_ex__ = reduce  # type: ignore[assignment, method-assign]
+    LazyTPUTensor.__deepcopy__ = deepcopy  # type: ignore[assignment, method-assign]
+    torch.serialization.register_package(_PRIORITY, _tag, _restore)
+
+
+def patch() -> None:
+    """Loading sets a tensor's conjugate and negative bits without going through the dispatcher."""
+    set_metadata = torch._utils.set_tensor_metadata
+
+    def set_tensor_metadata(tensor: torch.Tensor, metadata: dict[str, bool]) -> None:
+        set_metadata(tensor, metadata)
+        if isinstance(tensor, LazyTPUTensor):
+            storage, _, offset = tensor._ref
+            tensor._ref = (storage, Layout.of(tensor), offset)
+
+    torch._utils.set_tensor_metadata = set_tensor_metadata
