@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from lazytpu.frontend.dispatch import call
 from lazytpu.lowering.registry import aten, overloads
@@ -13,7 +14,7 @@ _FACTORIES = (
     "full.default scalar_tensor arange eye linspace.default logspace.default rand.default "
     "rand.generator randn.default randn.generator randint randperm normal.float_float"
 )
-_COPIES = "_to_copy _copy_from _local_scalar_dense"
+_COPIES = "_copy_from _local_scalar_dense"
 #: Its composite kernel skips the range check for tensor subclasses.
 _WHOLE = "one_hot"
 
@@ -24,8 +25,14 @@ def _target(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), aten)
 
 
+def _to_copy(x: torch.Tensor, **options: Any) -> torch.Tensor:
+    # The parameters of a lazy module refuse to tell their shape.
+    return call(aten._to_copy.default, x.data if is_lazy(x) else x, **options)
+
+
 def register() -> None:
     specific, general = _libraries
     for func in overloads(tuple(map(_target, f"{_FACTORIES} {_COPIES} {_WHOLE}".split()))):
         specific.impl(func, functools.partial(call, func), "PrivateUse1")
+    specific.impl("_to_copy", _to_copy, "PrivateUse1")
     general.fallback(call, "PrivateUse1")
