@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lazytpu.frontend import geometry, mutation, transfers
+from lazytpu.frontend import geometry, mutation, placed, transfers
 from lazytpu.frontend.host import cpu_dispatch
 from lazytpu.frontend.plans import handler
 from lazytpu.frontend.tape import covers, state
@@ -39,8 +39,10 @@ def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch
             mutation.check_no_partial_overlap(ref, source._ref)
     mutation.check_not_expanded(layout)
     if not isinstance(source, LazyTPUTensor):
-        if covers(ref) and source.shape == layout.shape and not state.tape.tracing:
-            uploaded = transfers.upload(source, layout)._ref[0]
+        mark = getattr(storage, "mark", None) if placed.modes.sharded else None
+        replaces = covers(ref) and source.shape == layout.shape and not state.tape.tracing
+        if replaces and (mark is None or mark[0] is layout):
+            uploaded = transfers.upload(source, layout, mark[1] if mark else None)._ref[0]
             storage.layout = layout
             storage.settle(uploaded.buffer)
             return target

@@ -4,15 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from lazytpu import counters
+from lazytpu.frontend import placed
 from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import Tape
+from lazytpu.ir.sharding import Sharding
 from lazytpu.lowering.numbers import Slot
+from lazytpu.lowering.partitioning import Placement
 from lazytpu.lowering.program import Program, lower
 from lazytpu.lru import LRU
 from lazytpu.runtime import executables
 
 _VARIANTS_PER_RECORDING = 16
 _SPARE_OUTPUT_BYTES = 2**20
+
+_Output = tuple[int, int | None, Sharding | None]
+"""A value, its donor and its mark."""
 
 
 @dataclass(frozen=True)
@@ -23,11 +29,21 @@ class Demand:
     donors: tuple[int | None, ...]
     """For each output, the input that it replaces and whose memory it may take."""
     checks: tuple[int, ...]
+    placement: Placement | None = None
 
     @classmethod
     def of(cls, tape: Tape, storages: Sequence[Storage]) -> "Demand":
         outputs = tuple([storage.value for storage in storages])
-        return cls(outputs, tuple([storage.input for storage in storages]), tuple(tape.checks))
+        donors = tuple([storage.input for storage in storages])
+        placement = placed.placement_of(tape, storages) if placed.modes.sharded else None
+        return cls(outputs, donors, tuple(tape.checks), placement)
+
+    def described_outputs(self) -> list[_Output]:
+        marks = self.placement.outputs if self.placement else (None,) * len(self.outputs)
+        return list(zip(self.outputs, self.donors, marks, strict=True))
+
+    def placed_inputs(self) -> tuple[tuple[int, Sharding], ...]:
+        return self.placement.inputs if self.placement else ()
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,8 @@ class Variant:
     demand: Demand
     program: Program
     key: str
+    shardings: list[Sharding] = field(default_factory=list, compare=False)
+    """On a mesh, those of the outputs, once the program has been compiled."""
 
 
 @dataclass
@@ -89,7 +107,7 @@ def lower_demand(tape: Tape, demand: Demand, moving: frozenset[Slot]) -> Program
             )
             if donor is not None and types.get(donor) == types[output]
         }
-        return lower(graph, donations, moving)
+        return lower(graph, donations, moving, demand.placement, placed.host_count())
 
 
 def _positions_within(known: Demand, wanted: Demand, tape: Tape) -> list[int] | None:
@@ -98,16 +116,18 @@ def _positions_within(known: Demand, wanted: Demand, tape: Tape) -> list[int] | 
     A tensor in a reference cycle lives until the garbage collector runs. This keeps the timing of
     that from costing a compile.
     """
-    free: dict[tuple[int, int | None], list[int]] = {}
-    for position, pair in enumerate(zip(known.outputs, known.donors, strict=True)):
+    free: dict[_Output, list[int]] = {}
+    for position, pair in enumerate(known.described_outputs()):
         free.setdefault(pair, []).append(position)
     positions = []
-    for pair in zip(wanted.outputs, wanted.donors, strict=True):
+    for pair in wanted.described_outputs():
         if not free.get(pair):
             return None
         positions.append(free[pair].pop())
     spare = [pair for pair, left in free.items() if left]
-    if known.checks != wanted.checks or any(donor is not None for _, donor in spare):
+    if known.checks != wanted.checks or any(donor is not None for _, donor, _ in spare):
         return None
-    spare_bytes = sum(tape.type_of(output).nbytes for output, _ in spare)
+    if known.placed_inputs() != wanted.placed_inputs():
+        return None
+    spare_bytes = sum(tape.type_of(output).nbytes for output, _, _ in spare)
     return positions if spare_bytes <= _SPARE_OUTPUT_BYTES else None

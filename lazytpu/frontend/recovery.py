@@ -9,6 +9,7 @@ from lazytpu.frontend.tape import Tape
 from lazytpu.ir import Graph, Node
 from lazytpu.ir.primitives import INPUT
 from lazytpu.ir.source import describe
+from lazytpu.lowering.partitioning import MeshConflictError
 from lazytpu.lowering.program import LoweringError, lower
 from lazytpu.runtime import executables
 
@@ -20,6 +21,8 @@ def drop_failed_work(tape: Tape, demand: Demand, refusal: Exception) -> CompileE
     graph = tape.graph(demand.outputs, demand.checks)
     if isinstance(refusal, LoweringError):
         culprit, reason = refusal.node, repr(refusal.__cause__)
+    elif isinstance(refusal, MeshConflictError):
+        culprit, reason = refusal.node, str(refusal)
     elif isinstance(refusal, executables.RefusedError) and refusal.out_of_memory:
         culprit, reason = largest(graph), str(refusal)
     else:

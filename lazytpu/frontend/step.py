@@ -1,12 +1,15 @@
 """The barrier: launches all pending work as one program, and binds storages to its results."""
 
+import dataclasses
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from lazytpu.frontend import in_flight, journal, programs, recovery
+from lazytpu.frontend import in_flight, journal, mesh_launch, placed, programs, recovery
 from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import Tape, UntraceableError, state
+from lazytpu.lowering.partitioning import MeshConflictError, SeveralMeshesError
 from lazytpu.lowering.program import LoweringError
 from lazytpu.runtime import buffers, executables
 
@@ -48,10 +51,17 @@ def flush(cause: str) -> None:
     failure = None
     while state.tape is tape:
         pending = pending_storages(tape)
+        if placed.modes.sharded:
+            placed.restore_marked_layouts(tape, pending)
         demand = programs.Demand.of(tape, pending)
         try:
-            _launch(tape, pending, demand, cause)
-        except (executables.RefusedError, LoweringError) as refusal:
+            try:
+                _launch(tape, pending, demand, cause, _close)
+            except SeveralMeshesError as part:
+                pending = [pending[position] for position in part.positions]
+                demand = _demand_for_part(tape, pending, part.values)
+                _launch(tape, pending, demand, cause, functools.partial(_drop_checks, demand))
+        except (executables.RefusedError, LoweringError, MeshConflictError) as refusal:
             error = recovery.drop_failed_work(tape, demand, refusal)
             failure = failure or error
     if failure is not None:
@@ -59,43 +69,73 @@ def flush(cause: str) -> None:
     in_flight.finish_old()
 
 
-def _launch(tape: Tape, pending: list[Storage], demand: programs.Demand, cause: str) -> None:
+def _demand_for_part(tape: Tape, storages: list[Storage], values: set[int]) -> programs.Demand:
+    """It donates nothing, because the rest of the work may read the same inputs."""
+    checks = tuple(value for value in tape.checks if value in values)
+    demand = programs.Demand.of(tape, storages)
+    return dataclasses.replace(demand, donors=(None,) * len(storages), checks=checks)
+
+
+def _drop_checks(done: programs.Demand, tape: Tape) -> None:
+    tape.checks = [value for value in tape.checks if value not in done.checks]
+
+
+def _launch(
+    tape: Tape,
+    pending: list[Storage],
+    demand: programs.Demand,
+    cause: str,
+    finish: Callable[[Tape], None],
+) -> None:
     if not demand.outputs and not demand.checks:
-        _close(tape)
+        finish(tape)
         return
     start = time.perf_counter()
     variant, positions = programs.find(tape, demand)
-    program = variant.program
+    program, plan = variant.program, variant.program.partitioning
+    if placed.modes.rehearse:
+        launch = journal.Launch.of(tape, variant, cause, False, 0.0)
+        specs = placed.modes.rehearse(launch)
+        _bind(pending, positions, mesh_launch.phantom_results(variant, specs), plan is not None)
+        finish(tape)
+        journal.launched(launch)
+        return
+    on_mesh = None if plan is None else mesh_launch.MeshRun(tape, variant, plan)
     executable, was_loaded = executables.get(variant.key, program.text)
-    inputs = tape.inputs
-    arguments = [inputs[value] for value in program.inputs]
-    arguments += [buffers.put(pack.evaluate(tape.numbers)) for pack in program.packs]
+    if on_mesh is None:
+        inputs = tape.inputs
+        arguments = [inputs[value] for value in program.inputs]
+        arguments += [buffers.put(pack.evaluate(tape.numbers)) for pack in program.packs]
+    else:
+        arguments = on_mesh.arguments()
     launch = journal.Launch.of(tape, variant, cause, not was_loaded, time.perf_counter() - start)
-
     receipt: list[Any] = []
+
+    def collect() -> None:
+        """It can be called again if it is interrupted."""
+        results = on_mesh.results(executable, receipt) if on_mesh else executables.results(receipt)
+        _bind(pending, positions, results, on_mesh is not None)
+        in_flight.add(results[-1], launch)
+        finish(tape)
+
     try:
         executables.launch(executable, arguments, receipt)
-        _bind(tape, pending, positions, receipt, launch)
+        collect()
     except BaseException:
         if receipt:  # interrupted with the old buffers already donated
-            _bind(tape, pending, positions, receipt, launch)
+            collect()
         raise
     journal.launched(launch)
 
 
 def _bind(
-    tape: Tape,
-    pending: list[Storage],
-    positions: Sequence[int],
-    receipt: list[Any],
-    launch: journal.Launch,
+    pending: list[Storage], positions: Sequence[int], results: list[Any], on_mesh: bool
 ) -> None:
-    """It can be called again if it is interrupted."""
-    results = executables.results(receipt)
     for storage, position in zip(pending, positions, strict=True):
         storage.settle(results[position])
-    in_flight.add(results[-1], launch)
-    _close(tape)
+    if on_mesh:
+        for storage in pending:
+            placed.mark(storage, storage.buffer.sharding)
 
 
 def _close(tape: Tape) -> None:

@@ -3,6 +3,7 @@
 from typing import Any, TypeAlias
 
 from lazytpu.ir import Layout
+from lazytpu.ir.sharding import Sharding
 
 History: TypeAlias = "tuple[int | None, Layout, History] | None"
 
@@ -14,7 +15,11 @@ class Storage:
     storage holds that buffer, which is what makes it safe to donate.
     """
 
-    __slots__ = ("__weakref__", "buffer", "epoch", "history", "input", "layout", "value")
+    __slots__ = ("__weakref__", "buffer", "epoch", "history", "input", "layout", "mark", "value")
+
+    #: How it is sharded, through any write, and the layout whose dimensions that speaks of.
+    #: It is left unset on other storages, so that they do not pay for it.
+    mark: tuple[Layout, Sharding] | None
 
     def __init__(self, layout: Layout, buffer: Any = None) -> None:
         self.layout = layout

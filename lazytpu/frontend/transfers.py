@@ -7,11 +7,13 @@ import numpy as np
 import torch
 
 from lazytpu import counters
-from lazytpu.frontend import in_flight, journal, step
+from lazytpu.errors import LazyTPUError
+from lazytpu.frontend import in_flight, journal, placed, step
 from lazytpu.frontend.storage import Ref, Storage
 from lazytpu.frontend.tape import UntraceableError, state
 from lazytpu.frontend.tensor import LazyTPUTensor, lay_out, whole
 from lazytpu.ir import Layout, primitives
+from lazytpu.ir.sharding import Sharding
 from lazytpu.lowering.dtypes import SIGNED
 from lazytpu.runtime import buffers, client
 
@@ -35,11 +37,16 @@ def unsupported(kind: str) -> NotImplementedError:
     return NotImplementedError(f"lazytpu does not support {kind} tensors; keep them on the CPU")
 
 
-def upload(tensor: torch.Tensor, layout: Layout | None = None) -> LazyTPUTensor:
+def upload(
+    tensor: torch.Tensor, layout: Layout | None = None, sharding: Sharding | None = None
+) -> LazyTPUTensor:
     """A copy on the device. The tensor is converted and broadcast to the plain `layout`."""
     refuse_unsupported(tensor)
     layout = layout or Layout.of(tensor).packed()
     host, tape = tensor.detach(), state.tape
+    if placed.modes.rehearse and not tape.tracing:
+        phantom = placed.Placed((), sharding, layout.shape) if sharding else placed.PHANTOM
+        return whole(Storage(layout, phantom))
     ready = host.is_cpu and host.is_contiguous() and not (host.is_conj() or host.is_neg())
     if tape.tracing or not ready or (host.shape, host.dtype) != layout.type:
         host = torch.empty(layout.shape, dtype=layout.dtype, device="cpu").copy_(host)
@@ -47,10 +54,12 @@ def upload(tensor: torch.Tensor, layout: Layout | None = None) -> LazyTPUTensor:
         return whole(
             tape.new_storage(layout, tape.append(primitives.constant_op(host, layout), ()))
         )
-    return whole(Storage(layout, buffers.upload(_to_numpy(host))))
+    array = to_numpy(host)
+    buffer = placed.scatter(array, sharding) if sharding else buffers.upload(array)
+    return whole(Storage(layout, buffer))
 
 
-def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     if tensor.dtype not in _NOT_IN_NUMPY:
         return tensor.numpy()
     dtype = buffers.numpy_dtype(str(tensor.dtype).removeprefix("torch."))
@@ -84,6 +93,11 @@ def _materialize(storages: Iterable[Storage]) -> bool:
     tape = state.tape
     if tape.tracing:
         raise UntraceableError("it needs a tensor's values on the host")
+    if placed.modes.rehearse:
+        raise LazyTPUError(
+            "a tensor's values cannot be read inside lazytpu.preflight(), where nothing runs. Take "
+            "out this .item(), .cpu(), print or branch on a tensor, or an op that runs on the CPU."
+        )
     client.get()
     flush = bool(tape.checks) or any(step.is_pending(storage) for storage in storages)
     if flush:
@@ -98,5 +112,6 @@ def _download_storage(storage: Storage) -> torch.Tensor:
         state.tape.contents(storage)  # raises
     memory = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu")
     # Through an alias, because NumPy's view of a tensor marks its storage as not resizable.
-    buffers.download(storage.buffer, _to_numpy(torch.from_dlpack(memory)))
+    copy = placed.download if type(storage.buffer) is placed.Placed else buffers.download
+    copy(storage.buffer, to_numpy(torch.from_dlpack(memory)))
     return memory

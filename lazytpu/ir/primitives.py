@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from lazytpu.ir.op import NumberRef, Op, OperandRef
+from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.types import Layout, TensorType
 
-INPUT, CONSTANT, VIEW, WRITE, CAST, GROW, UNSET = (
+INPUT, CONSTANT, VIEW, WRITE, CAST, GROW, UNSET, SHARD = (
     "input",
     "constant",
     "view",
@@ -16,6 +17,7 @@ INPUT, CONSTANT, VIEW, WRITE, CAST, GROW, UNSET = (
     "cast",
     "grow",
     "unset",
+    "shard",
 )
 
 _signature = functools.lru_cache(maxsize=16384)
@@ -65,3 +67,9 @@ def cast_op(source: TensorType, result: Layout) -> Op:
 def grow_op(base: Layout, length: int) -> Op:
     """A storage's value, flat and made longer."""
     return _primitive(GROW, (base.type,), Layout.contiguous((length,), base.dtype), base)
+
+
+@_signature
+def shard_op(layout: Layout, sharding: Sharding) -> Op:
+    """The same value, spread over a mesh as `sharding` says."""
+    return _primitive(SHARD, (layout.type,), layout, sharding)

@@ -7,13 +7,17 @@ import torch
 
 from lazytpu.ir import Graph, Node, TensorType
 from lazytpu.ir.op import PyNumber
-from lazytpu.ir.primitives import INPUT
+from lazytpu.ir.primitives import INPUT, SHARD
+from lazytpu.ir.sharding import Sharding, split_alike
+from lazytpu.ir.types import Shape
 from lazytpu.lowering import hlo
 from lazytpu.lowering.builder import mlir_type, names, type_list
 from lazytpu.lowering.context import Check, Context
+from lazytpu.lowering.hlo import sdy
 from lazytpu.lowering.nodes import lower_op
 from lazytpu.lowering.numbers import Guard, Ledger, Slot, StepNumbers, same_number
 from lazytpu.lowering.packing import Pack
+from lazytpu.lowering.partitioning import Partitioning, Placement, partition
 from lazytpu.lowering.value import Value
 
 
@@ -39,6 +43,12 @@ class Program:
     checks: tuple[Check, ...]
     settled: Mapping[Slot, PyNumber]
     guards: tuple[Guard, ...]
+    partitioning: Partitioning | None
+    """`None` for a program on one device."""
+    shapes: tuple[Shape, ...]
+    """Of the graph's outputs."""
+    draws: bool
+    """Whether it draws random bits."""
 
     def moved(self, numbers: StepNumbers) -> list[Slot]:
         """The settled numbers that have another value on this step."""
@@ -53,17 +63,25 @@ class Program:
 
 
 def lower(
-    graph: Graph, donations: Mapping[int, int] | None = None, moving: frozenset[Slot] = frozenset()
+    graph: Graph,
+    donations: Mapping[int, int] | None = None,
+    moving: frozenset[Slot] = frozenset(),
+    placement: Placement | None = None,
+    hosts: int = 1,
 ) -> Program:
     """`donations` maps an input's value to the position of the output that may take its memory."""
-    b = Context()
+    b, donations = Context(), donations or {}
+    plan = partition(graph, placement, donations, hosts)
     ledger = Ledger({node.value: node.numbers for node in graph.nodes}, moving)
     values: dict[int, Value] = {}
     arguments = []
     for position, node in enumerate(graph.nodes):
         if node.op.target == INPUT:
             values[node.value] = b.fresh(node.op.results[0].type, "input")
-            arguments.append(_argument(values[node.value], (donations or {}).get(node.value)))
+            arguments.append(_argument(values[node.value], plan, node.value, donations))
+            continue
+        if node.op.target == SHARD and not (plan and plan.is_split):
+            values[node.value] = values[node.operands[0]]
             continue
         # The text holds no file or line, so that editing a script keeps its cached programs.
         b.location = f' loc("{node.op.name}.{position}")'
@@ -75,14 +93,23 @@ def lower(
     unpacking = []
     for dtype, pack in b.packer.packs.items():
         vector = b.fresh(pack.type, "numbers")
-        arguments.append(_argument(vector, None))
+        arguments.append(_argument(vector, plan, -1, {}))
         unpacking += _unpack(vector, b.packer.scalars[dtype])
     body = [*unpacking, *b.lines, f"return {names(outputs)} : {type_list(outputs)}"]
-    header = f"func.func @main({', '.join(arguments)}) -> ({type_list(outputs)})"
-    text = f"module @lazytpu {{\n{header} {{\n  " + "\n  ".join(body) + "\n}\n}\n"
-    inputs = tuple(node.value for node in graph.inputs)
-    packs = tuple(b.packer.packs.values())
-    return Program(text, inputs, packs, tuple(b.checks), ledger.settled, tuple(ledger.guards))
+    header = f"func.func @main({', '.join(arguments)}) -> ({_result_types(outputs, plan)})"
+    opening = sdy.module_opening(plan.program_mesh) if plan else "module @lazytpu {"
+    text = f"{opening}\n{header} {{\n  " + "\n  ".join(body) + "\n}\n}\n"
+    return Program(
+        text,
+        inputs=tuple(node.value for node in graph.inputs),
+        packs=tuple(b.packer.packs.values()),
+        checks=tuple(b.checks),
+        settled=ledger.settled,
+        guards=tuple(ledger.guards),
+        partitioning=plan,
+        shapes=tuple(output.shape for output in outputs[:-1]),
+        draws=any(node.op.random for node in graph.nodes),
+    )
 
 
 def _lower_node(b: Context, ledger: Ledger, node: Node, operands: list[Value]) -> list[Value]:
@@ -102,9 +129,29 @@ def _status(b: Context) -> Value:
     return hlo.concatenate([hlo.reshape(part, (1,)) for part in b.status], 0)
 
 
-def _argument(value: Value, donated_to: int | None) -> str:
-    text = f"{value.name}: {mlir_type(value.type)}"
-    return text if donated_to is None else f"{text} {{tf.aliasing_output = {donated_to} : i32}}"
+def _argument(
+    argument: Value, plan: Partitioning | None, value: int, donations: Mapping[int, int]
+) -> str:
+    attributes, heir = [], donations.get(value)
+    if plan is not None:
+        sharding = plan.inputs.get(value)
+        attributes.append(sdy.attribute(sharding, argument.rank))
+        if heir is not None and not split_alike(sharding, plan.outputs[heir]):
+            heir = None
+    if heir is not None:
+        attributes.append(f"tf.aliasing_output = {heir} : i32")
+    text = f"{argument.name}: {mlir_type(argument.type)}"
+    return f"{text} {{{', '.join(attributes)}}}" if attributes else text
+
+
+def _result_types(outputs: Sequence[Value], plan: Partitioning | None) -> str:
+    if plan is None:
+        return type_list(outputs)
+    shardings = [*plan.outputs, Sharding(plan.mesh)]
+    return ", ".join(
+        mlir_type(x.type) + (f" {{{sdy.attribute(sharding, x.rank)}}}" if sharding else "")
+        for x, sharding in zip(outputs, shardings, strict=True)
+    )
 
 
 def _unpack(vector: Value, scalars: Sequence[Value]) -> list[str]:

@@ -19,25 +19,25 @@ def numpy_dtype(name: str) -> np.dtype:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-@functools.lru_cache(maxsize=1024)
-def _uploader(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+@functools.lru_cache(maxsize=4096)
+def _uploader(shape: tuple[int, ...], dtype: np.dtype, device: Any) -> Any:
     import jax
     from jaxlib import xla_client
 
-    target = client.get()
+    device = device or client.get().device
     return functools.partial(
         xla_client.batched_device_put,
         jax.core.ShapedArray(shape, dtype),
-        target.sharding,
-        devices=[target.device],
+        jax.sharding.SingleDeviceSharding(device),
+        devices=[device],
         host_buffer_semantics=xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
         enable_x64=True,
     )
 
 
-def put(array: np.ndarray) -> Buffer:
+def put(array: np.ndarray, device: Any = None) -> Buffer:
     """An upload that is not counted, for a program's own small inputs."""
-    return _uploader(array.shape, array.dtype)([array])
+    return _uploader(array.shape, array.dtype, device)([array])
 
 
 def upload(array: np.ndarray) -> Buffer:

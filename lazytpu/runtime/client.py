@@ -8,6 +8,7 @@ from typing import Any
 
 from lazytpu import settings
 from lazytpu.errors import LazyTPUError, PlatformError
+from lazytpu.runtime import hosts
 
 log = logging.getLogger("lazytpu")
 
@@ -40,6 +41,10 @@ _lock = threading.Lock()
 
 def started() -> bool:
     return _client is not None
+
+
+def host_count() -> int:
+    return hosts.job.count if hosts.job else 1
 
 
 def in_bad_fork() -> bool:
@@ -104,7 +109,7 @@ def _backend(platform: str) -> Any:
 
     if platform == "cpu":
         # A client of our own: JAX's would load every plugin, and fix the user's JAX settings.
-        return xla_bridge.make_cpu_client()
+        return xla_bridge.make_cpu_client(hosts.cpu_collectives())
     if platform == "tpu" and not has_tpu_chips():
         raise RuntimeError("no TPU was found")
     if platform == "cuda" and not hardware_utils.has_visible_nvidia_gpu():

@@ -11,7 +11,7 @@ from typing import Any
 
 from lazytpu import counters, settings
 from lazytpu.lru import LRU
-from lazytpu.runtime import client, disk_cache, options
+from lazytpu.runtime import client, disk_cache, meshes, options
 from lazytpu.runtime.buffers import Buffer
 
 Executable = Any
@@ -43,6 +43,7 @@ def _environment() -> str:
         target.platform,
         target.backend.platform_version,
         target.device.device_kind,
+        (target.device.id, target.backend.device_count(), client.host_count()),
         options.overrides(target.platform),
         os.environ.get("XLA_FLAGS"),
         os.environ.get("LIBTPU_INIT_ARGS"),
@@ -65,7 +66,7 @@ def get(key: str, text: str) -> tuple[Executable, bool]:
     if executable is not None:
         counters.totals.cache_hits += 1
         return executable, True
-    executable = _from_disk(key)
+    executable = _from_disk(key, text)
     if executable is None:
         executable = compile_text(text)
         _to_disk(key, executable)
@@ -74,11 +75,8 @@ def get(key: str, text: str) -> tuple[Executable, bool]:
     return executable, False
 
 
-def _placement() -> tuple[Any, Any]:
-    from jaxlib import xla_client
-
-    target = client.get()
-    return xla_client.DeviceList((target.device,)), options.compile_options(target.platform)
+def _placement(text: str) -> tuple[Any, Any]:
+    return meshes.placement(text, meshes.devices_for(meshes.axes_of(text)), client.get().platform)
 
 
 def compile_text(text: str) -> Executable:
@@ -86,16 +84,16 @@ def compile_text(text: str) -> Executable:
     counters.totals.compiles += 1
     with counters.timed("compiling"):
         try:
-            return backend.compile_and_load(text, *_placement())
+            return backend.compile_and_load(text, *_placement(text))
         except RuntimeError as error:
             raise RefusedError(str(error)) from None
 
 
-def _from_disk(key: str) -> Executable | None:
+def _from_disk(key: str, text: str) -> Executable | None:
     with counters.timed("compiling"), contextlib.suppress(RuntimeError):
         payload = disk_cache.load(key)
         if payload is not None:
-            executable = client.get().backend.deserialize_executable(payload, *_placement())
+            executable = client.get().backend.deserialize_executable(payload, *_placement(text))
             counters.totals.disk_hits += 1
             return executable
     return None
@@ -139,6 +137,11 @@ def launch(executable: Executable, arguments: Sequence[Buffer], receipt: list[An
 
 def results(receipt: list[Any]) -> list[Buffer]:
     """The output buffers, which may not be ready yet. It can be called again if interrupted."""
+    return [parts[0] for parts in result_parts(receipt)]
+
+
+def result_parts(receipt: list[Any]) -> list[list[Buffer]]:
+    """For each output, its buffer on each of this host's devices that the program ran on."""
     if len(receipt) == 1:
         receipt.extend(map(type(receipt[0]).disassemble_into_single_device_arrays, receipt[:1]))
-    return [shards[0] for shards in receipt[1]]
+    return receipt[1]

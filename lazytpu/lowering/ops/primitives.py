@@ -3,8 +3,10 @@
 import torch
 
 from lazytpu.ir import Layout, primitives
+from lazytpu.ir.sharding import Sharding
 from lazytpu.lowering import hlo, strided
 from lazytpu.lowering.context import Context
+from lazytpu.lowering.hlo import sdy
 from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.registry import rule
 from lazytpu.lowering.value import Value
@@ -40,3 +42,8 @@ def cast(b: Context, value: Value) -> Value:
 @rule(primitives.GROW)
 def grow(b: Context, value: Value, base: Layout) -> Value:
     return hlo.pad_dim(strided.in_memory_order(value, base), 0, 0, b.result.numel - value.numel)
+
+
+@rule(primitives.SHARD)
+def shard(b: Context, value: Value, sharding: Sharding) -> Value:
+    return sdy.constrain(value, sharding)

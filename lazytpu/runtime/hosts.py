@@ -1,0 +1,84 @@
+"""Joins several processes into one XLA client, and passes short messages among them."""
+
+import ipaddress
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+from lazytpu.errors import LazyTPUError
+
+
+class HostLostError(LazyTPUError):
+    """Another host died, or did not arrive in time."""
+
+
+@dataclass
+class _Job:
+    rank: int
+    count: int
+    timeout: int
+    loopback: str | None
+    """The address to stay on, if all processes are on this machine."""
+    messages: Any
+    rounds: "itertools.count[int]" = field(default_factory=itertools.count)
+
+
+job: _Job | None = None
+
+
+def loopback_address(host: str) -> str | None:
+    try:
+        return host if ipaddress.ip_address(host).is_loopback else None
+    except ValueError:
+        return "127.0.0.1" if host == "localhost" else None
+
+
+def join(host: str, port: int, rank: int, count: int, timeout: int) -> None:
+    import jax
+    from jax._src import distributed
+
+    global job
+    loopback = loopback_address(host)
+    name = loopback or host
+    address = f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
+    # That service swallows SIGTERM, with which torchrun ends the survivors of a failed job.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(
+        address,
+        count,
+        rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address if loopback else None,
+        initialization_timeout=timeout,
+        heartbeat_timeout_seconds=timeout,
+        shutdown_timeout_seconds=timeout,
+    )
+    job = _Job(rank, count, timeout, loopback, distributed.global_state.client)
+
+
+def cpu_collectives() -> Any:
+    """Gloo on the loopback interface, where the job is. `None` asks for JAX's default."""
+    if job is None or job.loopback is None:
+        return None
+    from jaxlib import _jax
+
+    return _jax.make_gloo_tcp_collectives(job.messages, hostname=job.loopback)
+
+
+def exchange(message: str) -> list[str]:
+    """Every host's message, by rank. It waits for them no longer than the job's timeout."""
+    assert job is not None
+    turn = next(job.rounds)
+    folder = f"lazytpu/{turn}"
+    try:
+        job.messages.key_value_set(f"{folder}/{job.rank}", message)
+        job.messages.wait_at_barrier(folder, job.timeout * 1000)
+        found = dict(job.messages.key_value_dir_get(folder))
+        if job.rank == 0 and turn:  # all have passed this barrier, so all have read the last
+            job.messages.key_value_delete(f"lazytpu/{turn - 1}")
+    except RuntimeError as error:
+        raise HostLostError(
+            f"not every host reached this step within {job.timeout} s. One has died, has stopped, "
+            f"or has no barrier here. {error}"
+        ) from None
+    return [found[f"{folder}/{rank}"] for rank in range(job.count)]

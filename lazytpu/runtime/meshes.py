@@ -1,0 +1,159 @@
+"""Lays a mesh over devices, and moves the parts of an array to and from them."""
+
+import functools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lazytpu import counters
+from lazytpu.runtime import buffers, client, options
+from lazytpu.runtime.buffers import Buffer
+
+Axes = tuple[tuple[str, int], ...]
+Spec = tuple[tuple[str, ...], ...]
+Corner = tuple[int, ...]
+"""The index, in the whole array, of a part's first element."""
+
+_MESH_LINE = re.compile(r"module [^\n]*\nsdy\.mesh @mesh = <\[([^\n]*)\]>")
+_MOST_SEPARATE_TPU_ARGUMENTS = 2000
+
+
+def axes_of(text: str) -> Axes:
+    """The mesh that a program was written for. It is empty for one device."""
+    line = _MESH_LINE.match(text)
+    found = re.findall(r'"(\w+)"=(\d+)', line[1]) if line else []
+    return tuple((name, int(size)) for name, size in found)
+
+
+def placement(text: str, devices: Sequence[Any], platform: str) -> tuple[Any, Any]:
+    """The device list and compile options for a program, given the devices that it may use."""
+    from jaxlib import xla_client
+
+    axes, settings = axes_of(text), options.compile_options(platform)
+    chosen = _arranged(axes, devices)
+    if platform == "tpu":
+        header = text[text.find("@main(") :].partition("\n")[0]
+        settings.parameter_is_tupled_arguments = header.count("%") > _MOST_SEPARATE_TPU_ARGUMENTS
+    if axes or client.host_count() > 1:
+        ids = np.array([[device.id for device in chosen]])
+        settings.device_assignment = xla_client.DeviceAssignment.create(ids)
+    if axes:
+        settings.num_partitions = len(chosen)
+        build = settings.executable_build_options
+        build.use_spmd_partitioning = build.use_shardy_partitioner = True
+        build.allow_spmd_sharding_propagation_to_output = [True]
+    return xla_client.DeviceList(tuple(chosen)), settings
+
+
+def _arranged(axes: Axes, devices: Sequence[Any]) -> list[Any]:
+    """The mesh's devices in row-major order. On a TPU, its axes follow the chips' own links."""
+    shape = [size for _, size in axes]
+    count = math.prod(shape)
+    if count > len(devices):
+        raise ValueError(f"the program is for {count} devices, and there are {len(devices)}")
+    if 1 < count == len(devices) and devices[0].platform == "tpu":
+        from jax.experimental import mesh_utils
+
+        try:
+            return list(
+                mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True).flat
+            )
+        except (AssertionError, NotImplementedError):  # the devices are no whole block of chips
+            pass
+    return list(devices[:count])
+
+
+def devices_for(axes: Axes) -> list[Any]:
+    """This host's devices if they are enough, and otherwise those of all hosts."""
+    backend = client.get().backend
+    own = backend.local_devices()
+    return own if math.prod(size for _, size in axes) <= len(own) else backend.devices()
+
+
+def corners(axes: Axes, spec: Spec, shape: Sequence[int], positions: Sequence[int]) -> list[Corner]:
+    """Where the parts start that the devices at these row-major positions hold."""
+    sizes, found = dict(axes), []
+    for position in positions:
+        place = dict(zip(sizes, np.unravel_index(position, list(sizes.values())), strict=True))
+        corner = [0] * len(shape)
+        for dim, splitters in enumerate(spec):
+            length = shape[dim]
+            for axis in splitters:
+                length //= sizes[axis]
+                corner[dim] += int(place[axis]) * length
+        found.append(tuple(corner))
+    return found
+
+
+def output_specs(executable: Any, axes: Axes) -> list[Spec]:
+    """How the compiler split each output. Unsplit dimensions at the end are left out."""
+    from jax._src.sharding_impls import parse_flatten_op_sharding
+    from jax.sharding import AbstractMesh
+
+    def names(entry: Any) -> tuple[str, ...]:
+        return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+    mesh = AbstractMesh(tuple(size for _, size in axes), tuple(name for name, _ in axes))
+    return [
+        tuple(map(names, spec))
+        for sharding in executable.get_output_shardings() or ()
+        for spec in parse_flatten_op_sharding(sharding, mesh)
+    ]
+
+
+class Grid:
+    """A mesh on real devices. An array on it is a list of parts, one for each of `own`.
+
+    `own` is in the order of the devices' ids, so replicas fit any mesh on the same devices.
+    """
+
+    def __init__(self, axes: Axes) -> None:
+        import jax
+
+        self.axes = axes
+        devices = _arranged(axes, devices_for(axes))
+        here = set(client.get().backend.local_devices())
+        in_mesh_order = [device for device in devices if device in here]
+        self.own = sorted(in_mesh_order, key=lambda device: device.id)
+        self._positions = [devices.index(device) for device in self.own]
+        self._to_mesh_order = [self.own.index(device) for device in in_mesh_order]
+        self._from_mesh_order = [in_mesh_order.index(device) for device in self.own]
+        array = np.array(devices).reshape([size for _, size in axes])
+        self._mesh = jax.sharding.Mesh(array, [name for name, _ in axes])
+        self._joiner = functools.lru_cache(maxsize=4096)(self._make_joiner)
+
+    def corners(self, spec: Spec, shape: Sequence[int]) -> list[Corner]:
+        return corners(self.axes, spec, shape, self._positions)
+
+    def put(self, parts: Sequence[np.ndarray]) -> list[Buffer]:
+        return [
+            buffers.put(np.asarray(part, order="C"), device)
+            for part, device in zip(parts, self.own, strict=True)
+        ]
+
+    def upload(self, parts: Sequence[np.ndarray]) -> list[Buffer]:
+        with counters.timed("upload"):
+            counters.totals.bytes["upload"] += sum(part.nbytes for part in parts)
+            return self.put(parts)
+
+    def join(self, parts: Sequence[Buffer], spec: Spec, shape: tuple[int, ...]) -> Buffer:
+        """The parts as one argument of a program. Nothing is copied."""
+        return self._joiner(spec, shape, parts[0].dtype)([parts[i] for i in self._to_mesh_order])
+
+    def sort(self, results: Sequence[Buffer]) -> list[Buffer]:
+        """The parts of one of a program's results, in the order of `own`."""
+        return [results[index] for index in self._from_mesh_order]
+
+    def _make_joiner(self, spec: Spec, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        import jax
+        from jaxlib import xla_client
+
+        split = jax.sharding.PartitionSpec(*(axes or None for axes in spec))
+        whole = jax.core.ShapedArray(shape, dtype), jax.sharding.NamedSharding(self._mesh, split)
+        return functools.partial(xla_client.ArrayImpl, *whole, committed=True, _skip_checks=True)
+
+
+grid = functools.cache(Grid)
