@@ -12,7 +12,7 @@ Spec = tuple[tuple[str, ...], ...]
 
 
 class Sharding(NamedTuple):
-    """An empty `spec` is the sharding of an unmarked tensor: replicated, and free to change mesh."""
+    """An empty `spec` is that of an unmarked tensor: replicated, and free to change mesh."""
 
     mesh: Axes
     spec: Spec = ()
