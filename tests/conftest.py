@@ -10,6 +10,7 @@ if os.environ["LAZYTPU_PLATFORM"] != "tpu":
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
     os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # for meshes; other tests use the first
 # Tests count compiles, so an earlier run's executables must not serve them.
 _cache = tempfile.TemporaryDirectory(prefix="lazytpu-tests-")
 os.environ["LAZYTPU_CACHE_DIR"] = _cache.name

@@ -42,9 +42,7 @@ def patch() -> None:
 def _pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
     """An ordinary copy that counts as pinned. XLA stages uploads in buffers of its own."""
     if not tensor.is_cpu:
-        raise RuntimeError(
-            f"cannot pin a tensor on {tensor.device}, only one on the CPU"
-        )
+        raise RuntimeError(f"cannot pin a tensor on {tensor.device}, only one on the CPU")
     if _is_pinned(tensor):
         return tensor
     pinned = tensor.clone()

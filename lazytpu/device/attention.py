@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lazytpu.frontend.untraced import untraced
 from lazytpu.lowering.registry import aten
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -15,6 +16,7 @@ def register() -> None:
     _library.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
 
 
+@untraced
 def _attention(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -4,6 +4,7 @@ import torch
 from torch.autograd import forward_ad
 
 from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.frontend.untraced import untraced
 from lazytpu.lowering.registry import aten
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -17,7 +18,10 @@ def register() -> None:
     _library.impl("linear", _dispatch, "AutogradPrivateUse1")
 
 
-def _dispatch(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+@untraced
+def _dispatch(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
     whole = (
         type(x) is type(weight) is LazyTPUTensor
         and x._ref[1].dtype.is_floating_point

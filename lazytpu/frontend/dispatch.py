@@ -23,6 +23,7 @@ from lazytpu.frontend import (
 from lazytpu.frontend.plans import Args, Kwargs, Plan, Runner, handlers, load_handlers
 from lazytpu.frontend.tape import state
 from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.frontend.untraced import untraced
 from lazytpu.ir.source import capture
 from lazytpu.lowering.registry import own_decompositions
 
@@ -31,6 +32,7 @@ _NO_KWARGS: Kwargs = {}
 _clock = counters.clock
 
 
+@untraced
 def dispatch(
     cls: type, func: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
@@ -55,6 +57,7 @@ def dispatch(
 LazyTPUTensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment, method-assign]
 
 
+@untraced
 def call(func: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Dispatches without going through C++."""
     return dispatch(LazyTPUTensor, func, (), args, kwargs)

@@ -3,6 +3,7 @@
 That is after an optimizer's step, where there is one, and otherwise before an op of the loop.
 """
 
+import re
 import weakref
 from collections import Counter
 from collections.abc import Hashable
@@ -22,6 +23,8 @@ OPTIMIZER_VALUES = 1024
 #: Past `FIRST_REVIEW` values, an op that one line has recorded this often is in a loop.
 LOOP_REPEATS = 100
 MOST_VALUES = 200_000
+#: These repeat while a deep model is built, and a cut would place it whole before it is sharded.
+_INITIALIZERS = re.compile(r"unset|shard|aten\.(uniform|normal|fill|zero|ones)")
 
 
 class _Watch:
@@ -60,7 +63,7 @@ def review(plan: Plan) -> None:
         counts = Counter(
             (node.op.name, node.source)
             for node in tape.nodes()
-            if node.source and node.source[-1] is FORWARD
+            if node.source and node.source[-1] is FORWARD and not _INITIALIZERS.match(node.op.name)
         )
         repeating: set[Hashable] = {place for place, n in counts.items() if n >= LOOP_REPEATS}
         # Cutting where the last cut was makes each piece the same graph.

@@ -1,0 +1,1 @@
+"""Trains a small character-level GPT with an ordinary PyTorch loop."""

@@ -1,0 +1,52 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from lazytpu import __main__ as cli
+from lazytpu.demo.corpus import read_text
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (None, "No such file"),
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \n", "is empty"),
+        (b"caf\xe9 " * 20, "not UTF-8"),
+        (("text " * 20).encode("utf-16-le"), "not UTF-8"),
+        (b"short", "it needs over"),
+    ],
+)
+def test_a_bad_file_gets_one_line(content, complaint, tmp_path, monkeypatch, capsys):
+    path = tmp_path / "[bold]text.txt"
+    if content is not None:
+        path.write_bytes(content)
+    monkeypatch.setattr(sys, "argv", ["lazytpu", "demo", "--text", str(path)])
+    assert cli.main() == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert complaint in line
+
+
+def test_windows_text_reads_as_any_other(tmp_path):
+    (tmp_path / "text").write_bytes("\ufeffcafé\r\nnoir\r\n".encode())
+    assert read_text(tmp_path / "text") == "café\nnoir\n"
+
+
+def test_the_demo_learns_when_installed_from_a_wheel(tmp_path, monkeypatch):
+    def python(*args):
+        done = subprocess.run([sys.executable, *args], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", ".", ROOT)
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    python("-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", wheel)
+    assert (tmp_path / "site/lazytpu/py.typed").exists()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    report = python("-m", "lazytpu", "demo", "--steps", "30")
+    first, last, compiles = re.search(r"Loss (\S+) -> (\S+)\. 30 steps: (\d+)", report).groups()
+    assert float(last) < 0.75 * float(first)
+    assert int(compiles) <= 2 and "30 executions, 0 CPU fallbacks" in report

@@ -1,0 +1,106 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import lazytpu
+from benchmarks.workloads import GPT
+from tests.support import DEVICE, assert_same
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def compiled(fn, **options):
+    return torch.compile(fn, backend="lazytpu", **options)
+
+
+def train(model, forward, x, y, steps):
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=0.01), []
+    for _ in range(steps):
+        lazytpu.reset_metrics()
+        optimizer.zero_grad()
+        loss = F.cross_entropy(forward(x), y)
+        loss.backward()
+        optimizer.step()
+        lazytpu.mark_step()
+        losses.append(loss.detach())
+    return losses, dict(model.named_buffers())
+
+
+@pytest.mark.parametrize("kind", ["gpt", "batch_norm"])
+def test_a_compiled_model_trains_as_one_program(kind):
+    if kind == "gpt":
+        model, x, y = GPT(16, 8, 2, 1, 4), torch.randint(16, (2, 4)), torch.randint(16, (8,))
+    else:
+        model = nn.Sequential(nn.Conv1d(2, 3, 3, bias=False), nn.BatchNorm1d(3), nn.Flatten())
+        x, y = torch.randn(4, 2, 5), torch.randint(9, (4,))
+    ours = copy.deepcopy(model).to(DEVICE)
+    expected = train(model, model, x, y, 4)
+    actual = train(ours, compiled(ours, fullgraph=True), x.to(DEVICE), y.to(DEVICE), 4)
+    counts = lazytpu.metrics()
+    assert (counts.compiles, counts.executions, counts.fallbacks) == (0, 1, {})
+    assert_same(actual, expected, rtol=1e-4, atol=1e-4)
+    text = str(lazytpu.last_graph())
+    assert "compiled.forward" in text and "compiled.backward" in text
+
+
+def test_outputs_keep_their_aliasing_and_strides():
+    def fn(x):
+        y = x * 2
+        return y, y.t()[1], x[1:]
+
+    def program(fn, device):
+        x = torch.arange(12.0).view(4, 3).to(device)[1:]
+        whole, column, tail = fn(x)
+        column.add_(100)
+        tail.neg_()
+        return x, whole, column.stride()
+
+    assert_same(program(compiled(fn), DEVICE), program(fn, "cpu"))
+
+
+def test_changing_shapes_numbers_and_input_writes():
+    def fn(x, scale):
+        x.add_(1)
+        return x.view(-1)[: x.shape[0]] * scale
+
+    ours = compiled(fn)
+    for rows, scale in [(2, 0.5), (3, 0.25), (5, 2.0), (3, -1.0)]:
+        x = torch.randn(rows, 2)
+        moved = x.to(DEVICE)
+        assert_same((ours(moved, scale), moved), (fn(x, scale), x))
+
+
+def test_dropout_draws_anew_and_backward_reuses_its_mask():
+    fn = compiled(lambda x: (F.dropout(x, 0.5), F.dropout(x, 0.5)))
+    x = torch.ones(256, device=DEVICE, requires_grad=True)
+    (first, second), (again, _) = fn(x), fn(x)
+    first.sum().backward()
+    assert_same(x.grad, first.cpu())
+    assert not torch.equal(first, second) and not torch.equal(first, again)
+
+
+def test_graph_breaks_barriers_and_host_reads():
+    def fn(x):
+        y = x.sin()
+        lazytpu.mark_step()
+        return y * 2 if y.sum().item() > 0 else y - 1
+
+    for x in (torch.ones(3), -torch.ones(3)):
+        assert_same(compiled(fn)(x.to(DEVICE)), fn(x))
+
+
+def test_a_bad_index_inside_a_region_raises():
+    fn = compiled(F.embedding)
+    with pytest.raises(IndexError):
+        fn(torch.tensor([7], device=DEVICE), torch.ones(3, 2, device=DEVICE)).cpu()
+
+
+def test_cpu_tensors_stay_on_the_cpu():
+    assert_same(compiled(torch.sin)(torch.ones(3)), torch.ones(3).sin())
+    assert lazytpu.metrics().executions == 0
