@@ -106,3 +106,12 @@ def where_set(mask: Value, count: int) -> Value:
     b, index = mask.builder, positions(mask, 0)
     places = hlo.where(mask, running_count(mask, 0) - 1, count)
     return hlo.scatter(b.full((count,), mask.numel, index.dtype), [places], [0], index)
+
+
+def segment_numbers(starts: Value, count: int) -> Value:
+    """For each of `count` places, how many of the ascending `starts` are at or before it."""
+    b, dtype = starts.builder, hlo.index_dtype(starts.numel)
+    marks = hlo.scatter(
+        b.full((count,), 0, dtype), [starts], [0], b.constant(1, dtype), Value.__add__
+    )
+    return running_sum(marks, 0)

@@ -17,3 +17,12 @@ def masked_put(
     new = values.index_select(dim, places).to(x.dtype)
     chosen = mask.reshape(-1, *[1] * (merged.dim() - dim - 1))
     return torch.where(chosen, merged + new if accumulate else new, merged).reshape(x.shape)
+
+
+@define("row_order(Tensor rows) -> Tensor")
+def row_order(rows: torch.Tensor) -> torch.Tensor:
+    """The permutation that puts a matrix's rows in dictionary order."""
+    order = torch.arange(len(rows), device=rows.device)
+    for column in () if rows.is_meta else reversed(rows.unbind(1)):
+        order = order[column[order].argsort(stable=True)]
+    return order

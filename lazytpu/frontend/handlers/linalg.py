@@ -1,0 +1,52 @@
+"""Linear algebra calls that are recorded with other arguments than they came with."""
+
+import functools
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from lazytpu.frontend.dispatch import call, plan_for
+from lazytpu.frontend.plans import handler
+from lazytpu.lowering.registry import aten
+
+
+def _report(info: torch.Tensor, name: str) -> None:
+    call(aten._linalg_check_errors.default, info, name, is_matrix=info.dim() == 0)
+
+
+def _checked(func: OpOverload, *args: Any, check_errors: bool = False, **options: Any) -> Any:
+    """The check is an op of its own, so that type inference can try the other on any matrix."""
+    if not check_errors:
+        return NotImplemented
+    results = call(func, *args, **options)
+    _report(results[-1], func.overloadpacket.__name__.lstrip("_").replace("_", ".", 1))
+    return results
+
+
+for _op in (
+    aten.linalg_cholesky_ex,
+    aten.linalg_inv_ex,
+    aten.linalg_lu_factor_ex,
+    aten._linalg_solve_ex,
+):
+    handler(_op.default)(functools.partial(_checked, _op.default))
+
+
+@handler(aten.cholesky.default)
+def cholesky(a: torch.Tensor, upper: bool = False) -> torch.Tensor:
+    factor, info = call(aten.linalg_cholesky_ex.default, a, upper=upper)
+    _report(info, "cholesky")
+    return factor
+
+
+def _determinant(func: OpOverload, a: torch.Tensor) -> Any:
+    """PyTorch's derivatives expect the LU factors of such a matrix's transpose."""
+    if a.dim() < 2 or a.shape[-1] != a.shape[-2] or a.is_complex() or not a.is_contiguous():
+        return NotImplemented
+    plan = plan_for(func)
+    return plan.record(plan, (a.mT,), {})
+
+
+for _op in (aten._linalg_det, aten._linalg_slogdet):
+    handler(_op.default)(functools.partial(_determinant, _op.default))

@@ -1,0 +1,295 @@
+"""Factorizations, and the solves, inverses and determinants that follow from them."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lazytpu.lowering import dtypes, hlo, lines
+from lazytpu.lowering import factorizations as matrices
+from lazytpu.lowering.builder import broadcast_shapes
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.factorizations import adjoint, transposed
+from lazytpu.lowering.promotion import wide
+from lazytpu.lowering.registry import Target, aten, rule
+from lazytpu.lowering.value import Value
+
+_TAYLOR_TERMS = {torch.float32: 10, torch.float64: 18}
+
+
+def _matrix_rule(*targets: Target) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """For a rule that works on one batch dimension. Results get their shapes back here."""
+
+    def register(fn: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(fn)
+        def lower(b: Context, *args: Any, **keywords: Any) -> Any:
+            if not dtypes.is_inexact(args[0].dtype):
+                raise RuntimeError(f"{b.op.name}: Expected a floating point or complex tensor")
+            if all(type_.numel == 0 for type_ in b.results):
+                results = [b.full(shape, 0, dtype) for shape, dtype in b.results]
+            else:
+                results = fn(b, *args, **keywords)
+            pairs = zip(results, b.results, strict=True)
+            shaped = [hlo.reshape(result, type_.shape) for result, type_ in pairs]
+            return shaped if len(shaped) > 1 else shaped[0]
+
+        parameters = inspect.signature(fn).parameters.values()
+        names = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        lower.keywords = names  # type: ignore[attr-defined]
+        rule(*targets)(lower)
+        return fn
+
+    return register
+
+
+def _stacked(x: Value, batch: Sequence[int] | None = None, rank: int = 2) -> Value:
+    """With the batch dimensions broadcast, and merged into one."""
+    inner = x.shape[x.rank - rank :]
+    batch = x.shape[: x.rank - rank] if batch is None else batch
+    return hlo.reshape(hlo.expand(wide(x), (*batch, *inner)), (math.prod(batch), *inner))
+
+
+def _together(a: Value, rhs: Value) -> tuple[Value, Value]:
+    if a.dtype != rhs.dtype:
+        raise RuntimeError(f"Expected the same dtype, but found {a.dtype} and {rhs.dtype}")
+    batch = broadcast_shapes(a.shape[:-2], rhs.shape[:-2])
+    return _stacked(a, batch), _stacked(rhs, batch)
+
+
+def _no_failures(a: Value) -> Value:
+    return a.builder.full(a.shape[:1], 0, torch.int32)
+
+
+def _failure_message(name: str) -> str:
+    if "inv" in name:
+        return (
+            "The diagonal element {} is zero, the inversion could not be completed because the "
+            "input matrix is singular."
+        )
+    if "cholesky" in name:
+        return (
+            "The factorization could not be completed because the input is not positive-definite "
+            "(the leading minor of order {} is not positive-definite)."
+        )
+    if "lu_factor" in name:
+        return "U[{},{}] is zero and using it on lu_solve would result in a division by zero."
+    if "solve" in name:
+        return "The solver failed because the input matrix is singular."
+    return "The algorithm failed with error code {}."
+
+
+@rule(aten._linalg_check_errors.default)
+def check_errors(b: Context, info: Value, name: str) -> None:
+    error = RuntimeError if "lu_factor" in name else torch.linalg.LinAlgError
+    b.check(info != 0, error, f"{name}: {_failure_message(name)}", info)
+
+
+@_matrix_rule(aten.linalg_cholesky_ex.default)
+def cholesky(b: Context, a: Value, *, upper: bool) -> list[Value]:
+    a = _stacked(a)
+    if a.numel == 0:
+        return [a, _no_failures(a)]
+    factor, info = matrices.cholesky(adjoint(a) if upper else a)
+    return [adjoint(factor) if upper else factor, info]
+
+
+def _solve_cholesky(factor: Value, rhs: Value, upper: bool) -> Value:
+    lower = adjoint(factor) if upper else factor
+    halfway = matrices.solve_triangular(lower, rhs, lower=True)
+    return matrices.solve_triangular(adjoint(lower), halfway, lower=False)
+
+
+@_matrix_rule(aten.cholesky_solve.default, aten._cholesky_solve_helper.default)
+def cholesky_solve(b: Context, rhs: Value, factor: Value, upper: bool) -> list[Value]:
+    return [_solve_cholesky(*_together(factor, rhs), upper)]
+
+
+@_matrix_rule(aten.cholesky_inverse.default)
+def cholesky_inverse(b: Context, factor: Value, upper: bool) -> list[Value]:
+    factor = _stacked(factor)
+    check_errors(b, matrices.first_set(matrices.diagonal(factor) == 0), "cholesky_inverse")
+    return [_solve_cholesky(factor, matrices.identity(factor), upper)]
+
+
+@_matrix_rule(aten.linalg_solve_triangular.default)
+def solve_triangular(
+    b: Context, a: Value, rhs: Value, *, upper: bool, left: bool, unitriangular: bool
+) -> list[Value]:
+    a, rhs = _together(a.to(b.result.dtype), rhs.to(b.result.dtype))
+    if left:
+        return [matrices.solve_triangular(a, rhs, not upper, unitriangular)]
+    solved = matrices.solve_triangular(transposed(a), transposed(rhs), upper, unitriangular)
+    return [transposed(solved)]
+
+
+@_matrix_rule(aten.triangular_solve.default)
+def triangular_solve(
+    b: Context, rhs: Value, a: Value, upper: bool, transpose: bool, unit: bool
+) -> list[Value]:
+    a, rhs = _together(a, rhs)
+    if rhs.numel == 0:
+        return [rhs, a]
+    system = transposed(a) if transpose else a
+    return [matrices.solve_triangular(system, rhs, upper == transpose, unit), a]
+
+
+def _lu(a: Value, pivoting: bool = True) -> tuple[Value, Value, Value, Value]:
+    """The factors, LAPACK's pivots and `info`, and the order of the rows."""
+    b, (batch, height, width) = a.builder, a.shape
+    if a.numel == 0:
+        pivots = b.full((batch, min(height, width)), 0, torch.int32)
+        return a, pivots, _no_failures(a), b.iota((batch, height, 1), 1)
+    factors, pivots, order = matrices.lu(a, pivoting)
+    return factors, pivots + 1, matrices.first_set(matrices.diagonal(factors) == 0), order
+
+
+@_matrix_rule(aten.linalg_lu_factor_ex.default)
+def lu_factor(b: Context, a: Value, *, pivot: bool) -> Sequence[Value]:
+    return _lu(_stacked(a), pivot)[:3]
+
+
+def _unpacked(b: Context, factors: Value, order: Value) -> list[Value]:
+    """P, L and U. Those that the caller did not ask for are empty."""
+    steps = min(factors.shape[1:])
+    lower = hlo.narrow(factors, 2, 0, steps)
+    parts = [
+        transposed(order == b.iota((1, 1, factors.shape[1]), 2)),
+        matrices.lower_part(lower, -1) + matrices.identity(lower),
+        matrices.upper_part(hlo.narrow(factors, 1, 0, steps)),
+    ]
+    pairs = zip(parts, b.results, strict=True)
+    return [part if type_.numel else b.full(type_.shape, 0, type_.dtype) for part, type_ in pairs]
+
+
+@_matrix_rule(aten.linalg_lu.default)
+def lu(b: Context, a: Value, *, pivot: bool) -> list[Value]:
+    factors, _, _, order = _lu(_stacked(a), pivot)
+    return _unpacked(b, factors, order)
+
+
+def _order_from(b: Context, pivots: Value, rows: int) -> Value:
+    if pivots.numel == 0:
+        return b.iota((pivots.shape[0], rows, 1), 1)
+    message = f"pivots must be between 1 and {rows}, but one is {{}}"
+    b.check((pivots < 1) | (pivots > rows), RuntimeError, message, pivots)
+    return matrices.row_order(pivots.to(torch.int32) - 1, rows)
+
+
+@_matrix_rule(aten.lu_unpack.default)
+def lu_unpack(b: Context, factors: Value, pivots: Value, _: bool, with_order: bool) -> list[Value]:
+    factors = _stacked(factors)
+    pivots = _stacked(pivots, rank=1) if with_order else b.full((1, 0), 0, torch.int32)
+    return _unpacked(b, factors, _order_from(b, pivots, factors.shape[1]))
+
+
+def _solve_lu(factors: Value, order: Value, rhs: Value, left: bool, conjugate: bool) -> Value:
+    if rhs.numel == 0:
+        return rhs
+    if left:
+        return matrices.solve_lu(factors, order, rhs, conjugate)
+    return adjoint(matrices.solve_lu(factors, order, adjoint(rhs), not conjugate))
+
+
+@_matrix_rule(aten.linalg_lu_solve.default)
+def lu_solve(
+    b: Context, factors: Value, pivots: Value, rhs: Value, *, left: bool, adjoint: bool
+) -> list[Value]:
+    order = _order_from(b, _stacked(pivots, b.result.shape[:-2], rank=1), factors.shape[-1])
+    factors, rhs = _together(factors, rhs)
+    return [_solve_lu(factors, order, rhs, left, adjoint)]
+
+
+@_matrix_rule(aten._linalg_solve_ex.default)
+def solve(b: Context, a: Value, rhs: Value, *, left: bool) -> list[Value]:
+    if rhs.rank == 1 or rhs.shape == a.shape[:-1]:
+        rhs = hlo.unsqueeze(rhs, rhs.rank)
+    factors, pivots, info, order = _lu(_stacked(a))
+    spread, stacked_rhs = _together(hlo.reshape(factors, a.shape), wide(rhs))
+    batch = broadcast_shapes(a.shape[:-2], rhs.shape[:-2])
+    order = _stacked(hlo.reshape(order, (*a.shape[:-1], 1)), batch)
+    return [_solve_lu(spread, order, stacked_rhs, left, False), factors, pivots, info]
+
+
+@_matrix_rule(aten.linalg_inv_ex.default)
+def inverse(b: Context, a: Value) -> list[Value]:
+    factors, _, info, order = _lu(_stacked(a))
+    return [_solve_lu(factors, order, matrices.identity(factors), True, False), info]
+
+
+def _determinant_parts(a: Value) -> tuple[Value, Value, Value]:
+    """The numbers whose product is the determinant, the LU factors and the pivots."""
+    factors, pivots, _, _ = _lu(_stacked(a))
+    terms = matrices.diagonal(factors)
+    return hlo.where(pivots == lines.positions(pivots, 1) + 1, terms, -terms), factors, pivots
+
+
+@_matrix_rule(aten._linalg_det.default)
+def determinant(b: Context, a: Value) -> list[Value]:
+    terms, factors, pivots = _determinant_parts(a)
+    return [hlo.prod(terms, [1]), factors, pivots]
+
+
+@_matrix_rule(aten._linalg_slogdet.default)
+def log_determinant(b: Context, a: Value) -> list[Value]:
+    terms, factors, pivots = _determinant_parts(a)
+    signs = hlo.sign(terms)
+    if not terms.dtype.is_complex:
+        signs = hlo.where(hlo.is_nan(terms), 0, signs)
+    return [hlo.prod(signs, [1]), hlo.sum(hlo.log(hlo.absolute(terms)), [1]), factors, pivots]
+
+
+@_matrix_rule(aten.geqrf.default)
+def geqrf(b: Context, a: Value) -> Sequence[Value]:
+    return matrices.householder(_stacked(a))
+
+
+@_matrix_rule(aten.linalg_householder_product.default)
+def householder_product(b: Context, packed: Value, scales: Value) -> list[Value]:
+    packed = _stacked(packed)
+    return [matrices.apply_reflectors(packed, _stacked(scales, rank=1), matrices.identity(packed))]
+
+
+@_matrix_rule(aten.ormqr.default)
+def ormqr(
+    b: Context, packed: Value, scales: Value, x: Value, left: bool, transpose: bool
+) -> list[Value]:
+    reflectors, x = (_stacked(packed), _stacked(scales, rank=1)), _stacked(x)
+    if left:
+        return [matrices.apply_reflectors(*reflectors, x, transpose)]
+    return [adjoint(matrices.apply_reflectors(*reflectors, adjoint(x), not transpose))]
+
+
+@_matrix_rule(aten.linalg_qr.default)
+def qr(b: Context, a: Value, mode: str) -> list[Value]:
+    a, (q_type, r_type) = _stacked(a), b.results
+    packed, scales = matrices.householder(a) if a.numel else (a, b.full((1, 0), 0, a.dtype))
+    r = matrices.upper_part(hlo.narrow(packed, 1, 0, r_type.shape[-2]))
+    if mode == "r":
+        return [b.full(q_type.shape, 0, a.dtype), r]
+    start = matrices.identity(b.full((a.shape[0], *q_type.shape[-2:]), 0, a.dtype))
+    return [matrices.apply_reflectors(packed, scales, start), r]
+
+
+@_matrix_rule(aten.linalg_matrix_exp.default)
+def matrix_exp(b: Context, a: Value) -> list[Value]:
+    """Halves the matrix until its norm is at most 1, sums Taylor's series, and squares back."""
+    a = _stacked(a)
+    if a.shape[-1] == 1:
+        return [hlo.exp(a)]
+    norm = hlo.amax(hlo.sum(hlo.absolute(a), [1], keepdim=True), [2], keepdim=True)
+    finite = hlo.all(hlo.is_finite(hlo.absolute(a)), [1, 2], keepdim=True) & hlo.is_finite(norm)
+    halvings = hlo.where(finite & (norm > 1), hlo.ceil(hlo.log(norm) / math.log(2)), 0)
+    small, one = a * hlo.power(0.5, halvings).to(a.dtype), matrices.identity(a)
+    terms = _TAYLOR_TERMS[a.dtype.to_real()]
+    (total,) = hlo.for_loop(
+        terms, lambda i, rest: [one + hlo.matmul(small, rest) / (terms - i).to(a.dtype)], [one]
+    )
+    _, total = hlo.while_loop(
+        lambda left, _: hlo.any(left > 0, range(3)),
+        lambda left, x: [left - 1, hlo.where(left > 0, hlo.matmul(x, x), x)],
+        [halvings, total],
+    )
+    return [hlo.where(finite, total, math.nan)]
