@@ -1,7 +1,6 @@
 """Scans, sorts and searches along one dimension, which many rules are built from."""
 
 import math
-from collections.abc import Callable, Sequence
 
 import torch
 
@@ -22,27 +21,25 @@ def positions(x: Value, dim: int) -> Value:
     return x.builder.iota(x.shape, dim, hlo.index_dtype(x.shape[dim]))
 
 
-def scan(
-    xs: Sequence[Value],
-    inits: Sequence[Operand],
-    dim: int,
-    combine: Callable[..., Value | Sequence[Value]],
-) -> list[Value]:
-    """The reduction of each prefix. XLA knows this window, and makes it a tree of linear cost."""
-    size, dims = xs[0].shape[dim], range(xs[0].rank)
-    if size == 1 or xs[0].numel == 0:
-        return list(xs)
-    window = [size if d == dim else 1 for d in dims]
-    padding = [(size - 1 if d == dim else 0, 0) for d in dims]
-    return hlo.reduce_window(xs, inits, combine, window, padding=padding)
+def scan(x: Value, init: Operand, dim: int, combine: hlo.Combine) -> Value:
+    """The reduction of each prefix. XLA knows this window, and makes it a tree of linear cost.
+
+    It takes one value only: with several, that rewrite crashes XLA's CPU compiler.
+    """
+    size = x.shape[dim]
+    if size == 1 or x.numel == 0:
+        return x
+    window = [size if d == dim else 1 for d in range(x.rank)]
+    padding = [(length - 1, 0) for length in window]
+    return hlo.reduce_window([x], [init], combine, window, padding=padding)[0]
 
 
 def running_sum(x: Value, dim: int) -> Value:
-    return scan([x], [0], dim, Value.__add__)[0]
+    return scan(x, 0, dim, Value.__add__)
 
 
 def running_max(x: Value, dim: int) -> Value:
-    return scan([x], [dtypes.lowest(x.dtype)], dim, hlo.maximum)[0]
+    return scan(x, dtypes.lowest(x.dtype), dim, hlo.maximum)
 
 
 def running_count(mask: Value, dim: int) -> Value:

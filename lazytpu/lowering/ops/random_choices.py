@@ -28,14 +28,12 @@ def _toward_zero(number: int, dtype: torch.dtype) -> int:
 
 
 def _below(b: Context, shape: tuple[int, ...], span: Number) -> Value:
-    """Uniform int64 values under `span`, from 64 random bits each."""
+    """The top half of `span` times 64 random bits. A remainder would be slow on a TPU."""
     high, low = (bits.to(torch.uint64) for bits in b.random_bits(shape))
-    limit = b.value(apply(lambda n: dtypes.converted(n, torch.int64), span), torch.int64)
-    limit = limit.to(torch.uint64)
-    if span <= 2**32:  # a multiplication does, and a TPU is slow to divide
-        return ((high * limit + (low * limit >> 32)) >> 32).to(torch.int64)
-    bits = high << 32 | low
-    return hlo.where(limit == 0, bits, bits % limit).to(torch.int64)  # 0 stands for 2**64
+    upper, lower = (b.value(n, torch.int64).to(torch.uint64) for n in (span // 2**32, span % 2**32))
+    first = high * lower + (low * lower >> 32)
+    second = low * upper + (first & 2**32 - 1)
+    return (high * upper + (first >> 32) + (second >> 32)).to(torch.int64)
 
 
 def _integers(b: Context, low: Scalar, high: Scalar) -> Value:

@@ -13,7 +13,7 @@ from lazytpu.lowering.value import Value
 
 def _accumulate(b: Context, x: Value, dim: int, init: float, combine: hlo.Combine) -> Value:
     x, dim = lines.with_dim(wide(x.to(b.result.dtype)), dim)
-    return hlo.reshape(lines.scan([x], [init], dim, combine)[0], b.result.shape)
+    return hlo.reshape(lines.scan(x, init, dim, combine), b.result.shape)
 
 
 @rule(aten.cumsum.default)
@@ -54,18 +54,16 @@ def logcumsumexp(b: Context, x: Value, dim: int) -> Value:
 def _running_extreme(b: Context, x: Value, dim: int, largest: bool) -> list[Value]:
     """NaN beats every number, and the later of two equals wins."""
     line, dim = lines.with_dim(x, dim)
-    line = line.to(torch.int32) if x.dtype == torch.bool else wide(line)
-
-    def better(a: Value, i: Value, c: Value, j: Value) -> list[Value]:
-        beats, ties = (a > c if largest else a < c), a == c
-        if a.dtype.is_floating_point:
-            beats, ties = beats | (hlo.is_nan(a) & (c == c)), ties | (hlo.is_nan(a) & hlo.is_nan(c))
-        first = beats | (ties & (i > j))
-        return [hlo.where(first, a, c), hlo.where(first, i, j)]
-
+    line, size = line.to(torch.int32) if x.dtype == torch.bool else wide(line), line.shape[dim]
     worst = dtypes.lowest(line.dtype) if largest else dtypes.highest(line.dtype)
-    results = lines.scan([line, lines.positions(line, dim)], [worst, -1], dim, better)
-    return [hlo.reshape(result, x.shape) for result in results]
+    values = lines.scan(line, worst, dim, hlo.maximum if largest else hlo.minimum)
+    place = b.iota(line.shape, dim, hlo.index_dtype(2 * size))
+    marks = hlo.where(hlo.is_nan(line), place + size, hlo.where(line == values, place, 0))
+    latest = lines.running_max(marks, dim)
+    after_nan = latest >= size
+    if line.dtype.is_floating_point:
+        values = hlo.where(after_nan, math.nan, values)
+    return [hlo.reshape(v, x.shape) for v in (values, hlo.where(after_nan, latest - size, latest))]
 
 
 rule(aten.cummax.default)(lambda b, x, dim: _running_extreme(b, x, dim, True))
