@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
+from rich.text import Text
 
 from lazytpu import counters, ir
+from lazytpu.diagnostics import naming, styles
 from lazytpu.diagnostics.tpu_report import TPUReport
 from lazytpu.errors import CompileError, LazyTPUError
 from lazytpu.frontend import journal, programs, step
+from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import Tape, state
 from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.ir.printing import Listing
 from lazytpu.ir.source import describe
 from lazytpu.lowering.program import LoweringError, Program
 from lazytpu.runtime import executables
+
+_LISTED_INLINE, _LINES_INLINE = 16, 100
 
 
 class Graph:
@@ -26,13 +36,41 @@ class Graph:
     `metrics()`, or changes what is compiled later.
     """
 
-    def __init__(self, graph: ir.Graph, program: Program | CompileError) -> None:
-        self._graph, self._lowered = graph, program
+    def __init__(
+        self,
+        title: str,
+        graph: ir.Graph,
+        program: Program | CompileError,
+        holders: Mapping[int, Storage],
+    ) -> None:
+        self._title, self._graph, self._lowered = title, graph, program
+        self._labels = naming.label(graph, holders)
+
+    @functools.cached_property
+    def _listing(self) -> Listing:
+        return Listing(self._graph, self._labels)
 
     def __str__(self) -> str:
-        return str(self._graph)
+        return "\n".join(self._listing.lines())
 
     __repr__ = __str__
+
+    def __rich__(self) -> Text:
+        return styles.code_text(self._listing.lines())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython stores this beside the page, so it is kept short."""
+        lines = list(itertools.islice(self._listing.lines(_LISTED_INLINE), _LINES_INLINE + 1))
+        if len(lines) > _LINES_INLINE:
+            lines[-1] = "    # ... print() shows it all"
+        printer.text("\n".join(lines))
+
+    def _repr_html_(self) -> str:
+        from lazytpu.diagnostics import graph_page  # only this needs the layout library
+
+        lowered = self._lowered
+        text = str(lowered) if isinstance(lowered, CompileError) else lowered.text
+        return graph_page.render(self._listing, text, self._title)
 
     @property
     def _program(self) -> Program:
@@ -54,7 +92,7 @@ class Graph:
         return "\n".join(module.to_string() for module in executable.hlo_modules())
 
     def compile_for(self, topology: str) -> TPUReport:
-        """The TPU compiler's verdict for a slice such as `"v5e:2x2"`. It needs libtpu but no TPU."""
+        """The TPU compiler's verdict for a slice such as `"v5e:2x2"`. It needs no TPU."""
         return TPUReport.compile(self.stablehlo(), topology)
 
 
@@ -77,7 +115,8 @@ def graph(*tensors: torch.Tensor) -> Graph:
         except LoweringError as error:
             place = describe(error.node.source)
             program = CompileError(f"cannot lower {error.node.op!r}, at {place}: {error.__cause__}")
-        return Graph(tape.graph(demand.outputs, demand.checks), program)
+        holders = _inputs(tape.owners) | {s.value: s for s in step.pending_storages(tape)[::-1]}
+        return Graph("Pending graph", tape.graph(demand.outputs, demand.checks), program, holders)
 
 
 def last_graph() -> Graph:
@@ -86,7 +125,19 @@ def last_graph() -> Graph:
         if not journal.last_launch:
             raise LazyTPUError("no graph has been launched yet. graph() shows the pending work.")
         launch = journal.last_launch[-1]
-        return Graph(launch.graph(), launch.variant.program)
+        # A storage remembers its last value until the next step uses it.
+        demand = launch.variant.demand
+        outputs = set(demand.outputs)
+        settled = (s for ref in launch.touched[::-1] if (s := ref()) and s.epoch is None)
+        holders = {s.value: s for s in settled if s.value in outputs} | _inputs(launch.owners)
+        for output, donor in zip(demand.outputs, demand.donors, strict=True):
+            if donor in holders:
+                holders[output] = holders[donor]
+        return Graph("Last graph", launch.graph(), launch.variant.program, holders)
+
+
+def _inputs(owners: Mapping[int, weakref.ref[Storage]]) -> dict[int, Storage]:
+    return {value: storage for value, owner in owners.items() if (storage := owner()) is not None}
 
 
 def _behind(tape: Tape, tensors: Sequence[torch.Tensor]) -> tuple[Tape, programs.Demand]:

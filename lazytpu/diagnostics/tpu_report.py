@@ -7,7 +7,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from lazytpu.diagnostics import units
+from markupsafe import Markup
+from rich.text import Text
+
+from lazytpu.diagnostics import styles, units
 from lazytpu.errors import CompileError
 from lazytpu.runtime import executables, tpu_compiler
 from lazytpu.runtime.executables import RefusedError
@@ -19,6 +22,7 @@ _NEEDED = (
     rf"Used {_SIZE}i?B? of \S+ hbm",
     r"Allocation \(size=(\d+)()\) would exceed memory(?![^\n]*space=[vs]mem)",
 )
+_ADVICE = "use a smaller batch, bfloat16 or activation checkpointing, or shard it over a Mesh"
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,7 +87,7 @@ class TPUReport:
 
     @property
     def min_step_seconds(self) -> float:
-        """A lower bound from the chip's published peaks. It is no forecast: real steps are slower."""
+        """A lower bound from the chip's published peaks. Real steps are slower."""
         return max(self._bounds().values())
 
     def _bounds(self) -> dict[str, float]:
@@ -99,7 +103,7 @@ class TPUReport:
     def rows(self) -> list[tuple[str, str]]:
         """The report, as labels and sentences."""
         generation, extent = tpu_compiler.parse(self.topology)
-        unit = "chip" if generation.devices_per_chip == 1 else "device (half a chip)"
+        unit = "chip" if generation.devices_per_chip == 1 else "half chip"
         present = math.prod(extent) * generation.devices_per_chip
         used = self.peak_bytes / self.hbm_bytes
         share = f"{used:,.1%}" if used >= 0.001 else "under 0.1%"
@@ -119,7 +123,17 @@ class TPUReport:
         return rows
 
     def __repr__(self) -> str:
-        return "\n".join([self.verdict(), *(f"  {label:<15}{text}" for label, text in self.rows())])
+        return self.__rich__().plain
 
+    def __rich__(self) -> Text:
+        rows = (Text.assemble((f"  {label:<16}", "dim"), text) for label, text in self.rows())
+        style = styles.TERMINAL["good" if self.fits else "bad"]
+        return Text("\n").join([Text(self.verdict(), style), *rows])
 
-_ADVICE = "use a smaller batch, bfloat16 or activation checkpointing, or shard it over a Mesh"
+    def _repr_html_(self) -> str:
+        style = "good" if self.fits else "bad"
+        return styles.page(
+            Markup("<header><b>{}</b></header>").format(styles.span(style, self.verdict())),
+            styles.bar([(min(1.0, self.peak_bytes / self.hbm_bytes), styles.HUES[style])]),
+            styles.table((styles.span("comment", label), text) for label, text in self.rows()),
+        )

@@ -1,17 +1,35 @@
-"""A bounded memory of launches, host reads and fallbacks, for the diagnostics to explain."""
+"""A bounded memory of compiles, host reads and fallbacks, for the diagnostics to explain."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import sys
+import time
 import warnings
+import weakref
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
 
+from lazytpu import counters
+from lazytpu.errors import PerformanceWarning
 from lazytpu.frontend.programs import Variant
+from lazytpu.frontend.recompiles import comparing, outlines
+from lazytpu.frontend.recompiles.causes import ADVICE, HARMLESS, Change
+from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import Tape
-from lazytpu.ir import Graph, Recording, Source, source
+from lazytpu.ir import Graph, Recording, Source, places, source
 from lazytpu.ir.source import RawSource
 
 BARRIER, HOST_READ, NO_BARRIER = "mark_step()", "a host read", "a missing mark_step()"
+COMPILE, RECOMPILE, READ, FALLBACK = "compile", "recompile", "host read", "fallback"
+
+#: One cause that has cost this many compiles is a loop, and not a warm-up or a last short batch.
+RECOMPILES_TO_WARN = 5
+MOST_TALLIES = 256
+_CHANGES_KEPT = 3
 
 
 @dataclass(frozen=True)
@@ -26,33 +44,152 @@ class Launch:
     """Whether its executable had to be compiled or loaded."""
     seconds: float
     """The time it took to get the executable."""
+    owners: Mapping[int, weakref.ref[Storage]]
+    touched: Sequence[weakref.ref[Storage]]
 
     @classmethod
     def of(cls, tape: Tape, variant: Variant, cause: str, is_new: bool, seconds: float) -> Launch:
-        return cls(tape.recording(), variant, cause, source.here(), is_new, seconds)
+        site = source.here()
+        return cls(
+            tape.recording(), variant, cause, site, is_new, seconds, tape.owners, tape.touched
+        )
 
     def graph(self) -> Graph:
         return self.recording.graph(self.variant.demand.outputs, self.variant.demand.checks)
 
+    @functools.cached_property
+    def outline(self) -> outlines.Outline:
+        return outlines.Outline(self.recording, self.variant, self.site)
 
-last_launch: deque[Launch] = deque(maxlen=1)
+
+@dataclass
+class Tally:
+    """All the events of one kind at one place."""
+
+    kind: str
+    site: RawSource | None
+    detail: str = ""
+    """An op's name for a fallback, what launched a compile, or a key of `ADVICE`."""
+    reason: str = ""
+    count: int = 0
+    launches: int = 0
+    """How many of the reads had to launch pending work."""
+    seconds: float = 0.0
+    changes: list[list[Change]] = field(default_factory=list)
+    """The causes of the first recompile and of the latest few."""
+
+
+#: The latest launches. A step may have several, and each may be what the next compile resembles.
+last_launch: deque[Launch] = deque(maxlen=4)
 new_programs: deque[Launch] = deque(maxlen=32)
-host_reads: deque[tuple[RawSource | None, bool, float]] = deque(maxlen=1024)
-fallbacks: deque[tuple[RawSource | None, str, str, float]] = deque(maxlen=1024)
+tallies: dict[Hashable, Tally] = {}
+_warned: set[Hashable] = set()
+counters.on_reset += [tallies.clear, _warned.clear]
+
+
+class _Latest:
+    paused = False
+    #: The last read: when it ended, its tally, whether it launched, and the time it was given.
+    read: tuple[float, Tally, bool, float] | None = None
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """For launches and reads that are the diagnostics' own doing."""
+    before, _Latest.paused = _Latest.paused, True
+    try:
+        yield
+    finally:
+        _Latest.paused = before
+
+
+def _tally(kind: str, site: RawSource | None, detail: str, seconds: float) -> Tally:
+    key = (kind, places.key_of(site), detail)
+    tally = tallies.get(key)
+    if tally is None:
+        if len(tallies) >= MOST_TALLIES:
+            del tallies[min(tallies, key=lambda key: tallies[key].seconds)]
+        tally = tallies[key] = Tally(kind, site, detail)
+    tally.count += 1
+    tally.seconds += seconds
+    return tally
 
 
 def launched(launch: Launch) -> None:
+    if not launch.is_new or _Latest.paused:
+        last_launch.append(launch)
+        return
+    changes = _causes(launch)
     last_launch.append(launch)
-    if launch.is_new:
-        new_programs.append(launch)
+    new_programs.append(launch)
+    if not changes:
+        _tally(COMPILE, launch.site, launch.cause, launch.seconds)
+        return
+    cause = changes[0]
+    family = "shape" if cause.kind == "growth" else cause.kind
+    tally = _tally(RECOMPILE, cause.source or launch.site, family, launch.seconds)
+    tally.detail = family
+    if cause.kind == "growth" and _inside_generate():
+        tally.detail = "generate"
+    elif cause.kind == "growth" and tally.changes and tally.changes[-1][0].kind == "growth":
+        tally.detail = "growth"
+    tally.changes = [*tally.changes[:1], *tally.changes[1:][2 - _CHANGES_KEPT :], changes]
+    if tally.count >= RECOMPILES_TO_WARN and cause.kind not in HARMLESS:
+        _warn_of_recompiles(launch, tally)
+
+
+def _causes(launch: Launch) -> list[Change]:
+    """Nothing, if the launch is not another version of an earlier one."""
+    try:
+        earlier = [other.outline for other in (*new_programs, *last_launch)]
+        old = outlines.nearest(launch.outline, earlier)
+        return [] if old is None else comparing.between(old, launch.outline)
+    except Exception as error:  # the step has been launched, and must not fail for this
+        return [Change("unknown", f"the graphs could not be compared: {error!r}", None)]
+
+
+def _inside_generate() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name == "generate" and module.startswith("transformers."):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _warn_of_recompiles(launch: Launch, tally: Tally) -> None:
+    # Once for a function, since one cause can recompile each of a loop's several launches.
+    function = launch.site and (launch.site[0].co_filename, launch.site[0].co_firstlineno)
+    if function not in _warned:
+        _warned.add(function)
+        warn(
+            f"this loop keeps recompiling ({tally.count} times so far): {tally.changes[-1][0]}. "
+            f"{ADVICE[tally.detail]} lazytpu.explain() tells more.",
+            PerformanceWarning,
+        )
 
 
 def host_read(flushed: bool, seconds: float) -> None:
-    host_reads.append((source.here(), flushed, seconds))
+    if _Latest.paused:
+        return
+    if flushed and last_launch and last_launch[-1].is_new:
+        seconds = max(0.0, seconds - last_launch[-1].seconds)  # the compile has its own tally
+    tally = _tally(READ, source.here(), "", seconds)
+    tally.launches += flushed
+    _Latest.read = (time.perf_counter(), tally, flushed, seconds)
 
 
 def fallback(name: str, reason: str, seconds: float) -> None:
-    fallbacks.append((source.here(), name, reason, seconds))
+    if _Latest.read is not None and _Latest.read[0] >= time.perf_counter() - seconds:
+        # The read of its operands is part of the fallback.
+        _, read, flushed, spent = _Latest.read
+        read.count, read.launches = read.count - 1, read.launches - flushed
+        read.seconds -= spent
+        if flushed and last_launch and last_launch[-1].is_new:
+            seconds = max(0.0, seconds - last_launch[-1].seconds)
+    _Latest.read = None
+    _tally(FALLBACK, source.here(), name, seconds).reason = reason
 
 
 def warn(message: str, category: type[Warning]) -> None:
@@ -62,4 +199,5 @@ def warn(message: str, category: type[Warning]) -> None:
         warnings.warn(message, category, stacklevel=2)
     else:
         line = Source.resolve(raw).line
-        warnings.warn_explicit(message, category, line.file, line.number)
+        file = places.cell_name(line.file) or line.file
+        warnings.warn_explicit(message, category, file, line.number)

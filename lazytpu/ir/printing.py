@@ -1,39 +1,251 @@
 """The text form of a graph, which reads like short Python."""
 
-import os
-from typing import Any
+import keyword
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import torch
+
+from lazytpu.ir import places, primitives
 from lazytpu.ir.graph import Graph, Node
-from lazytpu.ir.op import Literal, NumberRef, OperandRef
-from lazytpu.ir.primitives import INPUT
-from lazytpu.ir.source import Source
+from lazytpu.ir.op import Literal, NumberRef, Op, OperandRef
+from lazytpu.ir.source import FORWARD, Line, Source
+from lazytpu.ir.view_text import view_text
+
+VARIABLE, PARAMETER, BUFFER, GRADIENT, STATE = "", "parameter", "buffer", "gradient", "state"
+
+_LONGEST_LIST = 6
+_COMMENT_COLUMN = 64
+#: Arguments that say nothing which the result's type does not.
+_UNSHOWN = {"device", "layout", "pin_memory", "memory_format", "generator"}
+
+
+class Name(NamedTuple):
+    text: str
+    role: str = VARIABLE
+
+
+class Scope(NamedTuple):
+    """A module, by its place in its model."""
+
+    path: tuple[str, ...]
+    """The model's own name, then one attribute for each level."""
+    text: str
+    class_name: str
+
+
+@dataclass
+class Labels:
+    """What the user would call a graph's parts. All are by value, and any may be missing."""
+
+    names: dict[int, Name] = field(default_factory=dict)
+    scopes: dict[int, Scope] = field(default_factory=dict)
+    shardings: dict[int, str] = field(default_factory=dict)
+    mesh: str = ""
+
+
+def op_name(op: Op) -> str:
+    """`add` for `aten.add.Tensor`."""
+    parts = op.name.split(".")
+    if len(parts) < 3:
+        return op.name
+    return parts[1].lstrip("_") if parts[0] in ("aten", "lazytpu") else ".".join(parts[:2])
+
+
+def phase_of(node: Node) -> str:
+    return node.source[-1] if node.source else FORWARD
 
 
 def format_graph(graph: Graph) -> str:
-    names = {value: f"v{index}" for index, value in enumerate(graph.types())}
-    inputs = ", ".join(f"{names[n.value]}: {n.op.results[0].type}" for n in graph.inputs)
-    lines = [f"def graph({inputs}):"]
-    lines += [f"    {_statement(n, names)}" for n in graph.nodes if n.op.target != INPUT]
-    lines.append(f"    return {', '.join(names[value] for value in graph.outputs)}".rstrip())
-    return "\n".join(lines)
+    return "\n".join(Listing(graph, Labels()).lines())
 
 
-def _statement(node: Node, names: dict[int, str]) -> str:
-    def show(arg: Any) -> str:
-        if isinstance(arg, OperandRef):
-            return names[node.operands[arg.index]]
-        if isinstance(arg, NumberRef):
-            return repr(node.numbers[arg.index])
-        if isinstance(arg, list | tuple):
-            return f"[{', '.join(map(show, arg))}]"
-        return repr(arg.value if isinstance(arg, Literal) else arg)
+class Listing:
+    """A graph with a name for each value and a source line for each op."""
 
-    op = node.op
-    arguments = [*map(show, op.args), *(f"{key}={show(arg)}" for key, arg in op.kwargs.items())]
-    results = zip(node.results, op.results, strict=True)
-    targets = ", ".join(f"{names[value]}: {layout.type}" for value, layout in results)
-    text = f"{targets or '_'} = {op.name}({', '.join(arguments)})"
-    if node.source is None:
-        return text
-    line = Source.resolve(node.source).line
-    return f"{text}  # {os.path.basename(line.file)}:{line.number}"
+    def __init__(self, graph: Graph, labels: Labels) -> None:
+        self.graph, self.labels, self.types = graph, labels, graph.types()
+        self.ops = [node for node in graph.nodes if node.op.target != primitives.INPUT]
+        self._inputs = [node.value for node in graph.inputs]
+        self._sources: dict[Any, Source] = {}
+        self.used = {*graph.outputs, *(value for node in self.ops for value in node.operands)}
+        self.names = self._identifiers()
+
+    def source(self, node: Node) -> Source | None:
+        if node.source is None:
+            return None
+        key = places.key_of(node.source)
+        if key not in self._sources:
+            raw = node.source
+            self._sources[key] = Source.resolve((raw[0], raw[1], raw[2], raw[3], None, FORWARD))
+        return self._sources[key]
+
+    def innermost_line(self, node: Node) -> Line | None:
+        """The line that best says what the op is for: in a library's model, the library's."""
+        source = self.source(node)
+        if source is None:
+            return None
+        return (node.value in self.labels.scopes and source.library_line) or source.line
+
+    def type_text(self, value: int) -> str:
+        sharding = self.labels.shardings.get(value)
+        return f"{self.types[value]} @ {sharding}" if sharding else str(self.types[value])
+
+    def _identifiers(self) -> dict[int, str]:
+        names: dict[int, str] = {}
+        taken: set[str] = set()
+        counts = {"input": 0, "v": 0}
+        inputs = set(self._inputs)
+        for value in self.types:
+            name = self.labels.names.get(value)
+            if name and (value in inputs or name.role in (VARIABLE, GRADIENT)):
+                text = re.sub(r"\W+", "_", name.text)
+                if not text.isidentifier() or re.fullmatch(r"(v|input)\d+", text):
+                    text = f"_{text}"
+                while text in taken or keyword.iskeyword(text):
+                    text += "_"
+                taken.add(text)
+            elif value in self.used:
+                stem = "input" if value in inputs else "v"
+                text = f"{stem}{counts[stem]}"
+                counts[stem] += 1
+            else:
+                text = "_"
+            names[value] = text
+        return names
+
+    def lines(self, most_listed: int | None = None) -> Iterator[str]:
+        """`most_listed` cuts the lists of inputs and outputs short."""
+        if self.labels.mesh:
+            yield f"# on {self.labels.mesh}"
+        if not self._inputs:
+            yield "def step():"
+        else:
+            yield "def step("
+            items = [(f"{self.names[v]}: {self.type_text(v)}", v) for v in self._inputs]
+            yield from self._list(items, "    ", most_listed)
+            yield "):"
+        yield from self._body()
+        outputs = [(self.names[value], value) for value in self.graph.outputs]
+        if any(self._note(value) for _, value in outputs) or len(outputs) > _LONGEST_LIST:
+            yield "    return ("
+            yield from self._list(outputs, "        ", most_listed)
+            yield "    )"
+        else:
+            yield f"    return {', '.join(text for text, _ in outputs)}".rstrip()
+
+    def _list(self, items: list[tuple[str, int]], indent: str, most: int | None) -> Iterator[str]:
+        for text, value in items[:most]:
+            yield _commented(f"{indent}{text},", self._note(value))
+        if most is not None and len(items) > most:
+            yield f"{indent}# and {len(items) - most:,} more"
+
+    def _note(self, value: int) -> str:
+        name = self.labels.names.get(value)
+        if name is None or name.text == self.names[value]:
+            return name.role if name else ""
+        return f"{name.role} {name.text}".strip()
+
+    def _body(self) -> Iterator[str]:
+        phase, heading = None, None
+        for node in self.ops:
+            source = self.source(node)
+            if source is None:
+                yield f"    {self.statement(node)}"
+                continue
+            if phase_of(node) != phase:
+                if phase is not None:
+                    yield ""
+                phase, heading = phase_of(node), None
+                yield f"    # ---- {phase} ----"
+            if (text := self._heading(node)) != heading:
+                heading = text
+                if text:
+                    yield f"    # {text}"
+            place = places.short(source.line)
+            if source.library_line:
+                place += f" > {places.short(source.library_line)}"
+            yield _commented(f"    {self.statement(node)}", place)
+
+    def _heading(self, node: Node) -> str:
+        line, scope = self.innermost_line(node), self.labels.scopes.get(node.value)
+        parts = [f"{scope.text} ({scope.class_name})" if scope else "", line.text if line else ""]
+        return places.printable(": ".join(filter(None, parts)))
+
+    def statement(self, node: Node) -> str:
+        values = list(node.results)
+        if len(values) > _LONGEST_LIST:
+            targets = f"{self._run(values)}: {len(values)} tensors"
+        else:
+            targets = ", ".join(
+                f"{self.names[v]}: {self.type_text(v)}" if v in self.used else "_" for v in values
+            )
+        return f"{targets or '_'} = {self._call(node)}"
+
+    def _run(self, values: Sequence[int]) -> str:
+        """A long list of values, by its ends."""
+        first, last = self.names[values[0]], self.names[values[-1]]
+        return f"{first}, ..., {last}"
+
+    def _call(self, node: Node) -> str:
+        op = node.op
+        operands = [self.names[value] for value in node.operands]
+        if op.target in (primitives.VIEW, primitives.WRITE):
+            window = operands[0] + view_text(op.args[-3], op.args[-2], node.numbers[0])
+            return window if op.target == primitives.VIEW else f"write({window}, {operands[1]})"
+        if op.target in (primitives.CAST, primitives.GROW):
+            return f"{op.name}({operands[0]})"
+
+        def show(arg: Any) -> str:
+            if isinstance(arg, OperandRef):
+                return operands[arg.index]
+            if isinstance(arg, NumberRef):
+                return constant_text(node.numbers[arg.index])
+            if isinstance(arg, list | tuple):
+                if len(arg) > _LONGEST_LIST and not isinstance(arg[0], int):
+                    return f"[{show(arg[0])}, ..., {show(arg[-1])}]"
+                return f"[{', '.join(map(show, arg))}]"
+            return constant_text(arg)
+
+        shown = []
+        for name, arg, default in arguments_of(op):
+            text = show(arg)
+            if default is REQUIRED:
+                shown.append(text if name not in op.kwargs else f"{name}={text}")
+            elif text != show(default) and name not in _UNSHOWN:
+                shown.append(f"{name}={text}")
+        return f"{op_name(op)}({', '.join(shown)})"
+
+
+REQUIRED = object()
+
+
+def arguments_of(op: Op) -> Iterator[tuple[str, Any, Any]]:
+    """Each argument's name, template and default, which is `REQUIRED` if it has none."""
+    schema = getattr(op.target, "_schema", None)
+    if schema is None:
+        yield from ((str(index), arg, REQUIRED) for index, arg in enumerate(op.args))
+        yield from ((name, arg, REQUIRED) for name, arg in op.kwargs.items())
+        return
+    positional = iter(op.args)
+    for argument in schema.arguments:
+        arg = op.kwargs.get(argument.name) if argument.kwarg_only else next(positional, None)
+        default = argument.default_value if argument.has_default_value() else REQUIRED
+        yield argument.name, arg, default
+
+
+def constant_text(value: Any) -> str:
+    if isinstance(value, Literal):
+        value = value.value
+    if isinstance(value, float):
+        text = f"{value:.6g}"
+        return repr(value) if float(text) == value else text
+    if isinstance(value, torch.Tensor):
+        return f"tensor({list(value.shape)})"
+    return places.printable(repr(value))
+
+
+def _commented(code: str, comment: str) -> str:
+    return f"{code:<{_COMMENT_COLUMN - 2}}  # {comment}" if comment else code

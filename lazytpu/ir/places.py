@@ -1,0 +1,54 @@
+"""Source lines, written short and safe to show."""
+
+import os
+import sys
+from collections.abc import Hashable
+
+from lazytpu.ir.source import BACKWARD, Line, RawSource, Source
+
+
+def key_of(raw: RawSource | None) -> Hashable:
+    """Equal for two calls from one place in the program. It is cheap, and keeps nothing alive."""
+    if raw is None:
+        return None
+    code, offset, library, library_offset = raw[:4]
+    inner = library and (library.co_filename, library.co_firstlineno, library_offset)
+    return code.co_filename, code.co_firstlineno, offset, inner
+
+
+def cell_name(file: str) -> str | None:
+    """`In[3]`, for the temporary file in which IPython keeps a cell."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    found = name_of(file) if name_of else None
+    return found[1] if found else None
+
+
+def short(line: Line) -> str:
+    return printable(f"{cell_name(line.file) or os.path.basename(line.file)}:{line.number}")
+
+
+def quoted(raw: RawSource | None) -> str:
+    """The place and its text, as a phrase for a message."""
+    if raw is None:
+        return "an unknown line"
+    source = Source.resolve(raw)
+    text = short(source.line) + (f" (`{printable(source.line.text)}`)" if source.line.text else "")
+    if source.library_line:
+        text += f", inside {short(source.library_line)}"
+    return text + (", in backward" if source.phase == BACKWARD else "")
+
+
+def printable(text: str) -> str:
+    """Users' text on one line, with no control character left for a terminal to obey."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def clipped(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
