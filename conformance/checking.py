@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 import lazytpu
 from conformance import ambiguity, comparing, distributions, entries, results
 from conformance.comparing import MismatchError
-from conformance.modes import COMPILED_FOR_TPU, MODES, Mode, gradients
+from conformance.modes import COMPILED_FOR_TPU, MODES, Mode, error_type, gradients, strides
 from conformance.results import Result
 from lazytpu.frontend import dispatch, inference, journal
 
@@ -105,17 +105,18 @@ def _run(entry: OpInfo, mode: Mode, sample: SampleInput, device: str, wide: bool
             raise MismatchError(f"a result is on {strays[0]}")
     # A view is cut out on the host when it is read. Its copy is made by the device.
     copies = [x.detach().clone() if torch.is_tensor(x) else x for x in returned]
-    return copies if mode.run is gradients else [*copies, *call.tensors]
+    return copies if mode.run in (gradients, strides, error_type) else [*copies, *call.tensors]
 
 
 def _cases(entry: OpInfo, mode: Mode) -> list[_Case]:
     """The samples for which eager CPU has an answer."""
     cases = []
-    for sample in mode.samples(entry):
+    for sample in mode.samples(entry, mode.dtype):
         before = torch.get_rng_state()
         with contextlib.suppress(Exception):
             expected = _run(entry, mode, sample, "cpu")
-            cases.append(_Case(sample, expected, not torch.equal(before, torch.get_rng_state())))
+            drew = not torch.equal(before, torch.get_rng_state())
+            cases.append(_Case(sample, expected, drew and bool(entries.tensors_in(expected))))
     return cases
 
 

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch.testing._comparison import default_tolerances
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
-from torch.testing._internal.opinfo.core import BinaryUfuncInfo, OpInfo, UnaryUfuncInfo
+from torch.testing._internal.opinfo.core import OpInfo
+
+from conformance.harder_samples import is_elementwise
 
 #: How many times further from the float64 result than eager CPU the device may be.
 ROUNDING_FACTOR = 4
@@ -66,14 +68,15 @@ def check_values(
         if rtol and exact and getattr(exact[index], "shape", None) == want.shape:
             truth = _widest(exact[index])
             rounding = (want - truth).abs().nan_to_num(0, 0, 0)
-            if rounding.numel() and not isinstance(entry, UnaryUfuncInfo | BinaryUfuncInfo):
+            if rounding.numel() and not is_elementwise(entry):
                 rounding = rounding.max()  # errors in sums do not fall on the same elements
             allowed = ROUNDING_FACTOR * rounding + atol + rtol * truth.abs()
             good |= ((got - truth).abs() <= allowed) & truth.isfinite()
         if not good.all():
             raise MismatchError(
                 f"result {index} differs in {int((~good).sum())} of {good.numel()} elements, such "
-                f"as {got[~good][0].item():.8g} for {want[~good][0].item():.8g}"
+                f"as {got[~good][0].item():.8g} for {want[~good][0].item():.8g} "
+                f"at {(~good).nonzero()[0].tolist()}"
             )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 from torch.utils import _pytree as pytree
 
-from conformance import ambiguity, entries
+from conformance import ambiguity, entries, harder_samples
 from conformance.entries import Call, tensors_in
 
 TPU = "tpu"
@@ -53,19 +53,43 @@ def with_out(entry: OpInfo, call: Call) -> Any:
     return [ambiguity.canonical(entry, call, out) for out in outs]
 
 
+def strides(entry: OpInfo, call: Call) -> Any:
+    """They decide whether a later `view` works. Those of empty or unit dimensions do not."""
+    return [
+        str([stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1])
+        for x in tensors_in(entry.op(*call.args, **call.kwargs))
+        if x.numel()
+    ]
+
+
+def error_type(entry: OpInfo, call: Call) -> str:
+    try:
+        for x in tensors_in(entry.op(*call.args, **call.kwargs)):
+            x.cpu()
+    except Exception as error:
+        return type(error).__name__
+    return "no error"
+
+
+def _with_gradients(entry: OpInfo, dtype: torch.dtype) -> list[SampleInput]:
+    return entries.samples(entry, dtype, requires_grad=True)
+
+
+def _bad_samples(entry: OpInfo, _: torch.dtype) -> list[SampleInput]:
+    return [bad.sample_input for bad in entry.error_inputs("cpu")]
+
+
 @dataclass(frozen=True)
 class Mode:
     dtype: torch.dtype
     run: Callable[[OpInfo, Call], Any] = forward
     suits: Callable[[OpInfo], bool] = lambda entry: True
+    samples: Callable[[OpInfo, torch.dtype], list[SampleInput]] = entries.samples
     probes_cpu: bool = True
     """Small tensors have their types checked on the CPU. Without that, they act as large ones."""
 
     def applies_to(self, entry: OpInfo) -> bool:
         return self.dtype in entry.supported_dtypes("cpu") and self.suits(entry)
-
-    def samples(self, entry: OpInfo) -> list[SampleInput]:
-        return entries.samples(entry, self.dtype, requires_grad=self.run is gradients)
 
 
 def _is_differentiable(entry: OpInfo) -> bool:
@@ -74,8 +98,22 @@ def _is_differentiable(entry: OpInfo) -> bool:
 
 _DTYPES = "float32 int64 bool bfloat16 float16 float64 complex64 int32 uint8"
 MODES = {name: Mode(getattr(torch, name)) for name in _DTYPES.split()} | {
-    "gradients": Mode(torch.float32, gradients, _is_differentiable),
+    "gradients": Mode(torch.float32, gradients, _is_differentiable, _with_gradients),
     "in_place": Mode(torch.float32, in_place, lambda entry: entry.inplace_variant is not None),
     "out": Mode(torch.float32, with_out, lambda entry: entry.supports_out),
     "large": Mode(torch.float32, probes_cpu=False),
+    "strides": Mode(torch.float32, strides, samples=harder_samples.reordered),
+    "large_strides": Mode(
+        torch.float32, strides, samples=harder_samples.reordered, probes_cpu=False
+    ),
+    "errors": Mode(torch.float32, error_type, lambda e: bool(e.error_inputs_func), _bad_samples),
+    "extremes": Mode(
+        torch.float32, forward, harder_samples.takes_extremes, harder_samples.extremes
+    ),
+    "int_extremes": Mode(
+        torch.int64, forward, harder_samples.takes_extremes, harder_samples.extremes
+    ),
+    "promotion": Mode(
+        torch.float32, forward, harder_samples.is_binary, harder_samples.mixed_dtypes
+    ),
 }

@@ -1,5 +1,7 @@
 """Arithmetic on two or three operands."""
 
+import math
+
 import torch
 
 from lazytpu.lowering import dtypes, hlo
@@ -183,6 +185,26 @@ def fmin(x: Value, y: Value) -> Value:
 def clamp(x: Value, low: Value | None, high: Value | None) -> Value:
     x = x if low is None else hlo.maximum(x, low)
     return x if high is None else hlo.minimum(x, high)
+
+
+@rule(aten.hypot, example=lambda: (torch.tensor([3e30, 0.0, -1.0]), torch.tensor([4e30, 0.0, 2.0])))
+@pointwise
+def hypot(x: Value, y: Value) -> Value:
+    x, y = hlo.absolute(x), hlo.absolute(y)
+    large, small = hlo.maximum(x, y), hlo.minimum(x, y)
+    ratio = hlo.where(large == 0, 0, small / large)  # squares of the sides could overflow
+    length = large * hlo.sqrt(1 + ratio * ratio)
+    return hlo.where((x == math.inf) | (y == math.inf), math.inf, length)
+
+
+@rule(aten.gcd.default, example=lambda: (torch.tensor([12, 0, -35]), torch.tensor([18, 5, 14])))
+@pointwise
+def gcd(x: Value, y: Value) -> Value:
+    def step(low: Value, high: Value) -> list[Value]:
+        return [hlo.where(low == 0, 0, high % low), hlo.where(low == 0, high, low)]
+
+    pair = x.builder.align(hlo.absolute(x), hlo.absolute(y))
+    return hlo.while_loop(lambda low, _: hlo.any(low, range(low.rank)), step, pair)[1]
 
 
 def _in_range(shift: Value) -> Value:

@@ -82,6 +82,17 @@ def frac(x: Value) -> Value:
     return x - hlo.trunc(x)
 
 
+@rule(aten.frexp.Tensor, example=lambda: (torch.tensor([0.0, 1.0, -0.3, 1e30, math.inf]),))
+def frexp(b: Context, x: Value) -> tuple[Value, Value]:
+    x = wide(x)
+    limits = torch.finfo(x.dtype)
+    digits, bias = -round(math.log2(limits.eps)), -round(math.log2(limits.tiny))
+    bits = hlo.bitcast(x, dtypes.SIGNED[x.dtype.itemsize])
+    exponent = ((bits >> digits) & (2 * bias + 3)) - bias
+    exponent = hlo.where(hlo.is_finite(x) & (x != 0), exponent, 0)
+    return hlo.bitcast(bits - (exponent << digits), x.dtype), exponent
+
+
 @rule(aten.abs)
 def absolute(b: Context, x: Value) -> Value:
     return hlo.absolute(x)
