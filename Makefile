@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint bench conformance test-versions
+.PHONY: demo test lint bench bench-xla conformance test-versions
 
 demo: $(VENV)/.core
 	$(BIN)/python -m lazytpu demo
@@ -19,6 +19,11 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.training $(ARGS)
+
+# PyTorch/XLA is tied to one torch release, so it gets an environment of its own.
+bench-xla:
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/pip install --quiet torch==2.9.0 torch_xla==2.9.0 numpy
 
 conformance: $(VENV)/.dev
 	$(BIN)/python -m conformance $(ARGS)

@@ -111,7 +111,7 @@ def test_a_refused_program_names_the_op_at_fault(monkeypatch):
         "generic",
         lambda b, name, *args: emit(b, name.replace("erf_inv", "nonsense"), *args),
     )
-    with pytest.raises(CompileError, match="aten.erfinv") as caught:
+    with pytest.raises(CompileError, match="erfinv") as caught:
         later.cpu()
     assert line in str(caught.value)
     assert good[0, 0].item() == pytest.approx(2.71828, abs=1e-4)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from lazytpu.lowering import hlo
+from lazytpu.lowering import dtypes, hlo
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.promotion import wide
@@ -43,10 +43,17 @@ class _Groups:
         return (grad - shift - normalized * stretch) * self.spread(scale)
 
 
+def _check_dtypes(x: Value, *parameters: Optional) -> None:
+    for parameter in parameters:
+        if parameter is not None and parameter.dtype not in (x.dtype, dtypes.widened(x.dtype)):
+            raise RuntimeError(f"mixed dtype: a {x.dtype} input with a {parameter.dtype} parameter")
+
+
 @rule(aten.native_layer_norm)
 def layer_norm(
     b: Context, x: Value, shape: Sequence[int], weight: Optional, bias: Optional, eps: Number
 ) -> tuple[Value, Value, Value]:
+    _check_dtypes(x, weight, bias)
     groups = _Groups(x, range(x.rank - len(shape), x.rank))
     mean, variance = groups.moments()
     rstd = hlo.rsqrt(variance + eps)
@@ -91,6 +98,7 @@ def batch_norm(
     momentum: Number,
     eps: Number,
 ) -> tuple[Value, ...]:
+    _check_dtypes(x, weight, bias, running_mean, running_var)
     groups = _channels(x)
     dtype = groups.x.dtype
     if training:
