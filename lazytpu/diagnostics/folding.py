@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from lazytpu.ir import Node, places, primitives
-from lazytpu.ir.printing import VARIABLE, Listing, op_name, phase_of
+from lazytpu.ir.printing import VARIABLE, Listing, op_name
 from lazytpu.ir.source import BACKWARD, FORWARD, OPTIMIZER
 
 INPUT = "input"
@@ -49,6 +49,8 @@ class _Group:
     """How many steps of their paths the nodes share."""
     repeats: list[_Group] = field(default_factory=list)
     """The groups that are alike and were merged into this one."""
+    run: list[_Group] = field(default_factory=list)
+    """The groups that were merged into this one for lack of room."""
 
 
 def fold(listing: Listing) -> list[Diagram]:
@@ -64,7 +66,8 @@ def fold(listing: Listing) -> list[Diagram]:
         diagrams.append(folder.diagram(title, whole, parts))
         inner = [part.repeats[0] if part.repeats else part for part in parts]
         for part in sorted(inner, key=folder.interest):
-            if 2 < len(part.nodes) < len(whole.nodes) and folder.likeness(part) not in seen:
+            varied = len({node.op.name for node in part.nodes}) > 1
+            if varied and 2 < len(part.nodes) < len(whole.nodes) and folder.likeness(part) not in seen:
                 seen.add(folder.likeness(part))
                 waiting.append((folder.heading(part), part))
     return diagrams
@@ -73,6 +76,7 @@ def fold(listing: Listing) -> list[Diagram]:
 class _Folder:
     def __init__(self, listing: Listing) -> None:
         self.listing = listing
+        self.phases = {node.value: listing.phase(node) for node in listing.graph.nodes}
         #: The op or input behind each value. Views are not drawn: they move no data.
         self.makers: dict[int, Node] = {}
         self.ops: list[Node] = []
@@ -84,13 +88,21 @@ class _Folder:
             if node.op.target != primitives.INPUT:
                 self.ops.append(node)
         self.paths = {node.value: self._path(node) for node in self.ops}
+        self.scopes = dict(listing.labels.scopes)
+        # The backward of a view has no forward line, so it stays with the op before it.
+        for before, node in itertools.pairwise(self.ops):
+            lost = places.key_of(node.source) in listing.backward_calls
+            if lost and self.phase(before) == BACKWARD and before.value in self.scopes:
+                self.scopes[node.value] = self.scopes[before.value]
+                self.paths[node.value] = (*self.paths[before.value][:-2], node.op.name, node.value)
+
+    def phase(self, node: Node) -> str:
+        return self.phases[node.value]
 
     def _path(self, node: Node) -> tuple[Hashable, ...]:
         """What holds an op, from the outside in: its phase, modules, line, and kind."""
-        scope = self.listing.labels.scopes.get(node.value)
-        source = self.listing.source(node)
-        lines = (self.listing.innermost_line(node),) if scope or not source else (source.line,)
-        return phase_of(node), *(scope.path if scope else ()), *lines, node.op.name, node.value
+        scope, line = self.listing.labels.scopes.get(node.value), self.listing.innermost_line(node)
+        return self.phase(node), *(scope.path if scope else ()), line, node.op.name, node.value
 
     def split(self, group: _Group) -> list[_Group]:
         """The parts at the first level at which there are several."""
@@ -105,7 +117,8 @@ class _Folder:
         result = []
         for _, alike in itertools.groupby(groups, key=self.likeness):
             run = list(alike)
-            if len(run) >= _LEAST_REPEATS and self._module_depth(run[0]) == run[0].depth:
+            step = self.paths[run[0].nodes[0].value][: run[0].depth][-1:]
+            if len(run) >= _LEAST_REPEATS and isinstance(step[0], str) and step[0].isdigit():
                 result.append(_Group([n for group in run for n in group.nodes], run[0].depth, run))
             else:
                 result += run
@@ -116,12 +129,12 @@ class _Folder:
 
     def interest(self, group: _Group) -> tuple[int, int]:
         phases = (FORWARD, BACKWARD, OPTIMIZER)
-        return phases.index(phase_of(group.nodes[0])), -len(group.nodes)
+        return phases.index(self.phase(group.nodes[0])), -len(group.nodes)
 
     def parts(self, whole: _Group) -> list[_Group]:
         """One group for each box."""
-        updates = [node for node in whole.nodes if phase_of(node) == OPTIMIZER]
-        rest = [node for node in whole.nodes if phase_of(node) != OPTIMIZER] or whole.nodes
+        updates = [node for node in whole.nodes if self.phase(node) == OPTIMIZER]
+        rest = [node for node in whole.nodes if self.phase(node) != OPTIMIZER] or whole.nodes
         if len(rest) <= (_MOST_OPS_UNFOLDED if whole.depth == 0 else _ROOMY_BOXES):
             parts = [_Group([node], len(self.paths[node.value])) for node in rest]
             return parts + [_Group(updates, 1)] * (len(rest) < len(whole.nodes))
@@ -140,34 +153,39 @@ class _Folder:
         if size == 1:
             return parts
         runs = (parts[start : start + size] for start in range(0, len(parts), size))
-        return [_Group([n for part in run for n in part.nodes], whole.depth) for run in runs]
+        return [_Group([n for part in run for n in part.nodes], whole.depth, run=run) for run in runs]
 
     def _opens(self, group: _Group, whole: _Group) -> bool:
         """Whether to draw a group's parts in its place, if there is room."""
         if group.repeats or len(group.nodes) == 1:
             return False
         if group.depth == 1:
-            return whole.depth == 0 and phase_of(group.nodes[0]) == FORWARD
+            return whole.depth == 0 and self.phase(group.nodes[0]) == FORWARD
         return any(self._module_depth(_Group([node], 0)) > group.depth for node in group.nodes)
 
     def _module_depth(self, group: _Group) -> int:
         """How far the group's common path is one of modules."""
-        scopes = [self.listing.labels.scopes.get(node.value) for node in group.nodes]
+        scopes = [self.scopes.get(node.value) for node in group.nodes]
         paths = {scope.path if scope else () for scope in scopes}
         shared = itertools.takewhile(lambda steps: len(set(steps)) == 1, zip(*paths, strict=False))
         depth = 1 + len(list(shared))
         return min(depth, group.depth) if group.depth else depth
 
-    def name(self, group: _Group) -> str:
-        """A module's name, a line's text, or an op."""
+    def name(self, group: _Group, within: int = 0) -> str:
+        """A module's name as seen from depth `within`, a line's text, or an op."""
         first = group.nodes[0]
         if group.repeats:
             last = self.name(group.repeats[-1]).rpartition(".")[2]
-            return f"{self.name(group.repeats[0])} … {last}"
-        if len({phase_of(node) for node in group.nodes}) == 1 and group.depth == 1:
-            return phase_of(first)
-        scope = self.listing.labels.scopes.get(first.value)
+            return f"{self.name(group.repeats[0], within)}..{last}"
+        if group.run and group.nodes[0].value in self.scopes:
+            ends = (self.name(group.run[end], within) for end in (0, -1))
+            return " … ".join(dict.fromkeys(ends))
+        if len({self.phase(node) for node in group.nodes}) == 1 and group.depth == 1 and not group.run:
+            return self.phase(first)
+        scope = self.scopes.get(first.value)
         if scope and 1 < group.depth == self._module_depth(group):
+            if 2 < within < group.depth:
+                return ".".join(scope.path[within - 1 : group.depth - 1])
             below = len(scope.path) + 1 - group.depth
             return ".".join(scope.text.split(".")[: -below or None]) or scope.path[0]
         if len({node.op.name for node in group.nodes}) == 1:
@@ -178,11 +196,11 @@ class _Folder:
         return f"{places.short(lines[0])} … {places.short(lines[-1])}" if lines else "ops"
 
     def heading(self, group: _Group) -> str:
-        name, phase = self.name(group), phase_of(group.nodes[0])
+        name, phase = self.name(group), self.phase(group.nodes[0])
         return name if phase in (FORWARD, name) else f"{name}, {phase}"
 
     def diagram(self, title: str, whole: _Group, parts: list[_Group]) -> Diagram:
-        diagram = Diagram(title, [self._box(part) for part in parts])
+        diagram = Diagram(title, [self._box(part, whole) for part in parts])
         box_of = {node.value: index for index, part in enumerate(parts) for node in part.nodes}
         outside: dict[int, dict[int, None]] = {}
         for index, part in enumerate(parts):
@@ -190,16 +208,16 @@ class _Folder:
             for node in part.nodes:
                 for value in node.operands:
                     maker = self.makers[value]
-                    crosses = phase_of(maker) != phase_of(node)
+                    crosses = self.phase(maker) != self.phase(node)
                     if maker.value in box_of:
-                        sources[box_of[maker.value]] = crosses and phase_of(maker) == FORWARD
+                        sources[box_of[maker.value]] = crosses and self.phase(maker) == FORWARD
                     elif not crosses and self._is_data(maker, whole):
                         outside.setdefault(maker.value, {})[index] = None
             sources.pop(index, None)
             saved = sorted(source for source, is_saved in sources.items() if is_saved)
             if len(part.nodes) > 1:  # a whole pass uses a value from every box before it
                 sources = {s: False for s in sources if s not in saved[:-1]}
-                if phase_of(part.nodes[0]) == OPTIMIZER:
+                if self.phase(part.nodes[0]) == OPTIMIZER:
                     sources = {s: False for s in sources if s not in saved} or sources
             diagram.arrows.update({(source, index): weak for source, weak in sources.items()})
         self._add_inputs(diagram, outside)
@@ -212,7 +230,7 @@ class _Folder:
         name = self.listing.labels.names.get(maker.value)
         if maker.op.target == primitives.INPUT and name and name.role != VARIABLE:
             return False
-        return phase_of(maker) != OPTIMIZER
+        return self.phase(maker) != OPTIMIZER
 
     def _add_inputs(self, diagram: Diagram, outside: dict[int, dict[int, None]]) -> None:
         bundles: dict[Hashable, list[int]] = {}
@@ -227,20 +245,27 @@ class _Folder:
                 diagram.arrows[len(diagram.boxes), user] = False
             diagram.boxes.append(Box(INPUT, title, caption, _some(names)))
 
-    def _box(self, group: _Group) -> Box:
+    def _where(self, node: Node, whole: _Group) -> str:
+        """The op's module, as seen from the diagram's, or else its line if there are several."""
+        scope, line = self.scopes.get(node.value), self.listing.innermost_line(node)
+        if scope and len(scope.path) > max(1, whole.depth - 1):
+            return scope.text if whole.depth < 3 else ".".join(scope.path[whole.depth - 1 :])
+        return f"line {line.number}" if line and self.phase(node) != OPTIMIZER else ""
+
+    def _box(self, group: _Group, whole: _Group) -> Box:
         listing, nodes = self.listing, group.nodes
         last, line = nodes[-1], listing.innermost_line(nodes[0])
         results = [value for value in last.results if value in listing.used]
         result = listing.type_text(results[0]) if results else ""
         place = f"{places.short(line)}  {places.printable(line.text)}" if line else ""
-        phase, title = phase_of(nodes[0]), self.name(group)
+        phase, title = self.phase(nodes[0]), self.name(group, whole.depth)
         if len(nodes) == 1:
-            scope, op = listing.labels.scopes.get(last.value), op_name(last.op)
-            where = scope.text if scope and len(scope.path) > 1 else line and places.short(line)
-            title = f"{op} · {where}" if where else op
+            title = " · ".join(filter(None, (op_name(last.op), self._where(last, whole))))
+            if len(results) > 1 and "_foreach_" in last.op.name:
+                result = places.counted(len(results), "tensor")
             return Box(phase, title, result, f"{listing.statement(last)}\n{place}")
         if group.repeats:
-            title += f"  \N{MULTIPLICATION SIGN}{len(group.repeats)}"
+            title += f" ({len(group.repeats)} alike)"
         caption = places.counted(len(nodes), "op")
         if result and group.depth > 1:
             caption += f" → {result}"

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from lazytpu.diagnostics import drawing, folding, styles, units
 from lazytpu.ir import places, primitives
-from lazytpu.ir.printing import Listing, phase_of
+from lazytpu.ir.printing import Listing
 from lazytpu.ir.source import BACKWARD, FORWARD, OPTIMIZER, Line
 
 _PHASES = (FORWARD, BACKWARD, OPTIMIZER)
@@ -40,7 +40,9 @@ def render(listing: Listing, stablehlo: str, title: str) -> str:
 
 def _header(listing: Listing, title: str) -> Markup:
     graph, types = listing.graph, listing.types
-    phases = Counter(phase_of(node) for node in listing.ops if node.op.target != primitives.VIEW)
+    phases = Counter(
+        listing.phase(node) for node in listing.ops if node.op.target != primitives.VIEW
+    )
     facts = [
         styles.span(phase, f"■ {phase} {places.counted(phases[phase], 'op')}")
         for phase in _PHASES
@@ -77,7 +79,7 @@ def _source_lines(listing: Listing) -> Markup:
     for node in listing.ops:
         line = listing.innermost_line(node)
         if line is not None and node.op.target != primitives.VIEW:
-            counts.setdefault(line, Counter())[phase_of(node)] += 1
+            counts.setdefault(line, Counter())[listing.phase(node)] += 1
             made[line] += sum(listing.types[v].nbytes for v in node.results if v in listing.used)
     largest = {line for line, _ in made.most_common(_MOST_SOURCE_LINES)}
     code = Markup("<code>{}</code>")

@@ -21,8 +21,12 @@ from lazytpu.frontend import journal, programs, step
 from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import Tape, state
 from lazytpu.frontend.tensor import LazyTPUTensor
-from lazytpu.ir.printing import Listing
+from lazytpu.ir import primitives
+from lazytpu.ir.printing import Labels, Listing
+from lazytpu.ir.sharding import Sharding, describe_mesh
 from lazytpu.ir.source import describe
+from lazytpu.lowering.numbers import Slot
+from lazytpu.lowering.partitioning import MeshConflictError, SeveralMeshesError
 from lazytpu.lowering.program import LoweringError, Program
 from lazytpu.runtime import executables
 
@@ -36,15 +40,10 @@ class Graph:
     `metrics()`, or changes what is compiled later.
     """
 
-    def __init__(
-        self,
-        title: str,
-        graph: ir.Graph,
-        program: Program | CompileError,
-        holders: Mapping[int, Storage],
-    ) -> None:
-        self._title, self._graph, self._lowered = title, graph, program
-        self._labels = naming.label(graph, holders)
+    def __init__(self, title: str, graph: ir.Graph, program: Program | str, labels: Labels) -> None:
+        #: The program, or else the reason that there is none.
+        self._lowered = program
+        self._title, self._graph, self._labels = title, graph, labels
 
     @functools.cached_property
     def _listing(self) -> Listing:
@@ -69,13 +68,13 @@ class Graph:
         from lazytpu.diagnostics import graph_page  # only this needs the layout library
 
         lowered = self._lowered
-        text = str(lowered) if isinstance(lowered, CompileError) else lowered.text
+        text = lowered if isinstance(lowered, str) else lowered.text
         return graph_page.render(self._listing, text, self._title)
 
     @property
     def _program(self) -> Program:
-        if isinstance(self._lowered, CompileError):
-            raise self._lowered
+        if isinstance(self._lowered, str):
+            raise CompileError(self._lowered)
         return self._lowered
 
     def stablehlo(self) -> str:
@@ -109,14 +108,13 @@ def graph(*tensors: torch.Tensor) -> Graph:
             tape, demand = _behind(tape, tensors)
         else:
             demand = programs.Demand.of(tape, step.pending_storages(tape))
-        program: Program | CompileError
-        try:
-            program = programs.lower_demand(tape, demand, moving)
-        except LoweringError as error:
-            place = describe(error.node.source)
-            program = CompileError(f"cannot lower {error.node.op!r}, at {place}: {error.__cause__}")
+        program = _lower(tape, demand, moving)
+        pending = tape.graph(demand.outputs, demand.checks)
         holders = _inputs(tape.owners) | {s.value: s for s in step.pending_storages(tape)[::-1]}
-        return Graph("Pending graph", tape.graph(demand.outputs, demand.checks), program, holders)
+        labels = naming.label(pending, holders)
+        if isinstance(program, Program):
+            _add_shardings(labels, pending, program)
+        return Graph("Pending graph", pending, program, labels)
 
 
 def last_graph() -> Graph:
@@ -133,7 +131,33 @@ def last_graph() -> Graph:
         for output, donor in zip(demand.outputs, demand.donors, strict=True):
             if donor in holders:
                 holders[output] = holders[donor]
-        return Graph("Last graph", launch.graph(), launch.variant.program, holders)
+        launched, variant = launch.graph(), launch.variant
+        labels = naming.label(launched, holders)
+        _add_shardings(labels, launched, variant.program, variant.shardings)
+        return Graph("Last graph", launched, variant.program, labels)
+
+
+def _lower(tape: Tape, demand: programs.Demand, moving: frozenset[Slot]) -> Program | str:
+    """A graph that cannot be lowered can still be read."""
+    try:
+        return programs.lower_demand(tape, demand, moving)
+    except (LoweringError, MeshConflictError) as error:
+        place = describe(error.node.source)
+        return f"cannot lower {error.node.op!r}, at {place}: {error.__cause__ or error}"
+    except SeveralMeshesError as error:
+        return f"{error}. Give graph() the tensors of one mesh."
+
+
+def _add_shardings(
+    labels: Labels, graph: ir.Graph, program: Program, chosen: Sequence[Sharding] = ()
+) -> None:
+    """`chosen` has the outputs' shardings, which are all known only after a compile."""
+    plan = program.partitioning
+    if plan is not None:
+        known = [*plan.inputs.items(), *zip(graph.outputs, chosen or plan.outputs, strict=False)]
+        known += [(n.value, n.op.args[1]) for n in graph.nodes if n.op.target == primitives.SHARD]
+        labels.mesh = describe_mesh(plan.mesh)
+        labels.shardings = {value: repr(how) for value, how in known if how and how.is_split}
 
 
 def _inputs(owners: Mapping[int, weakref.ref[Storage]]) -> dict[int, Storage]:
@@ -145,21 +169,21 @@ def _behind(tape: Tape, tensors: Sequence[torch.Tensor]) -> tuple[Tape, programs
     scratch = copy.copy(tape)
     scratch.entries = list(tape.entries)
     scratch.numbers, scratch.sources = dict(tape.numbers), dict(tape.sources)
-    outputs, donors = [], []
+    wanted: list[Storage] = []
     for ref in dict.fromkeys(tensor._ref for tensor in tensors):  # type: ignore[attr-defined]
         storage = ref[0]
         if step.is_pending(storage):
-            outputs.append(value := scratch.read(ref))
-            donors.append(storage.input if value == storage.value else None)
+            value = scratch.read(ref)
             if value != storage.value:
                 scratch.sources[value] = None  # taking a view records no line
+                storage = Storage(ref[1])
+                storage.value = value
+            wanted.append(storage)
     # What is computed on the way and still held would be returned too, and takes memory.
-    on_the_way = scratch.graph(outputs).types().keys() - set(outputs)
-    for storage in step.pending_storages(tape):
-        if storage.value in on_the_way:
-            outputs.append(storage.value)
-            donors.append(storage.input)
-    return scratch, programs.Demand(tuple(outputs), tuple(donors), ())
+    on_the_way = scratch.graph(storage.value for storage in wanted).types()
+    wanted += [s for s in step.pending_storages(tape) if s.value in on_the_way]
+    scratch.checks = []
+    return scratch, programs.Demand.of(scratch, list(dict.fromkeys(wanted)))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import itertools
 import sys
 from collections.abc import Iterator, Mapping
 from types import FrameType
@@ -12,7 +13,7 @@ from torch import nn
 
 from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tensor import LazyTPUTensor
-from lazytpu.ir import Graph, places
+from lazytpu.ir import Graph, Node, places
 from lazytpu.ir.printing import BUFFER, GRADIENT, PARAMETER, STATE, Labels, Name, Scope
 
 _PACKAGE = __name__.partition(".")[0]
@@ -40,10 +41,30 @@ def label(graph: Graph, holders: Mapping[int, Storage]) -> Labels:
     for name, value in variables.items():
         if (storage := _whole_storage(value)) is not None:
             names.setdefault(storage, Name(name))
-    return Labels(
-        {value: names[storage] for value, storage in holders.items() if storage in names},
-        {value: scopes[id(module)] for value, module in called.items() if id(module) in scopes},
-    )
+    by_value = {value: scopes[id(module)] for value, module in called.items() if id(module) in scopes}
+    _adopt_strays(graph, called, by_value, {scope.path: scope for scope in scopes.values()})
+    return Labels({value: names[s] for value, s in holders.items() if s in names}, by_value)
+
+
+def _adopt_strays(
+    graph: Graph,
+    called: dict[int, nn.Module],
+    by_value: dict[int, Scope],
+    by_path: dict[tuple[str, ...], Scope],
+) -> None:
+    """A library may call a module that no model holds. It goes with the ops around it."""
+    before: Node | None = None
+    strays: list[int] = []
+    for node in graph.nodes:
+        if node.value in by_value:
+            if strays and before and node.source and before.source:
+                paths = zip(by_value[before.value].path, by_value[node.value].path, strict=False)
+                shared = tuple(a for a, _ in itertools.takewhile(lambda p: p[0] == p[1], paths))
+                if shared in by_path and before.source[:2] == node.source[:2]:
+                    by_value.update(dict.fromkeys(strays, by_path[shared]))
+            before, strays = node, []
+        elif node.value in called:
+            strays.append(node.value)
 
 
 def _callers_variables() -> dict[str, Any]:
@@ -106,8 +127,7 @@ def _label_model(
     for path, module in model.named_modules():
         steps = tuple(places.printable(path).split(".")) if path else ()
         shown = steps if bare else (name, *steps)
-        class_name = places.printable(type(module).__name__)
-        scopes.setdefault(id(module), Scope((name, *steps), ".".join(shown) or name, class_name))
+        scopes.setdefault(id(module), Scope((name, *steps), ".".join(shown) or name))
         for role, tensors in ((PARAMETER, module._parameters), (BUFFER, module._buffers)):
             for key, tensor in tensors.items():
                 if (storage := _whole_storage(tensor)) is None:

@@ -36,7 +36,7 @@ TERMINAL = {
 _IR_TOKENS = re.compile(
     r"(?P<forward># -+ forward -+$)|(?P<backward># -+ backward -+$)"
     r"|(?P<optimizer># -+ optimizer -+$)|(?P<comment>#.*)|(?P<keyword>^ *(?:def|return)\b)"
-    r"|(?P<type>(?<=: )\w+\[[\d, ]*\](?: @ \([^)]*\))?)|(?P<call>(?<== )[\w.]+(?=\())"
+    r"|(?P<type>(?<=: )\w+\[[\d, ]*\](?: @ \[[^]]*\])?)|(?P<call>(?<== )[\w.]+(?=\())"
 )
 _MLIR_TOKENS = re.compile(
     r"(?P<comment>loc\(.*)|(?P<type>tensor<[^ ]*>)|(?P<call>\b(?:stablehlo|chlo|sdy|func)\.\w+)"

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from lazytpu.diagnostics import styles, units
 from lazytpu.errors import CompileError
-from lazytpu.runtime import executables, tpu_compiler
+from lazytpu.runtime import executables, meshes, tpu_compiler
 from lazytpu.runtime.executables import RefusedError
 
 _SIZE = r"([\d.]+)([KMGTPE]?)"
@@ -46,11 +46,10 @@ class TPUReport:
     """How many of the slice's devices the program uses."""
 
     @classmethod
-    def compile(
-        cls, text: str, topology: str, devices: int = 1, compile_options: Any = None
-    ) -> TPUReport:
+    def compile(cls, text: str, topology: str) -> TPUReport:
+        devices = math.prod(size for _, size in meshes.axes_of(text))
         try:
-            executable = tpu_compiler.compile_text(text, topology, devices, compile_options)
+            executable = tpu_compiler.compile_text(text, topology)
         except RefusedError as refusal:
             return cls.of_refusal(refusal, text, topology, devices)
         return cls.of_executable(executable, topology, devices)

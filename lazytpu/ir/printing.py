@@ -1,8 +1,9 @@
 """The text form of a graph, which reads like short Python."""
 
+import itertools
 import keyword
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,15 +12,17 @@ import torch
 from lazytpu.ir import places, primitives
 from lazytpu.ir.graph import Graph, Node
 from lazytpu.ir.op import Literal, NumberRef, Op, OperandRef
-from lazytpu.ir.source import FORWARD, Line, Source
+from lazytpu.ir.source import BACKWARD, FORWARD, Line, Source
 from lazytpu.ir.view_text import view_text
 
 VARIABLE, PARAMETER, BUFFER, GRADIENT, STATE = "", "parameter", "buffer", "gradient", "state"
 
-_LONGEST_LIST = 6
-_COMMENT_COLUMN = 64
+_LONGEST_LIST, _LONGEST_FOREACH = 6, 2
+_COMMENT_COLUMN = 60
 #: Arguments that say nothing which the result's type does not.
-_UNSHOWN = {"device", "layout", "pin_memory", "memory_format", "generator"}
+_UNSHOWN = {"device", "layout", "pin_memory", "memory_format", "generator", "dtype"}
+#: PyTorch names these after the kernel that it would run, and none of those runs here.
+_PLAIN_NAMES = re.compile(r"^_+(thnn_fused_)?|^native_|_for_cpu|(?<=_)flash_")
 
 
 class Name(NamedTuple):
@@ -33,7 +36,6 @@ class Scope(NamedTuple):
     path: tuple[str, ...]
     """The model's own name, then one attribute for each level."""
     text: str
-    class_name: str
 
 
 @dataclass
@@ -51,7 +53,9 @@ def op_name(op: Op) -> str:
     parts = op.name.split(".")
     if len(parts) < 3:
         return op.name
-    return parts[1].lstrip("_") if parts[0] in ("aten", "lazytpu") else ".".join(parts[:2])
+    return (
+        _PLAIN_NAMES.sub("", parts[1]) if parts[0] in ("aten", "lazytpu") else ".".join(parts[:2])
+    )
 
 
 def phase_of(node: Node) -> str:
@@ -67,11 +71,34 @@ class Listing:
 
     def __init__(self, graph: Graph, labels: Labels) -> None:
         self.graph, self.labels, self.types = graph, labels, graph.types()
-        self.ops = [node for node in graph.nodes if node.op.target != primitives.INPUT]
         self._inputs = [node.value for node in graph.inputs]
         self._sources: dict[Any, Source] = {}
+        self.ops: list[Node] = []
+        #: A view is read anew at each use. Each repeat is shown as the first.
+        self._repeats: dict[int, int] = {}
+        views: dict[Any, int] = {}
+        for node in graph.nodes:
+            if node.op.target == primitives.VIEW:
+                first = views.setdefault((node.op, node.operands, *node.numbers), node.value)
+                if first != node.value:
+                    self._repeats[node.value] = first
+                    continue
+            if node.op.target != primitives.INPUT:
+                self.ops.append(node)
         self.used = {*graph.outputs, *(value for node in self.ops for value in node.operands)}
+        self.used.update(self._repeats.values())
+        #: Where `backward()` is called. Backward ops with no forward line have these places.
+        self.backward_calls = {
+            places.key_of(node.source)
+            for node, after in itertools.pairwise(self.ops)
+            if op_name(node.op) == "ones_like" and phase_of(after) == BACKWARD
+        }
         self.names = self._identifiers()
+
+    def phase(self, node: Node) -> str:
+        """The seed of a backward pass is made before the pass starts, but belongs to it."""
+        in_call = self.backward_calls and places.key_of(node.source) in self.backward_calls
+        return BACKWARD if in_call else phase_of(node)
 
     def source(self, node: Node) -> Source | None:
         if node.source is None:
@@ -100,7 +127,9 @@ class Listing:
         inputs = set(self._inputs)
         for value in self.types:
             name = self.labels.names.get(value)
-            if name and (value in inputs or name.role in (VARIABLE, GRADIENT)):
+            if value in self._repeats:
+                text = names[self._repeats[value]]
+            elif name and (value in inputs or name.role in (VARIABLE, GRADIENT)):
                 text = re.sub(r"\W+", "_", name.text)
                 if not text.isidentifier() or re.fullmatch(r"(v|input)\d+", text):
                     text = f"_{text}"
@@ -149,45 +178,37 @@ class Listing:
         return f"{name.role} {name.text}".strip()
 
     def _body(self) -> Iterator[str]:
-        phase, heading = None, None
+        phase, line = None, None
         for node in self.ops:
             source = self.source(node)
             if source is None:
                 yield f"    {self.statement(node)}"
                 continue
-            if phase_of(node) != phase:
+            if self.phase(node) != phase:
                 if phase is not None:
                     yield ""
-                phase, heading = phase_of(node), None
+                phase, line = self.phase(node), None
                 yield f"    # ---- {phase} ----"
-            if (text := self._heading(node)) != heading:
-                heading = text
-                if text:
-                    yield f"    # {text}"
+            if line != (line := self.innermost_line(node)) and line and line.text:
+                yield f"    # >>> {places.printable(line.text)}"
             place = places.short(source.line)
             if source.library_line:
                 place += f" > {places.short(source.library_line)}"
+            if scope := self.labels.scopes.get(node.value):
+                place += f" in {scope.text}"
             yield _commented(f"    {self.statement(node)}", place)
-
-    def _heading(self, node: Node) -> str:
-        line, scope = self.innermost_line(node), self.labels.scopes.get(node.value)
-        parts = [f"{scope.text} ({scope.class_name})" if scope else "", line.text if line else ""]
-        return places.printable(": ".join(filter(None, parts)))
 
     def statement(self, node: Node) -> str:
         values = list(node.results)
-        if len(values) > _LONGEST_LIST:
-            targets = f"{self._run(values)}: {len(values)} tensors"
+        if len(values) > _longest_list(node.op):
+            targets = (
+                f"{self.names[values[0]]}, ..., {self.names[values[-1]]}: {len(values)} tensors"
+            )
         else:
             targets = ", ".join(
                 f"{self.names[v]}: {self.type_text(v)}" if v in self.used else "_" for v in values
             )
         return f"{targets or '_'} = {self._call(node)}"
-
-    def _run(self, values: Sequence[int]) -> str:
-        """A long list of values, by its ends."""
-        first, last = self.names[values[0]], self.names[values[-1]]
-        return f"{first}, ..., {last}"
 
     def _call(self, node: Node) -> str:
         op = node.op
@@ -195,7 +216,7 @@ class Listing:
         if op.target in (primitives.VIEW, primitives.WRITE):
             window = operands[0] + view_text(op.args[-3], op.args[-2], node.numbers[0])
             return window if op.target == primitives.VIEW else f"write({window}, {operands[1]})"
-        if op.target in (primitives.CAST, primitives.GROW):
+        if op.target in (primitives.CAST, primitives.GROW, primitives.SHARD):
             return f"{op.name}({operands[0]})"
 
         def show(arg: Any) -> str:
@@ -204,19 +225,27 @@ class Listing:
             if isinstance(arg, NumberRef):
                 return constant_text(node.numbers[arg.index])
             if isinstance(arg, list | tuple):
-                if len(arg) > _LONGEST_LIST and not isinstance(arg[0], int):
+                if len(arg) > _longest_list(op) and not isinstance(arg[0], int):
                     return f"[{show(arg[0])}, ..., {show(arg[-1])}]"
                 return f"[{', '.join(map(show, arg))}]"
             return constant_text(arg)
 
-        shown = []
-        for name, arg, default in arguments_of(op):
+        shown: list[str] = []
+        by_name = False
+        for index, (name, arg, default) in enumerate(arguments_of(op)):
             text = show(arg)
-            if default is REQUIRED:
-                shown.append(text if name not in op.kwargs else f"{name}={text}")
-            elif text != show(default) and name not in _UNSHOWN:
-                shown.append(f"{name}={text}")
+            if name in _UNSHOWN or (default is not REQUIRED and text == show(default)):
+                by_name = True
+                continue
+            first = arg[0] if isinstance(arg, list | tuple) and arg else arg
+            plain = index < 2 and name != "dim" and default is REQUIRED
+            by_name = by_name or name in op.kwargs or not (plain or isinstance(first, OperandRef))
+            shown.append(f"{name}={text}" if by_name else text)
         return f"{op_name(op)}({', '.join(shown)})"
+
+
+def _longest_list(op: Op) -> int:
+    return _LONGEST_FOREACH if "_foreach_" in op.name or "_fused_" in op.name else _LONGEST_LIST
 
 
 REQUIRED = object()

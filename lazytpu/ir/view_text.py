@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+from collections.abc import Iterator
 
 import torch
 
@@ -13,13 +15,40 @@ def view_text(base: Layout, view: Layout, offset: int) -> str:
     """What follows the name of the base, such as `[:, 2:4].T`."""
     text = None
     if view.dtype == base.dtype and view.extent:
-        with contextlib.suppress(RuntimeError, IndexError):  # no reshape gives these strides
-            text = _by_indexing(base, view, offset)
+        text = _guess(base, view, offset)
+        for shape in _reshapes(base, view) if text is None else ():
+            rest = _guess(Layout.contiguous(shape, base.dtype), view, offset)
+            if rest is not None:
+                in_memory = [base.shape[dim] for dim in base.order]
+                reshape = f".view({_listed(shape)})" * (shape != in_memory)
+                text = _permuted(list(base.order)) + reshape + rest
+                break
     if text is None:
         text = f".as_strided({list(view.shape)}, {list(view.strides)}, {offset})"
         if view.dtype != base.dtype:
             text = f".view({view.dtype}){text}"
     return text + ".conj()" * view.conj + ".neg()" * view.neg
+
+
+def _reshapes(base: Layout, view: Layout) -> Iterator[list[int]]:
+    """Shapes for the base's memory, in which the view may be a slice."""
+    yield [base.shape[dim] for dim in base.order]
+    pairs = zip(view.shape, view.strides, strict=True)
+    steps = sorted({base.type.numel, 1, *(stride for size, stride in pairs if size > 1)} - {0})
+    if all(outer % inner == 0 for inner, outer in itertools.pairwise(steps)):
+        yield [outer // inner for inner, outer in itertools.pairwise(steps)][::-1]
+
+
+def _guess(base: Layout, view: Layout, offset: int) -> str | None:
+    with contextlib.suppress(RuntimeError, IndexError):  # no reshape gives these strides
+        return _by_indexing(base, view, offset)
+    return None
+
+
+def _permuted(dims: list[int]) -> str:
+    if dims == sorted(dims):
+        return ""
+    return ".T" if len(dims) == 2 else f".permute({_listed(dims)})"
 
 
 def _by_indexing(base: Layout, view: Layout, offset: int) -> str | None:
@@ -49,9 +78,7 @@ def _by_indexing(base: Layout, view: Layout, offset: int) -> str | None:
             if sizes != list(x.shape):
                 x, text = x.view(sizes), f"{text}.view({_listed(sizes)})"
             permutation = [order.index(dim) for dim in range(len(shape))]
-        if permutation != sorted(permutation):
-            x = x.permute(permutation)
-            text += ".T" if len(shape) == 2 else f".permute({_listed(permutation)})"
+        x, text = x.permute(permutation), text + _permuted(permutation)
     if not _matches(x, wanted) or x.storage_offset() != offset:
         return None
     return text if tuple(shape) == view.shape else f"{text}.expand({_listed(list(view.shape))})"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazytpu.errors import PlatformError
-from lazytpu.runtime import client, options
+from lazytpu.runtime import client, meshes
 from lazytpu.runtime.executables import RefusedError
 
 
@@ -100,33 +100,30 @@ def memory_bytes(topology: str) -> int:
 
 
 def compile_text(
-    text: str, topology: str, device_count: int = 1, compile_options: Any = None
+    text: str, topology: str, device_count: int | None = None, compile_options: Any = None
 ) -> Any:
-    """An executable for the first devices of the slice. It can be inspected, but not run."""
+    """An executable for the slice. It can be inspected, but not run.
+
+    It uses one chip, or as many as the program's mesh has.
+    """
     from jax._src.interpreters import mlir
-    from jaxlib import xla_client
     from jaxlib.mlir import ir
 
-    chips = tuple(devices(topology)[:device_count])
+    chips, placed_options = meshes.placement(text, devices(topology)[:device_count], "tpu")
     with mlir.make_ir_context():
         module = ir.Module.parse(text)
         try:
-            return chips[0].client.compile(
-                module,
-                xla_client.DeviceList(chips),
-                compile_options or options.compile_options("tpu"),
-            )
+            return chips[0].client.compile(module, chips, compile_options or placed_options)
         except RuntimeError as error:
             raise RefusedError(str(error)) from None
 
 
 def count_flops(text: str) -> float:
     """XLA's count for a program as written, which needs no compile and so no room."""
-    from jax._src import xla_bridge
-    from jaxlib import _jax
+    from jaxlib import _jax, xla_client
 
     computation = _jax.mlir.mlir_module_to_xla_computation(text, False, False)
     costs = _jax.hlo_module_cost_analysis(
-        xla_bridge.make_cpu_client(), computation.get_hlo_module()
+        xla_client.make_cpu_client(), computation.get_hlo_module()
     )
     return costs.get("flops", 0.0)

@@ -9,8 +9,8 @@ from lazytpu.ir.source import RawSource
 ADVICE = {
     "shape": "Each shape needs its own program. Pad to a few fixed sizes, or drop the last batch.",
     "growth": (
-        "A tensor that grows needs a new program at each size. Allocate it once at its full size "
-        "and write into it, as a static cache does."
+        "A tensor that grows needs a new program at each size. Pad it to a few fixed sizes, or "
+        "allocate it once at its full size and write into it, as a static cache does."
     ),
     "generate": (
         "generate() grows its cache by one token a step, and each size needs its own program. "
@@ -20,14 +20,14 @@ ADVICE = {
     "layout": "The same values lie in memory in another order. Call .contiguous() on the source.",
     "argument": "It is built into the program. Keep it fixed, or use only a few values.",
     "fixed number": "This op builds that number into the program. Keep it fixed, or pass a tensor.",
-    "moving number": "Nothing to do: the number is now an input, and can change freely.",
+    "moving number": "This happens once: the number is now an input, and can change freely.",
     "setting": "Set it once, before the first step.",
     "branch": (
         "Each path through the code needs its own program. A few paths are harmless; "
         "for many, compute both sides and choose with torch.where."
     ),
     "loop": "Each length needs its own program. Fix the count, or call mark_step() in the loop.",
-    "warm-up": "Nothing to do: the first step also did the work of setting up.",
+    "warm-up": "This happens once, and needs no fix.",
     "wiring": "Pass tensors in the same roles on each step.",
     "outputs": (
         "Each tensor that is still held at the barrier is an output of the program. "

@@ -8,6 +8,7 @@ from lazytpu.frontend.recompiles.causes import HARMLESS, Change
 from lazytpu.frontend.recompiles.outlines import GLUE, Outline, Pairs
 from lazytpu.ir import Node, NumberRef, Source, places, primitives
 from lazytpu.ir.printing import arguments_of, constant_text, op_name, phase_of
+from lazytpu.ir.sharding import Sharding, describe_mesh
 from lazytpu.ir.source import OPTIMIZER
 
 
@@ -89,6 +90,13 @@ def _numbers(old: Outline, new: Outline) -> Iterator[Change]:
 
 def _outputs(old: Outline, new: Outline) -> Change:
     """The recordings and their numbers agree, so look at what the barrier asked for."""
+    placements = [dict(side.variant.demand.placed_inputs()) for side in (old, new)]
+    for value in sorted({*placements[0], *placements[1]} & new.live):
+        if placements[0].get(value) != placements[1].get(value):
+            was, now = (_placement(inputs.get(value)) for inputs in placements)
+            node = new.producers[value]
+            text = f"an input of type {node.op.results[0].type} was {was} and is now {now}"
+            return Change("sharding", text, node.source)
     before, after = Counter(old.variant.demand.outputs), Counter(new.variant.demand.outputs)
     for values, verb in ((after - before, "now"), (before - after, "no longer")):
         if values:
@@ -100,7 +108,13 @@ def _outputs(old: Outline, new: Outline) -> Change:
         return Change("evicted", "its program had been dropped from the cache in memory", None)
     if old.variant.demand.donors != new.variant.demand.donors:
         return Change("outputs", "other tensors are updated in place", None)
-    return Change("sharding", "its tensors are sharded in another way", None)
+    return Change("sharding", "its results are sharded in another way", None)
+
+
+def _placement(sharding: Sharding | None) -> str:
+    if sharding is None:
+        return "on one device"
+    return f"{'sharded as ' * sharding.is_split}{sharding} on {describe_mesh(sharding.mesh)}"
 
 
 def _wiring(old: Outline, new: Outline, pairs: Pairs) -> Change:
