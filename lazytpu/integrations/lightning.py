@@ -1,0 +1,239 @@
+"""Importing this gives Lightning's `Trainer` and `Fabric` the accelerator `"lazytpu"`.
+
+Lightning comes under two sets of names, each with classes of its own. So the behaviour is in
+mixins, and each package that is installed gets its own subclasses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lazytpu.device import memory, torch_module
+from lazytpu.frontend.step import mark_step
+from lazytpu.frontend.tensor import DEVICE, DEVICE_TYPE
+from lazytpu.integrations import barriers, batches
+from lazytpu.integrations.patching import around
+from lazytpu.runtime import client
+
+if TYPE_CHECKING:
+    from lazytpu.parallel import Mesh
+
+__all__: list[str] = []
+
+Function = Callable[..., Any]
+_Mixin: Any = object
+
+
+class _Accelerator:
+    def setup_device(self, device: torch.device) -> None:
+        torch_module.set_device(device)
+
+    def teardown(self) -> None:
+        mark_step(wait=True)
+
+    def get_device_stats(self, device: Any) -> dict[str, int]:
+        return memory.memory_stats()
+
+    @staticmethod
+    def parse_devices(devices: Any) -> int:
+        if isinstance(devices, str) and devices.strip().removeprefix("-").isdigit():
+            devices = int(devices)
+        if isinstance(devices, list | tuple) and list(devices) == list(range(len(devices))):
+            devices = len(devices)
+        if devices == -1:
+            return _Accelerator.auto_device_count()
+        if type(devices) is not int or devices < 1:
+            raise ValueError(f"for lazytpu, `devices` is a number of chips, not {devices!r}")
+        return devices
+
+    @staticmethod
+    def get_parallel_devices(devices: int) -> list[torch.device]:
+        return [DEVICE] * devices
+
+    @staticmethod
+    def auto_device_count() -> int:
+        return client.get().backend.device_count()
+
+    @staticmethod
+    def is_available() -> bool:
+        return True
+
+    @staticmethod
+    def name() -> str:
+        return DEVICE_TYPE
+
+
+class _Strategy(_Mixin):
+    """One process drives all the chips. With several, each batch is split among them."""
+
+    strategy_name = DEVICE_TYPE
+
+    def __init__(self) -> None:
+        super().__init__(device=DEVICE)
+        self.mesh: Mesh | None = None
+
+    def use_chips(self, count: int) -> None:
+        if count > 1:
+            from lazytpu.parallel import Mesh
+
+            self.mesh = Mesh({"data": count})
+
+    def spread(self, module: torch.nn.Module) -> None:
+        if self.mesh is not None:
+            from lazytpu.parallel import data_parallel
+
+            data_parallel(module, self.mesh)
+
+
+class _TrainerStrategy(_Strategy):
+    _added_hooks: tuple[int, ...] = ()
+
+    def model_to_device(self) -> None:
+        hooks = self.model._forward_pre_hooks
+        before = set(hooks)
+        self.spread(self.model)
+        self._added_hooks += tuple(hooks.keys() - before)
+        super().model_to_device()
+
+    def teardown(self) -> None:
+        super().teardown()
+        for key in self._added_hooks:  # the model may go to another Trainer next
+            self.model._forward_pre_hooks.pop(key, None)
+            self.model._forward_pre_hooks_with_kwargs.pop(key, None)
+        self._added_hooks = ()
+
+    def batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        mark_step()  # ends a step that only accumulated gradients
+        move = super().batch_to_device
+        if self.mesh is None:
+            return move(batch, *args, **kwargs)
+        if self._moves_batches_itself():
+            return batches.to_device(move(batch, *args, **kwargs), self.mesh)
+        return move(batches.to_device(batch, self.mesh), *args, **kwargs)
+
+    def _moves_batches_itself(self) -> bool:
+        module = self.lightning_module
+        owners = (module, module.trainer.datamodule) if module is not None else ()
+        hooks = [owner.transfer_batch_to_device for owner in owners if owner is not None]
+        return any(not hook.__module__.endswith(".core.hooks") for hook in hooks)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        return _then_barrier(super().optimizer_step(*args, **kwargs))
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return _then_barrier(super().validation_step(*args, **kwargs))
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return _then_barrier(super().test_step(*args, **kwargs))
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return _then_barrier(super().predict_step(*args, **kwargs))
+
+
+def _then_barrier(result: Any) -> Any:
+    mark_step()
+    return result
+
+
+class _FabricStrategy(_Strategy):
+    def setup_module(self, module: torch.nn.Module) -> torch.nn.Module:
+        self.spread(module)
+        return module
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(optimizer, **kwargs)
+        barriers.after_step_of(optimizer)
+        return result
+
+
+def _teach_connector(connector: Any, strategy: type, mixed_precision: type) -> None:
+    """By itself, it would give an accelerator it does not know the CPU, and CUDA's autocast."""
+
+    def is_ours(self: Any) -> bool:
+        return isinstance(self.accelerator, _Accelerator)
+
+    @around(connector, "_choose_auto_accelerator")
+    def choose_accelerator(original: Function, self: Any = None) -> str:
+        asked = getattr(self, "_strategy_flag", None)
+        return DEVICE_TYPE if asked in ("auto", DEVICE_TYPE) else original()
+
+    @around(connector, "_choose_strategy")
+    def choose_strategy(original: Function, self: Any) -> Any:
+        return strategy() if is_ours(self) else original(self)
+
+    @around(connector, "_init_strategy")
+    def init_strategy(original: Function, self: Any) -> None:
+        original(self)
+        if is_ours(self) != isinstance(self.strategy, _Strategy):
+            raise ValueError(
+                f"{type(self.accelerator).__name__} does not work with "
+                f'{type(self.strategy).__name__}. With accelerator="lazytpu", leave `strategy` '
+                "out: `devices=N` is data-parallel."
+            )
+        if is_ours(self):
+            if self._num_nodes_flag > 1:
+                raise ValueError('accelerator="lazytpu" runs on one host, so num_nodes must be 1')
+            torch_module.init()
+            self.strategy.use_chips(len(self._parallel_devices))
+
+    @around(connector, "_check_and_init_precision")
+    def choose_precision(original: Function, self: Any) -> Any:
+        flags = vars(self)  # Trainer's names, then Fabric's
+        precision = flags.get("_precision_flag", flags.get("_precision_input"))
+        plugin = flags.get("_precision_plugin_flag", flags.get("_precision_instance"))
+        if is_ours(self) and plugin is None and precision in ("16-mixed", "bf16-mixed"):
+            return mixed_precision(precision, DEVICE_TYPE)
+        if is_ours(self) and isinstance(plugin, mixed_precision):
+            if (device := vars(plugin)["device"]) != DEVICE_TYPE:
+                raise ValueError(f'MixedPrecision needs device="lazytpu" here, not {device!r}')
+        return original(self)
+
+
+def _subclass(name: str, *bases: type) -> type:
+    """Kept in this module under a name of its own, so that it can be pickled."""
+    qualified = f"_{bases[-1].__module__.replace('.', '_')}_{name}"
+    made = type(name, bases, {"__module__": __name__, "__qualname__": qualified})
+    return globals().setdefault(qualified, made)
+
+
+def _register(package: str, is_fabric: bool) -> None:
+    def find(path: str) -> Any:
+        module, _, name = path.rpartition(".")
+        return getattr(import_module(f"{package}.{module}"), name)
+
+    accelerator = _subclass("LazyTPUAccelerator", _Accelerator, find("accelerators.Accelerator"))
+    mixin = _FabricStrategy if is_fabric else _TrainerStrategy
+    strategy = _subclass("LazyTPUStrategy", mixin, find("strategies.SingleDeviceStrategy"))
+    if is_fabric:
+        accelerators = find("accelerators.ACCELERATOR_REGISTRY")
+        strategies, connector = find("strategies.STRATEGY_REGISTRY"), find("connector._Connector")
+        around(find("wrappers._FabricDataLoader"), "__iter__")(_with_barriers)
+    else:
+        accelerators = find("accelerators.AcceleratorRegistry")
+        strategies = find("strategies.StrategyRegistry")
+        connector = find("trainer.connectors.accelerator_connector._AcceleratorConnector")
+    accelerators.register(DEVICE_TYPE, accelerator, description="TPUs, through lazytpu")
+    strategies.register(DEVICE_TYPE, strategy, description="One process for all chips")
+    _teach_connector(connector, strategy, find("plugins.precision.MixedPrecision"))
+
+
+def _with_barriers(original: Function, loader: Any) -> Iterator[Any]:
+    return barriers.between(original(loader)) if loader.device == DEVICE else original(loader)
+
+
+_PACKAGES = {
+    "lightning.pytorch": False,
+    "lightning.fabric": True,
+    "pytorch_lightning": False,
+    "lightning_fabric": True,
+}
+_installed = [name for name in _PACKAGES if find_spec(name.partition(".")[0])]
+if not _installed:
+    raise ModuleNotFoundError("Lightning is not installed: pip install 'lazytpu[lightning]'")
+for _package in _installed:
+    _register(_package, is_fabric=_PACKAGES[_package])
