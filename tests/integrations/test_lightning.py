@@ -141,7 +141,9 @@ def test_logs_resumes_and_opens_without_lazytpu(tmp_path):
 )
 def test_fabric_matches_cpu(package, precision, wraps_loader, tmp_path):
     def run(accelerator):
-        fabric = import_module(package).Fabric(accelerator, devices=1, precision=precision)
+        fabric = import_module(package).Fabric(
+            accelerator=accelerator, devices=1, precision=precision
+        )
         net, kinds, losses, counts = network(), set(), [], []
         net[0].register_forward_hook(lambda _, __, out: kinds.add((type(out), out.dtype)))
         model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), lr=0.1))

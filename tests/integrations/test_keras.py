@@ -1,0 +1,148 @@
+import lazytpu.integrations.keras  # isort: split
+
+import keras
+import numpy as np
+import pytest
+import torch
+from keras import layers
+
+import lazytpu
+from lazytpu import LazyTPUTensor
+from tests.support import DEVICE, output_of, run_script
+
+INTERPOLATIONS = ["nearest", "bilinear", "bicubic", "lanczos3", "lanczos5"]
+
+
+def data(*shape):
+    x = np.random.default_rng(0).normal(size=(32, *shape)).astype("float32")
+    return x, x.reshape(32, -1)[:, :3].argmax(1)
+
+
+def convolutional():
+    stack = [layers.Conv2D(4, 3, padding="same"), layers.BatchNormalization(), layers.ReLU()]
+    stack += [layers.MaxPooling2D(), layers.UpSampling2D(), layers.Flatten(), layers.Dense(3)]
+    return keras.Sequential([keras.Input((4, 4, 2)), *stack])
+
+
+def sequential():
+    inputs = keras.Input((3, 4))
+    x = layers.LSTM(4, return_sequences=True)(inputs)
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 2)(x, x))
+    return keras.Model(inputs, layers.Dense(3)(layers.GlobalAveragePooling1D()(x)))
+
+
+def dense(*middle, dtype=None):
+    stack = [layers.Dense(8, "tanh", dtype=dtype), *middle, layers.Dense(3, dtype=dtype)]
+    return keras.Sequential([keras.Input((4,)), *stack])
+
+
+def compiled(build, optimizer="sgd", **options):
+    keras.utils.set_random_seed(0)
+    model, loss = build(), keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer, loss, metrics=["accuracy"], **options)
+    return model
+
+
+class Counts(keras.callbacks.Callback):
+    def on_train_begin(self, logs=None):
+        self.seen = []
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.seen.append(lazytpu.metrics())
+
+    def per_step(self):
+        """Compiles since the third step, then executions and reads per step in the last epoch."""
+        start, end = self.seen[-4], self.seen[-1]
+        steps = [(getattr(end, n) - getattr(start, n)) / 3 for n in ("executions", "host_reads")]
+        return end.compiles - self.seen[5].compiles, *steps
+
+
+def fit(model, epochs=3, verbose=0):
+    counts, (x, y) = Counts(), data(*model.input_shape[1:])
+    history = model.fit(x, y, 8, epochs, verbose, [counts])
+    return history.history["loss"], counts
+
+
+@pytest.mark.parametrize(
+    "build, optimizer, dtype, tolerance",
+    [
+        (convolutional, "sgd", torch.float32, 1e-4),
+        (sequential, "sgd", torch.float32, 1e-4),
+        (lambda: dense(dtype="mixed_bfloat16"), "adam", torch.bfloat16, 2e-2),
+    ],
+    ids=["convolutional", "sequential", "mixed_bfloat16"],
+)
+def test_fit_evaluate_predict_match_cpu(build, optimizer, dtype, tolerance):
+    def run():
+        model = compiled(build, optimizer)
+        (losses, counts), (x, y) = fit(model), data(*model.input_shape[1:])
+        score, predicted = model.evaluate(x, y, 8, 0)[0], model.predict(x, 8, 0).astype("float32")
+        return model, model(x), counts, [*losses, score, *predicted.flat]
+
+    model, output, counts, results = run()
+    assert all(type(w.value) is LazyTPUTensor and w.dtype == "float32" for w in model.weights)
+    assert (type(output), output.dtype) == (LazyTPUTensor, dtype)
+    assert counts.per_step() == (0, 1, 0) and lazytpu.metrics().fallbacks == {}
+    with keras.device("cpu"):
+        _, output, _, expected = run()
+    assert output.is_cpu
+    np.testing.assert_allclose(results, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_random_layers_need_no_read_and_the_progress_bar_one():
+    model = compiled(
+        lambda: dense(layers.Dropout(0.2), layers.Dropout(0.2, seed=1)), jit_compile=True
+    )
+    losses, counts = fit(model, verbose=1)
+    assert counts.per_step() == (0, 1, 1) and lazytpu.metrics().fallbacks == {}
+    assert np.isfinite(losses).all()
+
+
+def test_seed_state_advances_and_can_be_restored():
+    dropout, x = layers.Dropout(0.5, seed=7), torch.ones(64, device=DEVICE)
+    first, second = (dropout(x, training=True).tolist() for _ in range(2))
+    assert first != second and set(first) == {0, 2}
+    assert dropout.seed_generator.state.numpy().tolist() == [7, 2]
+    dropout.seed_generator.state.assign([7, 0])
+    assert dropout(x, training=True).tolist() == first
+
+
+def test_upsampling_in_each_mode():
+    def run(device):
+        x = torch.from_numpy(data(3, 3, 2)[0][:2]).to(device).requires_grad_()
+        with keras.device(device):
+            ys = [layers.UpSampling2D((2, 3), interpolation=mode)(x) for mode in INTERPOLATIONS]
+        assert all(y.device.type == device for y in ys)
+        return ys + [torch.autograd.grad(y.square().sum(), x)[0] for y in ys]
+
+    torch.testing.assert_close(run(DEVICE), run("cpu"), check_device=False, rtol=1e-4, atol=1e-4)
+    assert lazytpu.metrics().fallbacks == {}
+
+
+def test_bad_index_in_the_last_step_is_raised():
+    stack = [layers.Embedding(4, 3), layers.Flatten()]
+    model = compiled(lambda: keras.Sequential([keras.Input((1,), dtype="int32"), *stack]))
+    with pytest.raises(IndexError):
+        model.fit(np.array([[9]]), np.array([0]), verbose=0)
+
+
+def test_saved_model_loads_here_and_without_lazytpu(tmp_path):
+    model, file, x = compiled(dense, "adam"), tmp_path / "model.keras", np.ones((1, 4), "float32")
+    fit(model, epochs=1)
+    model.save(file)
+    code = """
+        import sys, keras, numpy
+        model = keras.saving.load_model(sys.argv[1])
+        assert "lazytpu" not in sys.modules
+        print(*model.predict(numpy.ones((1, 4)), verbose=0).flat)
+    """
+    elsewhere = np.array(output_of(code, file).split(), "float32")
+    np.testing.assert_allclose(elsewhere, model.predict(x, verbose=0)[0], rtol=1e-5, atol=1e-6)
+    loaded = keras.saving.load_model(file)
+    assert all(type(weight.value) is LazyTPUTensor for weight in loaded.weights)
+    assert fit(loaded, epochs=1)[0] == fit(model, epochs=1)[0]
+
+
+def test_wrong_order_is_refused():
+    result = run_script("import keras, lazytpu.integrations.keras", KERAS_BACKEND="torch")
+    assert "before `import keras`" in result.stderr
