@@ -11,6 +11,7 @@ from lazytpu.device import (
     autocast,
     backward,
     kernels,
+    libraries,
     linear,
     moving,
     optimizers,
@@ -46,6 +47,7 @@ def register() -> None:
     kernels.register()
     attention.register()
     linear.register()
+    libraries.register()
     parts = (accelerator, autocast, moving, randomness, saving, storages, subclasses)
     for part in parts:
         part.register()
