@@ -32,7 +32,18 @@ class HostsDisagreeError(LazyTPUError):
     """Every host raises it at the same step."""
 
 
-def check(text: str, inputs: Sequence[Placed], numbers: Sequence[np.ndarray]) -> None:
+class LoneReadError(Exception):
+    """One host is reading pending values, and the others are at a barrier further on."""
+
+    def __init__(self, values: Sequence[int]) -> None:
+        super().__init__("a host needs the others' help to read a value")
+        self.values = tuple(values)
+
+
+def check(
+    text: str, inputs: Sequence[Placed], numbers: Sequence[np.ndarray], reading: Sequence[int] = ()
+) -> None:
+    """`reading` has the values that this host is launching the program to read, if any."""
     claims = {_PROGRAM: _digest(text), _NUMBERS: [checksum(array) for array in numbers]}
     for position, held in enumerate(inputs):
         if not held.is_shared:
@@ -40,9 +51,13 @@ def check(text: str, inputs: Sequence[Placed], numbers: Sequence[np.ndarray]) ->
         if held.claim is not None:
             claims[f"{list(held.shape)}/{position}/{held.claim[0]}"] = held.claim[1]
 
+    messages = [json.loads(message) for message in hosts.exchange(json.dumps([claims, reading]))]
+    wanted = next((values for _, values in messages if values), None)
+    if wanted and len({theirs[_PROGRAM] for theirs, _ in messages}) > 1:
+        raise LoneReadError(wanted)
     first: dict[str, tuple[int, object]] = {}
-    for host, theirs in enumerate(hosts.exchange(json.dumps(claims))):
-        for name, claim in json.loads(theirs).items():
+    for host, (theirs, _) in enumerate(messages):
+        for name, claim in theirs.items():
             other, expected = first.setdefault(name, (host, claim))
             if claim != expected:
                 raise HostsDisagreeError(
@@ -50,6 +65,10 @@ def check(text: str, inputs: Sequence[Placed], numbers: Sequence[np.ndarray]) ->
                 )
     for held in inputs:
         held.claim = None
+
+
+def graphs_differ() -> HostsDisagreeError:
+    return HostsDisagreeError(f"the hosts cannot run this step together: {_ADVICE[_PROGRAM]}")
 
 
 @functools.lru_cache(maxsize=32)

@@ -45,6 +45,8 @@ def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch
             uploaded = transfers.upload(source, layout, mark[1] if mark else None)._ref[0]
             storage.layout = layout
             storage.settle(uploaded.buffer)
+            if placed.modes.rehearsal:
+                placed.modes.rehearsal.storages.add(storage)
             return target
         source = transfers.upload(source, Layout.contiguous(source.shape, layout.dtype))
     mutation.store(ref, state.tape.read(source._ref), source._ref[1].type)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lazytpu.frontend import agreement, placed
+from lazytpu.frontend import agreement, placed, programs
 from lazytpu.frontend.placed import Placed
 from lazytpu.frontend.programs import Variant
 from lazytpu.frontend.tape import Tape
@@ -23,13 +23,14 @@ class MeshRun:
         self.inputs: list[Placed] = [tape.inputs[value] for value in variant.program.inputs]
         self.numbers = [pack.evaluate(tape.numbers) for pack in variant.program.packs]
         self.is_shared = True
-        if placed.host_count() > 1 and plan.is_split:
-            agreement.check(variant.program.text, self.inputs, self.numbers)
-        elif placed.host_count() > 1:
+        if placed.host_count() > 1 and not plan.is_split:
             agreed = [held.is_shared and held.claim is None for held in self.inputs]
             self.is_shared = bool(agreed) and all(agreed) and not variant.program.draws
 
-    def arguments(self) -> list[buffers.Buffer]:
+    def arguments(self, reading: Sequence[int] = ()) -> list[buffers.Buffer]:
+        """Call it last: here the hosts meet, and then none may keep the others waiting."""
+        if placed.host_count() > 1 and self.plan.is_split:
+            agreement.check(self.variant.program.text, self.inputs, self.numbers, reading)
         grid = meshes.grid(self.plan.program_mesh)
 
         def replicated(array: np.ndarray) -> buffers.Buffer:
@@ -48,6 +49,23 @@ class MeshRun:
         described = zip(outputs, variant.shardings, variant.program.shapes, strict=True)
         results = [Placed(*output, is_shared=self.is_shared) for output in described]
         return [*results, grid.join(status, (), status[0].shape)]
+
+
+def peek(tape: Tape, values: Sequence[int]) -> list[Placed]:
+    """Computes pending values on all hosts, and leaves them pending, so that all stay in step."""
+    nothing = (None,) * len(values)
+    inputs = placed.placement_of(tape, ())
+    demand = programs.Demand(tuple(values), nothing, (), inputs and inputs._replace(outputs=nothing))
+    is_known = all(value < len(tape.entries) for value in values)
+    variant, positions = programs.find(tape, demand) if is_known else (None, ())
+    if variant is None or variant.program.partitioning is None:
+        raise agreement.graphs_differ()
+    run = MeshRun(tape, variant, variant.program.partitioning)
+    executable, _ = executables.get(variant.key, variant.program.text)
+    receipt: list[Any] = []
+    executables.launch(executable, run.arguments(), receipt)
+    results = run.results(executable, receipt)
+    return [results[position] for position in positions]
 
 
 def phantom_results(variant: Variant, specs: Sequence[meshes.Spec]) -> list[Any]:

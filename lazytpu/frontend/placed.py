@@ -1,9 +1,10 @@
 """A storage's contents on a mesh, and the copies between them and the host."""
 
+import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,16 +20,24 @@ Claim = tuple[str, int]
 """The name of a piece of data and its checksum. Hosts that name one piece must agree on it."""
 
 
+class Rehearsal(Protocol):
+    """What `preflight` puts in the place of the devices."""
+
+    device_count: int
+    storages: weakref.WeakSet[Storage]
+    """Those that would take memory on the devices."""
+
+    def compile(self, tape: Tape, launch: Any) -> Sequence[meshes.Spec]:
+        """Stands for a launch, and says how the compiler split the outputs, if it did."""
+
+
 class Modes:
-    __slots__ = ("rehearse", "sharded", "stand_in_devices")
+    __slots__ = ("rehearsal", "sharded")
 
     def __init__(self) -> None:
         #: Whether any tensor was ever sharded. Until then, a step looks for no shardings.
         self.sharded = False
-        #: Inside `preflight`, what takes the place of running a step. It gives output specs.
-        self.rehearse: Callable[[Any], Sequence[meshes.Spec]] | None = None
-        #: Inside `preflight`, the number of chips in the slice.
-        self.stand_in_devices = 0
+        self.rehearsal: Rehearsal | None = None
 
 
 modes = Modes()
@@ -57,7 +66,7 @@ class Placed:
 
 
 def host_count() -> int:
-    return 1 if modes.rehearse else client.host_count()
+    return 1 if modes.rehearsal else client.host_count()
 
 
 def mark_of(storage: Storage) -> Sharding | None:
@@ -95,7 +104,7 @@ def checksum(array: np.ndarray) -> int:
 
 def scatter(array: np.ndarray, sharding: Sharding) -> Placed:
     """Uploads to each of this host's devices its own part of the array."""
-    if modes.rehearse:
+    if modes.rehearsal:
         return Placed((), sharding, array.shape)
     grid, size = meshes.grid(sharding.mesh), sharding.part_shape(array.shape)
     parts = [array[window(corner, size)] for corner in grid.corners(sharding.spec, array.shape)]
@@ -116,7 +125,7 @@ def download(held: Placed, into: np.ndarray) -> None:
 
 def moved(buffer: Any, shape: Shape, sharding: Sharding) -> Placed:
     """A copy of any buffer under another sharding, by way of the host."""
-    if modes.rehearse:
+    if modes.rehearsal:
         return Placed((), sharding, shape)
     is_placed = type(buffer) is Placed
     array = np.empty(shape, (buffer.parts[0] if is_placed else buffer).dtype)

@@ -90,6 +90,10 @@ def find(tape: Tape, demand: Demand) -> tuple[Variant, Sequence[int]]:
     return variant, range(len(demand.outputs))
 
 
+def forget() -> None:
+    _families.entries.clear()
+
+
 def moving_slots(tape: Tape) -> frozenset[Slot]:
     """The numbers that `find` would treat as changing. It leaves the cache as it is."""
     family = _families.entries.get(tuple(tape.entries), _Family())

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lazytpu.frontend import in_flight, journal, mesh_launch, placed, programs, recovery
+from lazytpu.frontend import agreement, in_flight, journal, mesh_launch, placed, programs, recovery
 from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import Tape, UntraceableError, state
 from lazytpu.lowering.partitioning import MeshConflictError, SeveralMeshesError
@@ -43,8 +43,12 @@ def pending_storages(tape: Tape) -> list[Storage]:
     return [storage for storage in tape.live_storages() if storage.value != storage.input]
 
 
-def flush(cause: str) -> None:
-    """The one path by which work runs. Call it with the lock held."""
+def flush(cause: str, reading: Sequence[Storage] = ()) -> dict[Storage, Any]:
+    """The one path by which work runs. Call it with the lock held.
+
+    `reading` has the pending storages whose values are wanted. If other hosts are not reading
+    them, all work stays pending, and their buffers are returned.
+    """
     tape = state.tape
     if tape.tracing:
         raise UntraceableError("it has a barrier")
@@ -54,19 +58,25 @@ def flush(cause: str) -> None:
         if placed.modes.sharded:
             placed.restore_marked_layouts(tape, pending)
         demand = programs.Demand.of(tape, pending)
+        wanted = tuple([storage.value for storage in reading if is_pending(storage)])
         try:
             try:
-                _launch(tape, pending, demand, cause, _close)
+                _launch(tape, pending, demand, cause, _close, wanted)
             except SeveralMeshesError as part:
                 pending = [pending[position] for position in part.positions]
                 demand = _demand_for_part(tape, pending, part.values)
                 _launch(tape, pending, demand, cause, functools.partial(_drop_checks, demand))
+        except agreement.LoneReadError as request:
+            results = mesh_launch.peek(tape, request.values)
+            if request.values == wanted:
+                return dict(zip(filter(is_pending, reading), results, strict=True))
         except (executables.RefusedError, LoweringError, MeshConflictError) as refusal:
             error = recovery.drop_failed_work(tape, demand, refusal)
             failure = failure or error
     if failure is not None:
         raise failure
     in_flight.finish_old()
+    return {}
 
 
 def _demand_for_part(tape: Tape, storages: list[Storage], values: set[int]) -> programs.Demand:
@@ -86,6 +96,7 @@ def _launch(
     demand: programs.Demand,
     cause: str,
     finish: Callable[[Tape], None],
+    reading: Sequence[int] = (),
 ) -> None:
     if not demand.outputs and not demand.checks:
         finish(tape)
@@ -93,9 +104,9 @@ def _launch(
     start = time.perf_counter()
     variant, positions = programs.find(tape, demand)
     program, plan = variant.program, variant.program.partitioning
-    if placed.modes.rehearse:
+    if placed.modes.rehearsal:
         launch = journal.Launch.of(tape, variant, cause, False, 0.0)
-        specs = placed.modes.rehearse(launch)
+        specs = placed.modes.rehearsal.compile(tape, launch)
         _bind(pending, positions, mesh_launch.phantom_results(variant, specs), plan is not None)
         finish(tape)
         journal.launched(launch)
@@ -107,7 +118,7 @@ def _launch(
         arguments = [inputs[value] for value in program.inputs]
         arguments += [buffers.put(pack.evaluate(tape.numbers)) for pack in program.packs]
     else:
-        arguments = on_mesh.arguments()
+        arguments = on_mesh.arguments(reading)
     launch = journal.Launch.of(tape, variant, cause, not was_loaded, time.perf_counter() - start)
     receipt: list[Any] = []
 

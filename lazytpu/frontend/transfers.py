@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,9 +45,10 @@ def upload(
     refuse_unsupported(tensor)
     layout = layout or Layout.of(tensor).packed()
     host, tape = tensor.detach(), state.tape
-    if placed.modes.rehearse and not tape.tracing:
+    if placed.modes.rehearsal and not tape.tracing:
         phantom = placed.Placed((), sharding, layout.shape) if sharding else placed.PHANTOM
-        return whole(Storage(layout, phantom))
+        placed.modes.rehearsal.storages.add(storage := Storage(layout, phantom))
+        return whole(storage)
     ready = host.is_cpu and host.is_contiguous() and not (host.is_conj() or host.is_neg())
     if tape.tracing or not ready or (host.shape, host.dtype) != layout.type:
         host = torch.empty(layout.shape, dtype=layout.dtype, device="cpu").copy_(host)
@@ -81,37 +83,38 @@ def download_together(refs: list[Ref]) -> list[torch.Tensor]:
     start = time.perf_counter()
     with state.lock:
         storages = dict.fromkeys(ref[0] for ref in refs)
-        flushed = _materialize(storages)
-        memory = {storage: _download_storage(storage) for storage in storages}
+        flushed, peeked = _materialize(storages)
+        memory = {each: _download(each, peeked.get(each, each.buffer)) for each in storages}
         counters.totals.host_reads += 1
         journal.host_read(flushed, time.perf_counter() - start)
     return [lay_out(memory[storage], layout, offset) for storage, layout, offset in refs]
 
 
-def _materialize(storages: Iterable[Storage]) -> bool:
-    """Makes the storages' buffers current, and says whether that took a launch."""
+def _materialize(storages: Iterable[Storage]) -> tuple[bool, dict[Storage, Any]]:
+    """Computes the storages. It says whether that took a launch, and what `step.flush` gave."""
     tape = state.tape
     if tape.tracing:
         raise UntraceableError("it needs a tensor's values on the host")
-    if placed.modes.rehearse:
+    if placed.modes.rehearsal:
         raise LazyTPUError(
             "a tensor's values cannot be read inside lazytpu.preflight(), where nothing runs. Take "
             "out this .item(), .cpu(), print or branch on a tensor, or an op that runs on the CPU."
         )
     client.get()
-    flush = bool(tape.checks) or any(step.is_pending(storage) for storage in storages)
-    if flush:
-        step.flush(journal.HOST_READ)
+    pending = [storage for storage in storages if step.is_pending(storage)]
+    # With several hosts, work that was not asked for must wait for a barrier that all reach.
+    flush = bool(pending) or (bool(tape.checks) and placed.host_count() == 1)
+    peeked = step.flush(journal.HOST_READ, pending) if flush else {}
     in_flight.finish_all()
-    return flush
+    return flush, peeked
 
 
-def _download_storage(storage: Storage) -> torch.Tensor:
+def _download(storage: Storage, buffer: Any) -> torch.Tensor:
     layout = storage.layout
-    if isinstance(storage.buffer, Exception):
+    if isinstance(buffer, Exception):
         state.tape.contents(storage)  # raises
     memory = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu")
     # Through an alias, because NumPy's view of a tensor marks its storage as not resizable.
-    copy = placed.download if type(storage.buffer) is placed.Placed else buffers.download
-    copy(storage.buffer, to_numpy(torch.from_dlpack(memory)))
+    copy = placed.download if type(buffer) is placed.Placed else buffers.download
+    copy(buffer, to_numpy(torch.from_dlpack(memory)))
     return memory

@@ -50,7 +50,7 @@ class Mesh:
 
 def devices_present() -> int:
     """On all hosts. Inside `preflight`, the chips of its slice."""
-    return modes.stand_in_devices if modes.rehearse else client.get().backend.device_count()
+    return modes.rehearsal.device_count if modes.rehearsal else client.get().backend.device_count()
 
 
 def usable_axes(mesh: Mesh) -> Axes:
@@ -77,7 +77,7 @@ def _check_fits(axes: Axes) -> None:
     needed, present = device_count(axes), devices_present()
     if needed > present:
         advice = ""
-        if not modes.rehearse and client.get().platform == "cpu":
+        if not modes.rehearsal and client.get().platform == "cpu":
             advice = f" For virtual CPU devices, start Python with JAX_NUM_CPU_DEVICES={needed}."
         raise ValueError(
             f"{describe_mesh(axes)} needs {needed} devices, but only {present} "

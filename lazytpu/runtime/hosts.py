@@ -33,7 +33,8 @@ def loopback_address(host: str) -> str | None:
         return "127.0.0.1" if host == "localhost" else None
 
 
-def join(host: str, port: int, rank: int, count: int, timeout: int) -> None:
+def join(host: str, port: int, rank: int, count: int, timeout: int, gpu: int | None) -> None:
+    """`gpu` is the one to take, where several processes share a machine that has GPUs."""
     import jax
     from jax._src import distributed
 
@@ -47,6 +48,7 @@ def join(host: str, port: int, rank: int, count: int, timeout: int) -> None:
         address,
         count,
         rank,
+        local_device_ids=gpu,
         cluster_detection_method="deactivate",
         coordinator_bind_address=address if loopback else None,
         initialization_timeout=timeout,
