@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from lazytpu.frontend import agreement, placed, programs
 from lazytpu.frontend.placed import Placed
 from lazytpu.frontend.programs import Variant
@@ -27,54 +25,58 @@ class MeshRun:
             agreed = [held.is_shared and held.claim is None for held in self.inputs]
             self.is_shared = bool(agreed) and all(agreed) and not variant.program.draws
 
-    def arguments(self, reading: Sequence[int] = ()) -> list[buffers.Buffer]:
+    def arguments(
+        self, executable: executables.Executable, reading: Sequence[int] = ()
+    ) -> list[buffers.Buffer]:
         """Call it last: here the hosts meet, and then none may keep the others waiting."""
-        if placed.host_count() > 1 and self.plan.is_split:
-            agreement.check(self.variant.program.text, self.inputs, self.numbers, reading)
-        grid = meshes.grid(self.plan.program_mesh)
+        plan, variant, grid = self.plan, self.variant, meshes.grid(self.plan.program_mesh)
+        if not variant.wrappers:
+            specs = meshes.output_specs(executable, plan.program_mesh)
+            variant.shardings[:] = _output_shardings(variant, plan, specs)
+            specs = [*(sharding.spec for sharding in variant.shardings), ()]
+            variant.prepare_results([grid.place(spec) for spec in specs])
+        if placed.host_count() > 1 and plan.is_split:
+            agreement.check(variant.program.text, self.inputs, self.numbers, reading)
+        numbers = [grid.put([array] * len(grid.own), (), array.shape) for array in self.numbers]
+        return [grid.adopt(held.array) for held in self.inputs] + numbers
 
-        def replicated(array: np.ndarray) -> buffers.Buffer:
-            return grid.join(grid.put([array] * len(grid.own)), (), array.shape)
-
-        joined = [grid.join(held.parts, held.sharding.spec, held.shape) for held in self.inputs]
-        return joined + [replicated(array) for array in self.numbers]
-
-    def results(self, executable: executables.Executable, receipt: list[Any]) -> list[Any]:
-        """The outputs, and then the status."""
-        grid, variant = meshes.grid(self.plan.program_mesh), self.variant
-        *outputs, status = map(grid.sort, executables.result_parts(receipt))
-        if not variant.shardings and outputs:
-            specs = meshes.output_specs(executable, self.plan.program_mesh)
-            variant.shardings[:] = _output_shardings(variant, self.plan, specs)
-        described = zip(outputs, variant.shardings, variant.program.shapes, strict=True)
-        results = [Placed(*output, is_shared=self.is_shared) for output in described]
-        return [*results, grid.join(status, (), status[0].shape)]
+    def outputs(self, results: Sequence[buffers.Buffer]) -> list[Placed]:
+        """The results but for the last, which is the status."""
+        variant, is_shared = self.variant, self.is_shared
+        described = zip(results, variant.shardings, variant.program.results, strict=False)
+        return [
+            Placed(array, sharding, type_.shape, None, is_shared)
+            for array, sharding, type_ in described
+        ]
 
 
 def peek(tape: Tape, values: Sequence[int]) -> list[Placed]:
     """Computes pending values on all hosts, and leaves them pending, so that all stay in step."""
     nothing = (None,) * len(values)
     inputs = placed.placement_of(tape, ())
-    demand = programs.Demand(tuple(values), nothing, (), inputs and inputs._replace(outputs=nothing))
+    demand = programs.Demand(
+        tuple(values), nothing, (), inputs and inputs._replace(outputs=nothing)
+    )
     is_known = all(value < len(tape.entries) for value in values)
     variant, positions = programs.find(tape, demand) if is_known else (None, ())
     if variant is None or variant.program.partitioning is None:
         raise agreement.graphs_differ()
     run = MeshRun(tape, variant, variant.program.partitioning)
-    executable, _ = executables.get(variant.key, variant.program.text)
+    executable, _ = programs.executable_of(tape, variant)
     receipt: list[Any] = []
-    executables.launch(executable, run.arguments(), receipt)
-    results = run.results(executable, receipt)
+    executables.launch(executable, run.arguments(executable), receipt)
+    results = run.outputs(executables.results(receipt, variant.wrappers))
     return [results[position] for position in positions]
 
 
 def phantom_results(variant: Variant, specs: Sequence[meshes.Spec]) -> list[Any]:
     """The outputs of a program that was compiled and not run."""
-    plan, shapes = variant.program.partitioning, variant.program.shapes
+    plan = variant.program.partitioning
+    shapes = [type_.shape for type_ in variant.program.results[:-1]]
     if plan is None:
         return [placed.PHANTOM] * len(shapes)
     shardings = _output_shardings(variant, plan, specs)
-    return [Placed((), *output) for output in zip(shardings, shapes, strict=True)]
+    return [Placed(None, *output) for output in zip(shardings, shapes, strict=True)]
 
 
 def _output_shardings(
@@ -83,7 +85,7 @@ def _output_shardings(
     """Fills in the choices that were left to the compiler."""
 
     def chosen(position: int) -> Sharding:
-        spec, rank = specs[position] if specs else (), len(variant.program.shapes[position])
+        spec, rank = specs[position] if specs else (), len(variant.program.results[position].shape)
         return Sharding(plan.mesh, spec + ((),) * (rank - len(spec)) if any(spec) else ())
 
     return [known or chosen(position) for position, known in enumerate(plan.outputs)]

@@ -48,15 +48,20 @@ PHANTOM = object()
 
 @dataclass(slots=True, eq=False)
 class Placed:
-    """Takes the place of a storage's buffer. Inside `preflight` it has no parts."""
+    """Takes the place of a storage's buffer. Inside `preflight` it has no array."""
 
-    parts: Sequence[buffers.Buffer]
+    array: buffers.Buffer
     sharding: Sharding
     shape: Shape
     claim: Claim | None = None
     """What this host put in, until the other hosts have been seen to agree."""
     is_shared: bool = True
     """False for replicas that this host computed alone, from values that may be its own."""
+
+    @property
+    def parts(self) -> list[buffers.Buffer]:
+        """One for each of this host's devices."""
+        return [] if self.array is None else meshes.parts_of(self.array)
 
     def corners(self) -> list[meshes.Corner]:
         return meshes.grid(self.sharding.mesh).corners(self.sharding.spec, self.shape)
@@ -105,11 +110,11 @@ def checksum(array: np.ndarray) -> int:
 def scatter(array: np.ndarray, sharding: Sharding) -> Placed:
     """Uploads to each of this host's devices its own part of the array."""
     if modes.rehearsal:
-        return Placed((), sharding, array.shape)
+        return Placed(None, sharding, array.shape)
     grid, size = meshes.grid(sharding.mesh), sharding.part_shape(array.shape)
     parts = [array[window(corner, size)] for corner in grid.corners(sharding.spec, array.shape)]
     claim = ("", checksum(array)) if host_count() > 1 else None
-    return Placed(grid.upload(parts), sharding, array.shape, claim)
+    return Placed(grid.upload(parts, sharding.spec, array.shape), sharding, array.shape, claim)
 
 
 def download(held: Placed, into: np.ndarray) -> None:
@@ -126,8 +131,8 @@ def download(held: Placed, into: np.ndarray) -> None:
 def moved(buffer: Any, shape: Shape, sharding: Sharding) -> Placed:
     """A copy of any buffer under another sharding, by way of the host."""
     if modes.rehearsal:
-        return Placed((), sharding, shape)
+        return Placed(None, sharding, shape)
     is_placed = type(buffer) is Placed
-    array = np.empty(shape, (buffer.parts[0] if is_placed else buffer).dtype)
+    array = np.empty(shape, (buffer.array if is_placed else buffer).dtype)
     (download if is_placed else buffers.download)(buffer, array)
     return scatter(array, sharding)

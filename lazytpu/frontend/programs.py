@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from lazytpu import counters
 from lazytpu.frontend import placed
@@ -12,7 +13,7 @@ from lazytpu.lowering.numbers import Slot
 from lazytpu.lowering.partitioning import Placement
 from lazytpu.lowering.program import Program, lower
 from lazytpu.lru import LRU
-from lazytpu.runtime import executables
+from lazytpu.runtime import buffers, executables
 
 _VARIANTS_PER_RECORDING = 16
 _SPARE_OUTPUT_BYTES = 2**20
@@ -53,6 +54,16 @@ class Variant:
     key: str
     shardings: list[Sharding] = field(default_factory=list, compare=False)
     """On a mesh, those of the outputs, once the program has been compiled."""
+    wrappers: list[Any] = field(default_factory=list, compare=False)
+    """For `executables.results`, once the program has been compiled."""
+
+    def prepare_results(self, places: Sequence[Any] | None = None) -> None:
+        """`places` has JAX's sharding for each result, if they are on a mesh."""
+        types = self.program.results
+        self.wrappers[:] = [
+            buffers.wrapper(type_.shape, str(type_.dtype).removeprefix("torch."), place)
+            for type_, place in zip(types, places or [None] * len(types), strict=True)
+        ]
 
 
 @dataclass
@@ -88,6 +99,16 @@ def find(tape: Tape, demand: Demand) -> tuple[Variant, Sequence[int]]:
     variant = Variant(demand, program, executables.key_of(program.text))
     family.variants = [variant, *family.variants[: _VARIANTS_PER_RECORDING - 1]]
     return variant, range(len(demand.outputs))
+
+
+def executable_of(tape: Tape, variant: Variant) -> tuple[executables.Executable, bool]:
+    """As `executables.get`. A program that is refused is dropped, lest a smaller step reuse it."""
+    try:
+        return executables.get(variant.key, variant.program.text)
+    except executables.RefusedError:
+        family = _families.entries.get(tuple(tape.entries), _Family())
+        family.variants = [known for known in family.variants if known is not variant]
+        raise
 
 
 def forget() -> None:

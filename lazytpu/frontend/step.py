@@ -9,6 +9,7 @@ from typing import Any
 from lazytpu.frontend import agreement, in_flight, journal, mesh_launch, placed, programs, recovery
 from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import Tape, UntraceableError, state
+from lazytpu.frontend.untraced import untraced
 from lazytpu.lowering.partitioning import MeshConflictError, SeveralMeshesError
 from lazytpu.lowering.program import LoweringError
 from lazytpu.runtime import buffers, executables
@@ -16,6 +17,7 @@ from lazytpu.runtime import buffers, executables
 _barriers = 0
 
 
+@untraced
 def mark_step(wait: bool = False) -> None:
     """Compiles and launches all pending work as one program.
 
@@ -112,20 +114,27 @@ def _launch(
         journal.launched(launch)
         return
     on_mesh = None if plan is None else mesh_launch.MeshRun(tape, variant, plan)
-    executable, was_loaded = executables.get(variant.key, program.text)
+    executable, was_loaded = programs.executable_of(tape, variant)
     if on_mesh is None:
+        if not variant.wrappers:
+            variant.prepare_results()
         inputs = tape.inputs
         arguments = [inputs[value] for value in program.inputs]
         arguments += [buffers.put(pack.evaluate(tape.numbers)) for pack in program.packs]
     else:
-        arguments = on_mesh.arguments(reading)
+        arguments = on_mesh.arguments(executable, reading)
     launch = journal.Launch.of(tape, variant, cause, not was_loaded, time.perf_counter() - start)
     receipt: list[Any] = []
 
     def collect() -> None:
         """It can be called again if it is interrupted."""
-        results = on_mesh.results(executable, receipt) if on_mesh else executables.results(receipt)
-        _bind(pending, positions, results, on_mesh is not None)
+        results = executables.results(receipt, variant.wrappers)
+        _bind(
+            pending,
+            positions,
+            on_mesh.outputs(results) if on_mesh else results,
+            on_mesh is not None,
+        )
         in_flight.add(results[-1], launch)
         finish(tape)
 
@@ -143,13 +152,17 @@ def _bind(
     pending: list[Storage], positions: Sequence[int], results: list[Any], on_mesh: bool
 ) -> None:
     for storage, position in zip(pending, positions, strict=True):
-        storage.settle(results[position])
+        storage.buffer = results[position]  # `settle`, inlined
+        storage.epoch = storage.input = storage.history = None
     if on_mesh:
         for storage in pending:
             placed.mark(storage, storage.buffer.sharding)
 
 
 def _close(tape: Tape) -> None:
-    for storage in tape.live_storages():
-        storage.settle(storage.buffer)
+    """What is still on the tape was only read, so it is among the owners of the inputs."""
+    epoch = tape.epoch
+    for owner in tape.owners.values():
+        if (storage := owner()) is not None and storage.epoch is epoch:
+            storage.epoch = storage.input = storage.history = None
     state.tape = Tape()

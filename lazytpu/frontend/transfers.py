@@ -46,7 +46,7 @@ def upload(
     layout = layout or Layout.of(tensor).packed()
     host, tape = tensor.detach(), state.tape
     if placed.modes.rehearsal and not tape.tracing:
-        phantom = placed.Placed((), sharding, layout.shape) if sharding else placed.PHANTOM
+        phantom = placed.Placed(None, sharding, layout.shape) if sharding else placed.PHANTOM
         placed.modes.rehearsal.storages.add(storage := Storage(layout, phantom))
         return whole(storage)
     ready = host.is_cpu and host.is_contiguous() and not (host.is_conj() or host.is_neg())

@@ -9,7 +9,6 @@ from lazytpu.ir import Graph, Node, TensorType
 from lazytpu.ir.op import PyNumber
 from lazytpu.ir.primitives import INPUT, SHARD
 from lazytpu.ir.sharding import Sharding, split_alike
-from lazytpu.ir.types import Shape
 from lazytpu.lowering import hlo
 from lazytpu.lowering.builder import mlir_type, names, type_list
 from lazytpu.lowering.context import Check, Context
@@ -45,8 +44,8 @@ class Program:
     guards: tuple[Guard, ...]
     partitioning: Partitioning | None
     """`None` for a program on one device."""
-    shapes: tuple[Shape, ...]
-    """Of the graph's outputs."""
+    results: tuple[TensorType, ...]
+    """The types of the graph's outputs, and of the status."""
     draws: bool
     """Whether it draws random bits."""
 
@@ -107,7 +106,7 @@ def lower(
         settled=ledger.settled,
         guards=tuple(ledger.guards),
         partitioning=plan,
-        shapes=tuple(output.shape for output in outputs[:-1]),
+        results=tuple(output.type for output in outputs),
         draws=any(node.op.random for node in graph.nodes),
     )
 

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 from lazytpu.frontend import placed, transfers
 from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor, whole
+from lazytpu.frontend.untraced import untraced
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Axes, Sharding
 from lazytpu.parallel import marking
@@ -19,6 +20,7 @@ from lazytpu.runtime import meshes
 BatchAxis = str | Sequence[str] | None
 
 
+@untraced
 def shard_batch(batch: Any, mesh: Mesh, axis: BatchAxis = None) -> Any:
     """The batch on the device, with the first dimension of each tensor split over `axis`.
 
@@ -81,8 +83,11 @@ def _from_own_rows(rows: torch.Tensor, mesh: Axes, names: tuple[str, ...]) -> La
     layout = Layout.contiguous((height * ways, *rows.shape[1:]), rows.dtype)
     array = transfers.to_numpy(rows.resolve_conj().resolve_neg().contiguous())
     starts = [own.index(slot) * height for slot in slots]
-    parts = grid.upload([array[start : start + height] for start in starts])
+    sharding = by_rows(layout.shape, mesh, names)
+    parts = [array[start : start + height] for start in starts]
     # Hosts that differ only along another axis hold the same rows, and must be given the same.
     claim = (str(own), placed.checksum(array))
-    held = placed.Placed(parts, by_rows(layout.shape, mesh, names), layout.shape, claim)
+    held = placed.Placed(
+        grid.upload(parts, sharding.spec, layout.shape), sharding, layout.shape, claim
+    )
     return whole(Storage(layout, held))

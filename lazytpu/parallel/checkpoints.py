@@ -117,7 +117,9 @@ def _parameter_names(state: Mapping[str, Any]) -> Names:
 def _optimizer_parameters(optimizer: Optimizer, names: Names) -> dict[str, torch.Tensor]:
     """By name, as in PyTorch's `get_state_dict`, or by position if no module has them."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    return {names.get(parameter, f"#{index}"): parameter for index, parameter in enumerate(parameters)}
+    return {
+        names.get(parameter, f"#{index}"): parameter for index, parameter in enumerate(parameters)
+    }
 
 
 def _state_dict(value: Any, names: Names) -> Any:

@@ -92,13 +92,14 @@ class Incoming(_Chunked):
     def upload(self, target: LazyTPUTensor | None = None) -> LazyTPUTensor:
         """Into the storage of `target`, whose old values are then never computed, or a new one."""
         shape, grid = tuple(self.shape), meshes.grid(self.sharding.mesh)
-        parts = grid.upload([transfers.to_numpy(self._part(corner)) for corner in self.corners])
+        parts = [transfers.to_numpy(self._part(corner)) for corner in self.corners]
+        array = grid.upload(parts, self.sharding.spec, shape)
         self.parts.clear()
         if target is None:
             target = whole(Storage(Layout.contiguous(shape, self.dtype)))
         with state.lock:
             storage, storage.layout, _ = target._ref
-            storage.settle(placed.Placed(parts, self.sharding, shape))
+            storage.settle(placed.Placed(array, self.sharding, shape))
             placed.mark(storage, self.sharding)
         torch.autograd.graph.increment_version(target)
         return target

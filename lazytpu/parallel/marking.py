@@ -12,6 +12,7 @@ from lazytpu.frontend import journal, placed, step
 from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import covers, state
 from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor
+from lazytpu.frontend.untraced import untraced
 from lazytpu.ir import primitives, source
 from lazytpu.ir.sharding import Axes, Sharding, describe_mesh, split_alike
 from lazytpu.parallel.mesh import Mesh, usable_axes
@@ -20,18 +21,13 @@ T = TypeVar("T", bound=torch.Tensor)
 UserSpec = Sequence[str | Sequence[str] | None]
 
 
+@untraced
 def shard(t: T, mesh: Mesh, spec: UserSpec) -> T:
     """Splits a tensor over a mesh, in place, and returns it. Its shape and values stay the same.
 
     `spec` has one entry for each dimension: the mesh axis that splits it, a tuple of axes, or
     `None`. The tensor keeps this sharding through in-place updates, and its gradient takes it too.
     """
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(_shard)(t, mesh, spec)
-    return _shard(t, mesh, spec)
-
-
-def _shard(t: T, mesh: Mesh, spec: UserSpec) -> T:
     if not isinstance(t, LazyTPUTensor):
         kind = f"one on {t.device}" if isinstance(t, torch.Tensor) else type(t).__name__
         raise TypeError(f'shard() takes a tensor on the "{DEVICE_TYPE}" device, not {kind}')

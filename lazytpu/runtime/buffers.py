@@ -35,6 +35,17 @@ def _uploader(shape: tuple[int, ...], dtype: np.dtype, device: Any) -> Any:
     )
 
 
+@functools.lru_cache(maxsize=4096)
+def wrapper(shape: tuple[int, ...], dtype: str, sharding: Any = None) -> Any:
+    """What turns one result of a program into a `Buffer`, with no call into Python."""
+    import jax
+    from jaxlib import xla_client
+
+    kind = jax.core.ShapedArray(shape, numpy_dtype(dtype))
+    where = sharding or client.get().sharding
+    return xla_client.array_result_handler(kind, where, committed=True, _skip_checks=True)
+
+
 def put(array: np.ndarray, device: Any = None) -> Buffer:
     """An upload that is not counted, for a program's own small inputs."""
     return _uploader(array.shape, array.dtype, device)([array])

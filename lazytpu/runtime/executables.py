@@ -135,13 +135,11 @@ def launch(executable: Executable, arguments: Sequence[Buffer], receipt: list[An
         counters.totals.executions += 1
 
 
-def results(receipt: list[Any]) -> list[Buffer]:
-    """The output buffers, which may not be ready yet. It can be called again if interrupted."""
-    return [parts[0] for parts in result_parts(receipt)]
+def results(receipt: list[Any], wrappers: Sequence[Any]) -> list[Buffer]:
+    """The output buffers, which may not be ready yet. It can be called again if interrupted.
 
-
-def result_parts(receipt: list[Any]) -> list[list[Buffer]]:
-    """For each output, its buffer on each of this host's devices that the program ran on."""
+    `wrappers` has a `buffers.wrapper` for each output.
+    """
     if len(receipt) == 1:
-        receipt.extend(map(type(receipt[0]).disassemble_into_single_device_arrays, receipt[:1]))
+        receipt.extend(map(type(receipt[0]).consume_with_handlers, receipt[:1], [wrappers]))
     return receipt[1]

@@ -104,11 +104,13 @@ def output_specs(executable: Any, axes: Axes) -> list[Spec]:
     ]
 
 
-class Grid:
-    """A mesh on real devices. An array on it is a list of parts, one for each of `own`.
+def parts_of(array: Buffer) -> list[Buffer]:
+    """What each of this host's devices holds, in the order of their ids. Nothing is copied."""
+    return sorted(array._arrays, key=lambda part: part.device.id)
 
-    `own` is in the order of the devices' ids, so replicas fit any mesh on the same devices.
-    """
+
+class Grid:
+    """A mesh on real devices. Lists of parts are in the order of `own`, which is by device id."""
 
     def __init__(self, axes: Axes) -> None:
         import jax
@@ -120,40 +122,46 @@ class Grid:
         self.own = sorted(in_mesh_order, key=lambda device: device.id)
         self._positions = [devices.index(device) for device in self.own]
         self._to_mesh_order = [self.own.index(device) for device in in_mesh_order]
-        self._from_mesh_order = [in_mesh_order.index(device) for device in self.own]
         array = np.array(devices).reshape([size for _, size in axes])
         self._mesh = jax.sharding.Mesh(array, [name for name, _ in axes])
-        self._joiner = functools.lru_cache(maxsize=4096)(self._make_joiner)
+        self._places: dict[Spec, Any] = {}
 
     def corners(self, spec: Spec, shape: Sequence[int]) -> list[Corner]:
         return corners(self.axes, spec, shape, self._positions)
 
-    def put(self, parts: Sequence[np.ndarray]) -> list[Buffer]:
-        return [
-            buffers.put(np.asarray(part, order="C"), device)
-            for part, device in zip(parts, self.own, strict=True)
-        ]
+    def place(self, spec: Spec) -> Any:
+        """JAX's sharding."""
+        if spec not in self._places:
+            from jax.sharding import NamedSharding, PartitionSpec
 
-    def upload(self, parts: Sequence[np.ndarray]) -> list[Buffer]:
+            split = PartitionSpec(*(axes or None for axes in spec))
+            self._places[spec] = NamedSharding(self._mesh, split)
+        return self._places[spec]
+
+    def put(self, parts: Sequence[np.ndarray], spec: Spec, shape: tuple[int, ...]) -> Buffer:
+        pairs = zip(parts, self.own, strict=True)
+        uploaded = [buffers.put(np.asarray(part, order="C"), device) for part, device in pairs]
+        return self._join(uploaded, spec, shape)
+
+    def upload(self, parts: Sequence[np.ndarray], spec: Spec, shape: tuple[int, ...]) -> Buffer:
         with counters.timed("upload"):
             counters.totals.bytes["upload"] += sum(part.nbytes for part in parts)
-            return self.put(parts)
+            return self.put(parts, spec, shape)
 
-    def join(self, parts: Sequence[Buffer], spec: Spec, shape: tuple[int, ...]) -> Buffer:
-        """The parts as one argument of a program. Nothing is copied."""
-        return self._joiner(spec, shape, parts[0].dtype)([parts[i] for i in self._to_mesh_order])
+    def adopt(self, array: Buffer) -> Buffer:
+        """An array on this grid, or replicas that another grid left on the same devices."""
+        if array.sharding.mesh is self._mesh:
+            return array
+        return self._join(parts_of(array), (), array.shape)
 
-    def sort(self, results: Sequence[Buffer]) -> list[Buffer]:
-        """The parts of one of a program's results, in the order of `own`."""
-        return [results[index] for index in self._from_mesh_order]
-
-    def _make_joiner(self, spec: Spec, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    def _join(self, parts: Sequence[Buffer], spec: Spec, shape: tuple[int, ...]) -> Buffer:
         import jax
         from jaxlib import xla_client
 
-        split = jax.sharding.PartitionSpec(*(axes or None for axes in spec))
-        whole = jax.core.ShapedArray(shape, dtype), jax.sharding.NamedSharding(self._mesh, split)
-        return functools.partial(xla_client.ArrayImpl, *whole, committed=True, _skip_checks=True)
+        kind, ordered = jax.core.ShapedArray(shape, parts[0].dtype), self._to_mesh_order
+        return xla_client.ArrayImpl(
+            kind, self.place(spec), [parts[i] for i in ordered], committed=True, _skip_checks=True
+        )
 
 
 grid = functools.cache(Grid)
