@@ -8,6 +8,7 @@ import lazytpu
 from tests.support import DEVICE, assert_same
 
 SHAPES = [(3, 4), (5, 2)]
+DENSE = "Adadelta Adafactor Adagrad Adam AdamW Adamax ASGD Muon NAdam RAdam RMSprop Rprop SGD"
 FUSED = [
     (optim.Adam, {"weight_decay": 0.1, "amsgrad": True, "maximize": True}),
     (optim.AdamW, {}),
@@ -40,9 +41,9 @@ def train(device, make, steps=5):
     return params, compiles
 
 
-def assert_trains_like_cpu(make):
+def assert_trains_like_cpu(make, **tolerances):
     params, compiles = train(DEVICE, make)
-    assert_same(params, train("cpu", make)[0])
+    assert_same(params, train("cpu", make)[0], **tolerances)
     assert not lazytpu.metrics().fallbacks
     assert compiles[-1] == compiles[-3]
 
@@ -50,6 +51,13 @@ def assert_trains_like_cpu(make):
 @pytest.mark.parametrize(("kind", "options"), FUSED)
 def test_fused_optimizers(kind, options):
     assert_trains_like_cpu(lambda params: kind(params, lr=0.1, fused=True, **options))
+
+
+@pytest.mark.parametrize("name", [name for name in DENSE.split() if hasattr(optim, name)])
+def test_default_optimizers(name):
+    # Muon orthogonalizes in bfloat16.
+    tolerances = {"rtol": 0, "atol": 2e-3} if name == "Muon" else {}
+    assert_trains_like_cpu(lambda params: getattr(optim, name)(params, lr=0.01), **tolerances)
 
 
 @pytest.mark.parametrize("kind", [optim.AdamW, optim.SGD])

@@ -6,6 +6,7 @@ import torch
 
 from lazytpu.frontend.dispatch import call
 from lazytpu.frontend.plans import handler
+from lazytpu.frontend.tensor import DEVICE
 from lazytpu.lowering.registry import aten
 
 
@@ -23,3 +24,22 @@ def lstm_cell(gates: torch.Tensor, hidden_gates: Any, cell: Any, bias: Any = Non
         return NotImplemented
     zeros = gates.new_zeros(gates.shape[1])
     return call(aten._thnn_fused_lstm_cell.default, gates, hidden_gates, cell, zeros, zeros)
+
+
+def _lengths_on_device(lengths: Any) -> torch.Tensor:
+    if not isinstance(lengths, torch.Tensor):
+        lengths = torch.tensor(lengths, dtype=torch.int64, device="cpu")
+    return lengths.to(DEVICE)
+
+
+@handler(aten._ctc_loss.default)
+def ctc_loss(log_probs: Any, targets: Any, steps: Any, sizes: Any, *rest: Any) -> Any:
+    """As part of the signature, the lengths would cost a compile for each batch."""
+    lengths = map(_lengths_on_device, (steps, sizes))
+    return call(aten._ctc_loss.Tensor, log_probs, targets, *lengths, *rest)
+
+
+@handler(aten._ctc_loss_backward.default)
+def ctc_loss_backward(*args: Any) -> Any:
+    lengths = map(_lengths_on_device, args[3:5])
+    return call(aten._ctc_loss_backward.Tensor, *args[:3], *lengths, *args[5:])

@@ -3,7 +3,10 @@
 import math
 
 from lazytpu.lowering import hlo
-from lazytpu.lowering.promotion import pointwise
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.numbers import Number
+from lazytpu.lowering.ops.random import uniform
+from lazytpu.lowering.promotion import pointwise, wide
 from lazytpu.lowering.registry import aten, rule
 from lazytpu.lowering.value import Value
 
@@ -110,3 +113,24 @@ def gelu_backward(grad: Value, x: Value, *, approximate: str) -> Value:
         curve = hlo.erf(x * math.sqrt(0.5))
         slope = _GELU_SLOPE * hlo.exp(-0.5 * (x * x))
     return grad * (0.5 * (1 + curve + x * slope))
+
+
+@rule(aten.hardshrink_backward, aten.softshrink_backward)
+@pointwise(by_operands=True)
+def shrink_backward(grad: Value, x: Value, limit: Value) -> Value:
+    return hlo.where((x >= -limit) & (x <= limit), 0, grad)
+
+
+@rule(aten.rrelu_with_noise, aten.rrelu_with_noise_)
+def rrelu(
+    b: Context, x: Value, noise: Value, low: Number, high: Number, training: bool, *_: None
+) -> Value:
+    if training:
+        slopes = hlo.where(x <= 0, uniform(b, x.shape, x.dtype) * (high - low) + low, 1)
+        b.write(noise, slopes)
+        out = x * slopes.to(x.dtype)
+    else:
+        out = hlo.where(x > 0, wide(x), wide(x) * ((low + high) / 2))
+    if b.op.target is aten.rrelu_with_noise_.default:
+        b.write(x, out)
+    return out
