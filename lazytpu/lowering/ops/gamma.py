@@ -1,4 +1,4 @@
-"""The gamma function's family: its logarithm and derivatives, zeta, and the incomplete integrals."""
+"""The gamma function's logarithm and its derivatives, zeta, and the incomplete integrals."""
 
 import math
 from collections.abc import Sequence

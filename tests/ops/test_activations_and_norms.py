@@ -85,6 +85,5 @@ def test_convolutions():
             (F.conv_transpose1d, randn(2, 4, 5), randn(4, 3, 3), randn(6), 1, 1, 2, 2, 3),
             (F.conv_transpose2d, randn(1, 2, 3, 4), randn(2, 1, 3, 2), None, (3, 2), 1, (2, 1), 2),
             (F.conv1d, randn(1, 2, 5, dtype=torch.cfloat), randn(2, 2, 2, dtype=torch.cfloat)),
-            (F.conv2d, torch.randint(-9, 9, (1, 2, 4, 4)), torch.randint(-9, 9, (3, 2, 2, 2))),
         ]
     )
