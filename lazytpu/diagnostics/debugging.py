@@ -14,7 +14,7 @@ from lazytpu.frontend.host import cpu_dispatch
 from lazytpu.frontend.plans import Args, Kwargs, Plan
 from lazytpu.frontend.tape import state
 from lazytpu.frontend.tensor import LazyTPUTensor
-from lazytpu.ir import Layout, source
+from lazytpu.ir import Layout, places
 
 #: An error that is allowed, as a share of the result's largest magnitude.
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}
@@ -99,7 +99,7 @@ class _Stepper:
             if fault is not None:
                 shown = [f"\n  {_summary(tensor)}" for tensor in before[:_MOST_OPERANDS_SHOWN]]
                 raise DebugError(
-                    f"{plan.name} {fault}, at {source.describe(place)}."
+                    f"{plan.name} {fault}, at {places.quoted(place)}."
                     + ("\nIts operands:" + "".join(shown) if shown else "")
                 )
         return result

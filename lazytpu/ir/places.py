@@ -1,8 +1,10 @@
 """Source lines, written short and safe to show."""
 
+import bisect
 import os
 import sys
 from collections.abc import Hashable
+from types import CodeType
 
 from lazytpu.ir.source import BACKWARD, Line, RawSource, Source
 
@@ -14,6 +16,27 @@ def key_of(raw: RawSource | None) -> Hashable:
     code, offset, library, library_offset = raw[:4]
     inner = library and (library.co_filename, library.co_firstlineno, library_offset)
     return code.co_filename, code.co_firstlineno, offset, inner
+
+
+class Resolver:
+    """Resolves many sources. `Source.resolve` would scan a long function once for each."""
+
+    def __init__(self) -> None:
+        self._tables: dict[int, tuple[CodeType, list[int], list[Line]]] = {}
+
+    def __call__(self, raw: RawSource) -> Source:
+        code, offset, library, library_offset, _, phase = raw
+        inner = self._line(library, library_offset) if library else None
+        return Source(self._line(code, offset), inner, None, phase)
+
+    def _line(self, code: CodeType, offset: int) -> Line:
+        if id(code) not in self._tables:
+            spans = list(code.co_lines())
+            numbers = (number or code.co_firstlineno for _, _, number in spans)
+            lines = [Line(code.co_filename, number, code.co_name) for number in numbers]
+            self._tables[id(code)] = code, [start for start, _, _ in spans], lines
+        _, starts, lines = self._tables[id(code)]
+        return lines[bisect.bisect_right(starts, offset) - 1]
 
 
 def cell_name(file: str) -> str | None:

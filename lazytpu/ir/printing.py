@@ -72,7 +72,8 @@ class Listing:
     def __init__(self, graph: Graph, labels: Labels) -> None:
         self.graph, self.labels, self.types = graph, labels, graph.types()
         self._inputs = [node.value for node in graph.inputs]
-        self._sources: dict[Any, Source] = {}
+        resolve = places.Resolver()
+        self._sources = {node.value: resolve(node.source) for node in graph.nodes if node.source}
         self.ops: list[Node] = []
         #: A view is read anew at each use. Each repeat is shown as the first.
         self._repeats: dict[int, int] = {}
@@ -101,13 +102,7 @@ class Listing:
         return BACKWARD if in_call else phase_of(node)
 
     def source(self, node: Node) -> Source | None:
-        if node.source is None:
-            return None
-        key = places.key_of(node.source)
-        if key not in self._sources:
-            raw = node.source
-            self._sources[key] = Source.resolve((raw[0], raw[1], raw[2], raw[3], None, FORWARD))
-        return self._sources[key]
+        return self._sources.get(node.value)
 
     def innermost_line(self, node: Node) -> Line | None:
         """The line that best says what the op is for: in a library's model, the library's."""

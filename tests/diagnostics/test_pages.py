@@ -1,0 +1,105 @@
+"""The notebook views: self-contained, escaped, and small however large the graph."""
+
+import re
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import lazytpu
+from benchmarks import workloads
+from lazytpu.frontend.tape import state
+from tests.support import DEVICE
+
+pytestmark = pytest.mark.filterwarnings("ignore::lazytpu.errors.PerformanceWarning")
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(html)
+        drawings = map(ElementTree.fromstring, re.findall(r"<svg.*?</svg>", html, re.DOTALL))
+        #: The titles of each drawing's boxes.
+        self.drawings = [[text.text for text in svg.iter("text")][::2] for svg in drawings]
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_a_small_graph_is_drawn_op_by_op():
+    x = torch.ones(3, 3).to(DEVICE)
+    y = (x @ x).relu()
+    html = lazytpu.graph(y)._repr_html_()
+    page = Page(html)
+    assert [title.split()[0] for title in page.drawings[0]] == ["mm", "relu", "x"]
+    for part in ("y: f32[3, 3] = relu(v0)", "stablehlo.dot_general", "y = (x @ x).relu()"):
+        assert part in page.text
+    assert html.isascii() and "http" not in html and "url(" not in html
+
+
+def test_a_transformer_step_folds_by_module():
+    model, x, y = (part.to(DEVICE) for part in workloads.build("deep"))
+    optimizer = torch.optim.AdamW(model.parameters())
+    F.cross_entropy(model(x), y).backward()
+    optimizer.step()
+    step, block, backward, *_ = Page(lazytpu.graph()._repr_html_()).drawings
+    assert {"blocks.0..11 (12 alike)", "backward", "optimizer", "x", "y"} <= set(step)
+    assert {"layer_norm · ln1", "linear · qkv"} <= set(block)
+    assert "blocks.11..0 (12 alike)" in backward
+    optimizer.zero_grad()
+    del model, optimizer
+
+
+def one_line(x):
+    for _ in range(2500):
+        x = x.sin() + x
+    return x
+
+
+def many_lines(x):
+    scope = {"x": x, "first": x}
+    exec(compile("x = x.sin() + first\n" * 2500, "generated.py", "exec"), scope)
+    return scope["x"]
+
+
+def many_modules(x):
+    layers = (layer for _ in range(2500) for layer in (nn.Tanh(), nn.Sigmoid()))
+    many_modules.model = nn.Sequential(*layers)
+    return many_modules.model(x)
+
+
+@pytest.mark.parametrize("build", [one_line, many_lines, many_modules])
+def test_5000_ops_fold_into_a_few_small_drawings(build):
+    state.tape.review_at = 10**6  # or the graph would be cut as one with no barrier
+    html = lazytpu.graph(build(torch.ones(2).to(DEVICE)))._repr_html_()
+    page = Page(html)
+    assert "forward 5,000 ops" in page.text and "cut after 1,000 lines" in page.text
+    assert 1 <= len(page.drawings) <= 8
+    assert all(2 <= len(boxes) <= 40 for boxes in page.drawings)
+    assert len(html) < 1_000_000
+
+
+def test_an_empty_graph_has_a_page():
+    assert "0 outputs" in Page(lazytpu.graph()._repr_html_()).text
+
+
+def test_users_text_stays_text(tmp_path):
+    hostile = "<img src=x onerror=alert(1)>\"'&{0}"
+    script = tmp_path / f"{hostile}.py"
+    script.write_text("y = model[name](x).sum().item()  # </pre><script>alert(1)</script>\n")
+    model = nn.ModuleDict({hostile: nn.Linear(2, 2)}).to(DEVICE)
+    for size in (3, 5):
+        scope = {"model": model, "name": hostile, "x": torch.ones(size, 2).to(DEVICE)}
+        exec(compile(script.read_text(), script, "exec"), scope)
+    for view in (lazytpu.last_graph(), lazytpu.explain()):
+        page = Page(view._repr_html_())
+        assert f"{hostile}.py:1" in page.text and "<script>alert(1)</script>" in page.text
+        assert not page.tags & {"img", "script"} and not page.attributes & {"src", "onerror"}

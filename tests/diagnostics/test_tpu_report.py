@@ -1,0 +1,102 @@
+"""The real TPU compiler's verdicts."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lazytpu
+from benchmarks import workloads
+from lazytpu.diagnostics.tpu_report import TPUReport
+from lazytpu.errors import CompileError, PlatformError
+from lazytpu.runtime import tpu_compiler
+from lazytpu.runtime.executables import RefusedError
+from tests.support import DEVICE, needs_libtpu, output_of
+
+GIB = 2**30
+
+
+def product(size=256):
+    x = torch.ones(size, size).to(DEVICE)
+    return lazytpu.graph(x @ x)
+
+
+@needs_libtpu
+@pytest.mark.parametrize(
+    ("topology", "gibibytes"),
+    [
+        ("v4:2x2x1", 32),
+        ("v5e:2x2", 16),
+        ("v5e:1x1", 16),
+        ("v5p:2x2x1", 96),
+        ("v6e:2x2", 32),
+        ("7x:2x2x1", 96),
+    ],
+)
+def test_each_generation(topology, gibibytes):
+    report = product().compile_for(topology)
+    assert report.fits and 2 * 4 * 256**2 <= report.peak_bytes < 2**24
+    assert 0.95 * gibibytes * GIB < report.hbm_bytes <= gibibytes * GIB
+    assert report.flops == pytest.approx(2 * 256**3, rel=0.05)
+    assert 0 < report.min_step_seconds < 1e-5
+    assert "lower bound" in str(report) and f"Fits {topology}" in report._repr_html_()
+    assert lazytpu.metrics().executions == lazytpu.metrics().compiles == 0
+
+
+@needs_libtpu
+def test_a_training_step():
+    model, x, y = (part.to(DEVICE) for part in workloads.build("mlp"))
+    F.cross_entropy(model(x), y).backward()
+    report = lazytpu.graph().compile_for("v6e:2x2")
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    assert report.fits and report.peak_bytes > 2 * 4 * weights
+    assert 4 * weights * len(x) < report.flops < 6.1 * weights * len(x)
+
+
+@needs_libtpu
+def test_too_large_is_a_report_and_allocates_nothing():
+    script = """
+        import re, torch, lazytpu
+        a, b = (torch.randn(60_000, 60_000, device="lazytpu") for _ in range(2))
+        report = lazytpu.graph(a @ b).compile_for("v5e:2x2")
+        held = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+        print(report.fits, report.peak_bytes, report.hbm_bytes, report.flops, held)
+        print(report)
+    """
+    figures, text = output_of(script).split("\n", 1)
+    fits, peak, hbm, flops, kibibytes = figures.split()
+    assert fits == "False" and int(hbm) < 16 * GIB
+    assert int(peak) == pytest.approx(3 * 4 * 60_000**2, rel=0.01)
+    assert float(flops) == pytest.approx(2 * 60_000**3, rel=0.01)
+    assert int(kibibytes) * 1024 < 2e9
+    assert "Does not fit v5e:2x2" in text and "GiB of 15.7 GiB" in text
+
+
+@needs_libtpu
+def test_a_sharded_graph_is_reported_per_chip():
+    x = lazytpu.shard(torch.ones(1024, 256).to(DEVICE), lazytpu.Mesh({"d": 4}), ["d", None])
+    graph = lazytpu.graph(x @ torch.ones(256, 256).to(DEVICE))
+    report = graph.compile_for("v5e:2x2")
+    assert report.devices == 4 and report.flops == pytest.approx(2 * 256**3, rel=0.05)
+    with pytest.raises(ValueError, match="for 4 devices, and there are 1"):
+        graph.compile_for("v5e:1x1")
+
+
+def test_another_refusal_is_an_error_and_no_verdict_on_size():
+    refusal = RefusedError("RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem.")
+    with pytest.raises(CompileError, match="memory space vmem"):
+        TPUReport.of_refusal(refusal, "", "v5e:2x2")
+
+
+@pytest.mark.parametrize(
+    "topology",
+    ["", "v5e", "v9:2x2", "v5e:0x2", "v5e:9999x9999", pytest.param("v5e:3x3", marks=needs_libtpu)],
+)
+def test_an_unknown_topology_lists_the_known(topology):
+    with pytest.raises(ValueError, match=r"v4:2x2x1, v5e:2x2, v5p:2x2x1, v6e:2x2, tpu7x:2x2x1"):
+        product(2).compile_for(topology)
+
+
+def test_a_missing_libtpu_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(tpu_compiler, "installed", lambda: False)
+    with pytest.raises(PlatformError, match=r"pip install 'jax\[tpu\]'"):
+        product(2).compile_for("v6e:8x8")
