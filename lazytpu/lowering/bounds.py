@@ -2,7 +2,7 @@
 
 import torch
 
-from lazytpu.lowering import hlo
+from lazytpu.lowering import dtypes, hlo
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.value import Value
 
@@ -19,6 +19,8 @@ def checked_index(
 
     With `negative`, indices may count from the end. `{}` in the message stands for a bad index.
     """
+    if index.numel and not dtypes.is_integer(index.dtype):
+        raise RuntimeError(f"Expected dtype int32 or int64 for index, but got {index.dtype}")
     if index.dtype.itemsize < 4:
         index = index.to(torch.int32)
     bad = (index < (-size if negative else 0)) | (index >= size)

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
-from tests.support import DEVICE, assert_matches_cpu, assert_same, to_device
+from tests.support import assert_matches_cpu, assert_same, to_device
 
 DTYPES = [torch.float32, torch.int64, torch.bool, torch.bfloat16, torch.complex64]
 
@@ -68,7 +68,7 @@ def test_one_mask_writes_with_no_host_read():
         results[0][mask] = 5
         results[1][:, mask[0]] = values[:2]
         results[2][mask] = values
-        results[3][mask[:, 0].cpu() if x.is_cpu else host_mask] = values[:3]
+        results[3][host_mask] = values[:3]
         return results, x.index_put((mask,), values, True), x.masked_scatter(mask, values)
 
     mask = torch.tensor([[True, False, True], [False, True, True]])
@@ -121,6 +121,9 @@ BAD_CALLS = {
     "index_select, negative": lambda x, i: x[0].index_select(0, i[:1] - 1),
     "index_add": lambda x, i: x.index_add_(0, i, x[:2].clone()),
     "index_add, vector": lambda x, i: x[0].index_add_(0, i, x[1, :2].clone()),
+    "index_add, scaled": lambda x, i: x.index_add_(0, i, x[:2].clone(), alpha=2),
+    "index_add, large and misshapen": lambda x, i: x.repeat(9000, 1).index_add(0, i, x[:1]),
+    "index_select, large by floats": lambda x, i: x.repeat(9000, 1).index_select(0, i.float()),
     "index_copy": lambda x, i: x.index_copy_(0, i, x[:2].clone()),
     "index_fill": lambda x, i: x.index_fill_(0, i, 1),
     "index_reduce": lambda x, i: x.index_reduce_(0, i, x[:2].clone(), "prod"),

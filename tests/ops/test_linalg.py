@@ -49,6 +49,13 @@ def test_factors_follow_lapack(shape):
     assert_matches_cpu(program, torch.randn(shape, dtype=torch.complex64), **CLOSE)
 
 
+def test_determinant_gradients_in_either_memory_order():
+    def program(a):
+        return linalg.det(a), linalg.det(a.mT), linalg.slogdet(a[:2, :2]).logabsdet
+
+    assert_matches_cpu(program, conditioned(3, 3).requires_grad_(), **CLOSE)
+
+
 def test_singular_matrices():
     def program(a):
         return linalg.det(a), linalg.slogdet(a), linalg.inv_ex(a).info, linalg.lu_factor_ex(a)

@@ -104,12 +104,19 @@ def scatter_reduce(
 
 
 def _slice_writer(
-    b: Context, x: Value, dim: int, index: Value, error: type[Exception] = IndexError
+    b: Context, x: Value, dim: int, index: Value, source: Value, error: type[Exception] = IndexError
 ) -> Writer:
-    checked = checked_along(b, lines.flat(index), *lines.with_dim(x, dim), error)
+    line, at = lines.with_dim(x, dim)
+    wanted = (*line.shape[:at], index.numel, *line.shape[at + 1 :])
+    if index.rank > 1 or (source.shape or (1,), source.dtype) != (wanted, x.dtype):
+        raise RuntimeError(
+            f"{b.op.name}: expected a vector of indices and a source of {x.dtype} with shape "
+            f"{list(wanted)}, but got {index.type} and {source.type}"
+        )
+    checked = checked_along(b, lines.flat(index), line, at, error)
 
     def write(target: Value, updates: Value, combine: hlo.Combine | None) -> Value:
-        target, at = lines.with_dim(target, dim)
+        target = hlo.reshape(target, line.shape)
         return hlo.reshape(hlo.scatter(target, [checked], [at], updates, combine, at), x.shape)
 
     return write
@@ -117,7 +124,7 @@ def _slice_writer(
 
 @rule(aten.index_copy.default)
 def index_copy(b: Context, x: Value, dim: int, index: Value, source: Value) -> Value:
-    return _slice_writer(b, x, dim, index)(x, source, None)
+    return _slice_writer(b, x, dim, index, source)(x, source, None)
 
 
 @rule(aten.index_add.default)
@@ -126,15 +133,16 @@ def index_add(
 ) -> Value:
     # The CPU leaves the usual cases to scatter_add, which has another exception.
     outer = x.rank > 1 and dim % x.rank in (0, x.rank - 1)
-    error = RuntimeError if outer and index.dtype == torch.int64 else IndexError
+    usual = outer and index.dtype == torch.int64 and alpha.equals_constant(1)
+    write = _slice_writer(b, x, dim, index, source, RuntimeError if usual else IndexError)
     source = wide(source)
     if not alpha.equals_constant(1):
         source = _multiply(source, b.value(alpha, source.dtype))
-    return _slice_writer(b, x, dim, index, error)(wide(x), source, add)
+    return write(wide(x), source, add)
 
 
 @rule(aten.index_reduce.default)
 def index_reduce(
     b: Context, x: Value, dim: int, index: Value, source: Value, how: str, *, include_self: bool
 ) -> Value:
-    return _reduce_into(_slice_writer(b, x, dim, index), x, source, how, include_self)
+    return _reduce_into(_slice_writer(b, x, dim, index, source), x, source, how, include_self)
