@@ -45,6 +45,7 @@ def test_workload_matches_cpu(name):
     expected = ten_losses(steps_of(name, "cpu"))
     assert ten_losses(steps_of(name, DEVICE)) == pytest.approx(expected, abs=1e-3)
     assert lazytpu.metrics().executions == 10
+    assert lazytpu.metrics().compiles <= 1
 
 
 @needs_libtpu

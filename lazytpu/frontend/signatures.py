@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -96,7 +96,12 @@ def _by_rule(
     except (TypeError, ValueError, AttributeError, AssertionError, KeyError) as error:
         raise LazyTPUError(f"cannot lower {op!r}: {error}") from error
     op.results += tuple(refs[index][1].packed() for index in op.writes)
-    return op
+    # Calls that differ only in their operands' strides lower alike, and so must be one key.
+    return plan.cache.get(key := _as_lowered(op)) or plan.remember(key, op)
+
+
+def _as_lowered(op: Op) -> Hashable:
+    return op.operands, op.results, repr((op.args, op.kwargs)), op.precision, op.default_dtype
 
 
 @functools.cache

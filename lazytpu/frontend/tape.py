@@ -1,5 +1,6 @@
 """The pending work: a recording, and the storages and buffers that it touches."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 from lazytpu.errors import LazyTPUError
 from lazytpu.frontend.storage import Ref, Storage
-from lazytpu.ir import Layout, Op, Recording, primitives
+from lazytpu.ir import Layout, Op, Recording, growing, primitives
 from lazytpu.ir.op import PyNumber
 from lazytpu.ir.source import RawSource
 
@@ -16,6 +17,12 @@ FIRST_REVIEW = 4096
 
 class UntraceableError(Exception):
     """A function that is being traced needs real values, or an op that the device lacks."""
+
+
+class RoomyStorage(Storage):
+    """Flat, and longer than the growing tensor at its start. See `handlers.growing`."""
+
+    __slots__ = ()
 
 
 class Tape(Recording):
@@ -53,8 +60,8 @@ class Tape(Recording):
             self.checks.append(value)
         return value
 
-    def new_storage(self, layout: Layout, value: int) -> Storage:
-        storage = Storage(layout)
+    def new_storage(self, layout: Layout, value: int, kind: type[Storage] = Storage) -> Storage:
+        storage = kind(layout)
         storage.value, storage.epoch = value, self.epoch
         self.touched.append(weakref.ref(storage))
         return storage
@@ -72,7 +79,7 @@ class Tape(Recording):
         self.inputs[value] = buffer
         self.sources[value] = state.source
         self.owners[value] = owner = weakref.ref(storage)
-        self.entries.append((primitives.input_op(storage.layout),))
+        self.entries.append(_input_entry(storage.layout))
         self.touched.append(owner)
         storage.value = storage.input = value
         storage.epoch = self.epoch
@@ -83,6 +90,9 @@ class Tape(Recording):
         value = storage.value if storage.epoch is self.epoch else self.contents(storage)
         if layout is storage.layout:
             return value
+        if type(storage) is RoomyStorage and _reads_as_stored(storage.layout, layout):
+            op = growing.window_op(storage.layout.type, layout.type)
+            return self.append(op, (value,), (offset, *layout.strides))
         return self.append(primitives.view_op(storage.layout, layout), (value,), (offset,))
 
     def read_all(self, refs: Sequence[Ref]) -> list[int]:
@@ -134,6 +144,16 @@ class Tape(Recording):
         recording.entries, recording.numbers = self.entries, self.numbers
         recording.sources = self.sources
         return recording
+
+
+@functools.lru_cache(maxsize=16384)
+def _input_entry(layout: Layout) -> tuple[Op]:
+    """Shared, because every new tuple brings the garbage collector's next pass nearer."""
+    return (primitives.input_op(layout),)
+
+
+def _reads_as_stored(base: Layout, view: Layout) -> bool:
+    return len(base.shape) == 1 and view.dtype == base.dtype and not (view.conj or view.neg)
 
 
 def covers(ref: Ref) -> bool:
