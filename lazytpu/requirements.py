@@ -7,10 +7,16 @@ import torch
 _HOOKS = (
     "_C._acc.DeviceGuard",
     "_C._acc.PrivateUse1Hooks",
+    "_C._accelerator_getAccelerator",
+    "_C._dynamo.eval_frame._FrameExecStrategy",
+    "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._swap_tensor_impl",
     "_C._get_fp32_precision_getter",
+    "_utils.set_tensor_metadata",
     "Tensor._make_wrapper_subclass",
     "autograd.graph._engine_run_backward",
+    "optim.Optimizer._process_value_according_to_param_policy",
+    "storage._new_dtypes",
     "utils.backend_registration._setup_privateuseone_for_python_backend",
 )
 

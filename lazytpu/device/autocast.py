@@ -12,6 +12,7 @@ import torch
 from torch._ops import OpOverload
 
 from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor
+from lazytpu.frontend.untraced import untraced
 from lazytpu.lowering.registry import aten
 
 LOWER_PRECISION = """
@@ -81,6 +82,7 @@ def _widest(values: tuple[Any, ...]) -> torch.dtype:
     return lower if narrow else torch.float32
 
 
+@untraced
 def _kernel(func: OpOverload, policy: Policy, /, *args: Any, **kwargs: Any) -> Any:
     dtype = None if kwargs.get("dtype") is not None else policy(args)
     with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):

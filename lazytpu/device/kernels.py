@@ -7,6 +7,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from lazytpu.frontend.dispatch import call
+from lazytpu.frontend.untraced import untraced
 from lazytpu.lowering.registry import aten, overloads
 
 _FACTORIES = (
@@ -25,6 +26,7 @@ def _target(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), aten)
 
 
+@untraced
 def _to_copy(x: torch.Tensor, **options: Any) -> torch.Tensor:
     # The parameters of a lazy module refuse to tell their shape.
     return call(aten._to_copy.default, x.data if is_lazy(x) else x, **options)

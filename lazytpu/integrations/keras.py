@@ -40,7 +40,6 @@ torch_module.init()
 from keras.src.backend.common.stateless_scope import in_stateless_scope  # noqa: E402
 from keras.src.backend.common.variables import Variable  # noqa: E402
 from keras.src.backend.torch import random as _random  # noqa: E402
-from keras.src.backend.torch.trainer import TorchTrainer  # noqa: E402
 from keras.src.random import seed_generator  # noqa: E402
 from keras.src.utils import python_utils  # noqa: E402
 from keras.src.utils.python_utils import is_default  # noqa: E402
@@ -59,7 +58,7 @@ def _is_on_device() -> bool:
 def _place_barriers(stage: str) -> None:
     attribute = f"{stage}_function"
 
-    @around(TorchTrainer, f"make_{attribute}")
+    @around(_keras.Model, f"make_{attribute}")
     def make(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         before, jit_compile = getattr(model, attribute), model._jit_compile
         # Each step is one XLA program already, and torch.compile's default back end has no TPU.
