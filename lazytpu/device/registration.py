@@ -10,6 +10,7 @@ from lazytpu.device import (
     attention,
     autocast,
     backward,
+    ctc,
     kernels,
     libraries,
     linear,
@@ -47,6 +48,7 @@ def register() -> None:
     kernels.register()
     attention.register()
     linear.register()
+    ctc.register()
     libraries.register()
     parts = (accelerator, autocast, moving, randomness, saving, storages, subclasses)
     for part in parts:

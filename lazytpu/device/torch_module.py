@@ -21,8 +21,23 @@ memory_stats = memory.memory_stats
 mem_get_info = memory.mem_get_info
 empty_cache = memory.empty_cache
 
-# Work runs in the order of its calls, as on the CPU, so streams have nothing to arrange.
-Stream, stream, current_stream = torch.cpu.Stream, torch.cpu.stream, torch.cpu.current_stream
+
+class Stream(torch.cpu.Stream):
+    """Work runs in the order of its calls, as on the CPU, so a stream has nothing to arrange."""
+
+    def synchronize(self) -> None:
+        synchronize()
+
+
+_only_stream = Stream()
+
+
+def current_stream(device: Any = None) -> Stream:
+    return _only_stream
+
+
+def stream(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 def init() -> None:
