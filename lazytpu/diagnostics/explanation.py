@@ -31,7 +31,7 @@ _TIME_HUES = {
 
 _READ_THAT_LAUNCHES = (
     "Read after mark_step(), so that the step stays one program, and only on the steps that you "
-    "log. Sum a metric on the device, and use torch.where in place of `if tensor`."
+    "log. Sum a metric on the device, and use torch.where in place of a branch."
 )
 _READ_THAT_WAITS = "Read less often, so that the host can record the next step as this one runs."
 _FALLBACK = "Use an op that runs on the device, or move this one out of the loop."

@@ -67,7 +67,11 @@ def fold(listing: Listing) -> list[Diagram]:
         inner = [part.repeats[0] if part.repeats else part for part in parts]
         for part in sorted(inner, key=folder.interest):
             varied = len({node.op.name for node in part.nodes}) > 1
-            if varied and 2 < len(part.nodes) < len(whole.nodes) and folder.likeness(part) not in seen:
+            if (
+                varied
+                and 2 < len(part.nodes) < len(whole.nodes)
+                and folder.likeness(part) not in seen
+            ):
                 seen.add(folder.likeness(part))
                 waiting.append((folder.heading(part), part))
     return diagrams
@@ -153,7 +157,9 @@ class _Folder:
         if size == 1:
             return parts
         runs = (parts[start : start + size] for start in range(0, len(parts), size))
-        return [_Group([n for part in run for n in part.nodes], whole.depth, run=run) for run in runs]
+        return [
+            _Group([n for part in run for n in part.nodes], whole.depth, run=run) for run in runs
+        ]
 
     def _opens(self, group: _Group, whole: _Group) -> bool:
         """Whether to draw a group's parts in its place, if there is room."""
@@ -180,7 +186,11 @@ class _Folder:
         if group.run and group.nodes[0].value in self.scopes:
             ends = (self.name(group.run[end], within) for end in (0, -1))
             return " … ".join(dict.fromkeys(ends))
-        if len({self.phase(node) for node in group.nodes}) == 1 and group.depth == 1 and not group.run:
+        if (
+            len({self.phase(node) for node in group.nodes}) == 1
+            and group.depth == 1
+            and not group.run
+        ):
             return self.phase(first)
         scope = self.scopes.get(first.value)
         if scope and 1 < group.depth == self._module_depth(group):

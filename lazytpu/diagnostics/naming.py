@@ -41,7 +41,9 @@ def label(graph: Graph, holders: Mapping[int, Storage]) -> Labels:
     for name, value in variables.items():
         if (storage := _whole_storage(value)) is not None:
             names.setdefault(storage, Name(name))
-    by_value = {value: scopes[id(module)] for value, module in called.items() if id(module) in scopes}
+    by_value = {
+        value: scopes[id(module)] for value, module in called.items() if id(module) in scopes
+    }
     _adopt_strays(graph, called, by_value, {scope.path: scope for scope in scopes.values()})
     return Labels({value: names[s] for value, s in holders.items() if s in names}, by_value)
 

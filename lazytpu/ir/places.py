@@ -15,7 +15,8 @@ def key_of(raw: RawSource | None) -> Hashable:
         return None
     code, offset, library, library_offset = raw[:4]
     inner = library and (library.co_filename, library.co_firstlineno, library_offset)
-    return code.co_filename, code.co_firstlineno, offset, inner
+    # A notebook compiles each statement of a cell alone, and only their line tables differ.
+    return code.co_filename, code.co_firstlineno, code.co_linetable, offset, inner
 
 
 class Resolver:

@@ -81,6 +81,8 @@ def _by_indexing(base: Layout, view: Layout, offset: int) -> str | None:
         x, text = x.permute(permutation), text + _permuted(permutation)
     if not _matches(x, wanted) or x.storage_offset() != offset:
         return None
+    if tuple(shape) != view.shape and not base.shape:
+        text = ""  # a scalar expands as it is
     return text if tuple(shape) == view.shape else f"{text}.expand({_listed(list(view.shape))})"
 
 

@@ -1,5 +1,6 @@
 """What a graph shows as text, and that looking changes nothing."""
 
+import ast
 import io
 import re
 
@@ -70,6 +71,16 @@ def test_a_training_step_names_its_phases_modules_and_state(launched):
     forward, backward = (statement(text, op) for op in ("= relu(", "= threshold_backward("))
     assert forward.endswith(" in body.1")
     assert backward.partition("#")[2] == forward.partition("#")[2]
+
+
+def test_statements_that_a_notebook_compiles_one_by_one_are_told_apart():
+    model = nn.Linear(2, 1).to(DEVICE)
+    loss = model(torch.ones(2).to(DEVICE))
+    scope = {"loss": loss, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    for part in ast.parse("loss.backward()\noptimizer.step()").body:
+        exec(compile(ast.Module([part], []), "cell", "exec"), scope)
+    phases = re.findall(r"---- (\w+) ----", str(lazytpu.graph()))
+    assert phases == ["forward", "backward", "optimizer"]
 
 
 def test_only_the_work_behind_the_given_tensors_is_shown():
