@@ -98,7 +98,9 @@ def _of_nothing(func: Any, x: torch.Tensor, *args: Any) -> Any:
 def _unique_elements(x: torch.Tensor, sort: bool, with_inverse: bool, with_counts: bool) -> Groups:
     if x.numel() == 0:
         return _of_nothing(aten._unique2, x, True, with_inverse, with_counts)
-    elements, order = x.reshape(-1).sort(stable=True) if sort else (x.reshape(-1), None)
+    elements, order = x.reshape(-1), None
+    if sort:
+        elements, order = elements.sort(stable=True)
     values, inverse, counts = _groups(elements.unsqueeze(1), order)
     inverse = inverse.view(x.shape) if with_inverse else inverse.new_empty(0)
     return values.view(-1), inverse, counts if with_counts else counts.new_empty(0)

@@ -72,6 +72,7 @@ def _scaled_normal(b: Context, mean: Operand, std: Operand) -> Value:
     if isinstance(std, Value):
         b.check(~(std >= 0), RuntimeError, "normal expects all elements of std >= 0.0")
     else:
+        std = Number.of(std)
         b.require(std >= 0, RuntimeError, "normal expects std >= 0.0, but found std {}", std)
     drawn = normal(b, *b.result)
     return drawn * b.value(std, drawn.dtype) + b.value(mean, drawn.dtype)
@@ -87,6 +88,7 @@ def bernoulli_like(b: Context, x: Value, p: Operand | None = None) -> Value:
     if isinstance(p, Value):
         b.check(~((p >= 0) & (p <= 1)), RuntimeError, message)
     else:
+        p = Number.of(p)
         b.require((p >= 0) & (p <= 1), RuntimeError, f"{message}, but got p={{}}", p)
     return bernoulli(b, x.shape, p)
 

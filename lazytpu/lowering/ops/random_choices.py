@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lazytpu.lowering import dtypes, hlo, lines
+from lazytpu.lowering import hlo, lines
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.numbers import Number, apply
 from lazytpu.lowering.ops.random import open_uniform
@@ -18,7 +18,7 @@ def _exact_up_to(dtype: torch.dtype) -> int:
     """The dtype holds every integer from 0 to this."""
     if dtype.is_floating_point:
         return round(2 / torch.finfo(dtype).eps)
-    return int(dtypes.highest(dtype))
+    return 1 if dtype == torch.bool else torch.iinfo(dtype).max
 
 
 def _toward_zero(number: int, dtype: torch.dtype) -> int:
@@ -40,7 +40,7 @@ def _integers(b: Context, low: Scalar, high: Scalar) -> Value:
     (shape, dtype), low, high = b.result, Number.of(low), Number.of(high)
     message = "random_ expects 'from' to be less than 'to', but got from={} >= to={}"
     b.require(low < high, RuntimeError, message, low, high)
-    limits = torch.finfo if dtype.is_floating_point else torch.iinfo
+    limits: Any = torch.finfo if dtype.is_floating_point else torch.iinfo
     least, most = (0, 1) if dtype == torch.bool else (limits(dtype).min, limits(dtype).max)
     message = f"random_ expects its range to be within {dtype}'s, but got from={{}} and to={{}}"
     b.require((low >= least) & (high - 1 <= most), RuntimeError, message, low, high)
