@@ -13,9 +13,12 @@ from lazytpu.frontend import arguments, geometry, journal, rng, transfers
 from lazytpu.frontend.host import cpu_dispatch
 from lazytpu.frontend.plans import Args, Kwargs, Plan
 from lazytpu.frontend.tape import UntraceableError, state
-from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
+from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor, wrap
 from lazytpu.ir import Layout, source
 from lazytpu.ir.op import substitute
+
+#: Arguments that an op updates, though its schema does not say so.
+_UNDECLARED_WRITES = {"aten.batch_norm_update_stats.default": ["running_mean", "running_var"]}
 
 _warned: set[str] = set()
 
@@ -26,7 +29,10 @@ def run_on_cpu(plan: Plan, args: Args, kwargs: Kwargs, reason: str) -> Any:
     start = time.perf_counter()
     operands = arguments.tensors_in(args, *kwargs.values())
     for tensor in operands:
-        if tensor.dim() and not isinstance(tensor, LazyTPUTensor):
+        transfers.refuse_unsupported(tensor)
+        # A custom op decides for itself which of its arguments may stay on the host.
+        may_stay = tensor.is_cpu and (not tensor.dim() or plan.func.namespace != "aten")
+        if not (may_stay or isinstance(tensor, LazyTPUTensor)):
             raise arguments.mixed_devices(tensor)
     _announce(plan.name, reason)
 
@@ -42,6 +48,7 @@ def run_on_cpu(plan: Plan, args: Args, kwargs: Kwargs, reason: str) -> Any:
 
     passed = arguments.by_name(plan, given, named)
     written = [a.name for a in plan.schema.arguments if a.alias_info and a.alias_info.is_write]
+    written += _UNDECLARED_WRITES.get(plan.name, [])
     for host in arguments.tensors_in([passed.get(name) for name in written]):
         if id(host) in original_of:
             _write_back(original_of[id(host)], host)
@@ -49,7 +56,12 @@ def run_on_cpu(plan: Plan, args: Args, kwargs: Kwargs, reason: str) -> Any:
     def to_device(leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        return original_of[id(leaf)] if written and id(leaf) in original_of else leaf.to(DEVICE)
+        if written and id(leaf) in original_of:
+            return original_of[id(leaf)]
+        bases = (t for t, h in zip(ours, hosts, strict=True) if torch._C._is_alias_of(h, leaf))
+        if plan.func.is_view and (base := next(bases, None)) is not None:
+            return wrap((base._ref[0], Layout.of(leaf), int(leaf.storage_offset())))
+        return leaf.to(DEVICE)
 
     result = substitute(returned, to_device)
     counters.totals.fallbacks[plan.name] = counters.totals.fallbacks.get(plan.name, 0) + 1

@@ -17,6 +17,7 @@ from lazytpu.frontend.plans import Args, Kwargs, Plan
 from lazytpu.frontend.tape import UntraceableError
 from lazytpu.ir import Layout, OperandRef, ResultRef
 from lazytpu.ir.op import substitute
+from lazytpu.ir.types import strides_in_order
 
 SMALL_ELEMENTS = 2**14
 _ELEMENTS_TO_EXPLAIN_AN_ERROR = 2**26
@@ -30,7 +31,9 @@ _ABOUT_DTYPES = re.compile(r"dtype|scalar type|same type|not implemented for|[Bb
 #: Their integer operands must agree with their other arguments, which no stand-in does.
 _NEED_REAL_VALUES = ("repeat_interleave", "segment_reduce", "ctc_loss", "embedding_bag", "_assert")
 #: Still valid when every dimension is cut down to two. So is every pointwise op.
-_SHRINKABLE = re.compile(r"aten\.(mm|bmm|addmm|baddbmm|mv|dot|_softmax|_log_softmax|mean|sum)\.")
+_SHRINKABLE = re.compile(
+    r"aten\.(mm|bmm|addmm|baddbmm|mv|dot|_softmax|_log_softmax|mean|sum|floor_divide)\."
+)
 
 
 def infer(plan: Plan, args: Args, kwargs: Kwargs) -> tuple[Any, tuple[Layout, ...]]:
@@ -52,11 +55,37 @@ def infer(plan: Plan, args: Args, kwargs: Kwargs) -> tuple[Any, tuple[Layout, ..
             if [layout.type for layout in on_cpu] == [layout.type for layout in layouts]:
                 layouts = on_cpu  # for its strides
         elif torch.Tag.pointwise in plan.func.tags or _SHRINKABLE.match(plan.name):
-            _on_cpu(plan, args, kwargs, largest=2)
+            _, on_cpu = _on_cpu(plan, args, kwargs, largest=2)
+            layouts = tuple(map(_in_order_of, layouts, on_cpu))
     except Exception as error:
         if not _CUDA_ACCEPTS.search(str(error)) and (small or _ABOUT_DTYPES.search(str(error))):
             raise
     return returns, layouts
+
+
+def _in_order_of(layout: Layout, shrunk: Layout) -> Layout:
+    """The meta kernels do not always choose the CPU's order of dimensions."""
+
+    def spread(of: Layout) -> list[int]:
+        return [dim for dim in of.order if of.shape[dim] > 1]
+
+    if len(layout.shape) != len(shrunk.shape) or spread(layout) == spread(shrunk):
+        return layout
+    return Layout.get(layout.shape, strides_in_order(layout.shape, shrunk.order), layout.dtype)
+
+
+def check_out_dtypes(plan: Plan, args: Args, kwargs: Kwargs) -> None:
+    """Some `out=` kernels convert their result and some refuse to. Only they know which."""
+    size = sum(tensor.numel() for tensor in tensors_in(args, *kwargs.values()))
+    if size > _ELEMENTS_TO_EXPLAIN_AN_ERROR or not _takes_stand_ins(plan):
+        return
+    outs = {a.name for a in plan.schema.arguments if a.is_out}
+    empty = {name: torch.empty(0, dtype=kwargs[name].dtype, device="meta") for name in outs}
+    try:
+        _on_cpu(plan, args, kwargs | empty)
+    except Exception as error:
+        if _ABOUT_DTYPES.search(str(error)) and not _CUDA_ACCEPTS.search(str(error)):
+            raise
 
 
 def _takes_stand_ins(plan: Plan) -> bool:
@@ -72,10 +101,11 @@ def _on_cpu(
 ) -> tuple[Any, tuple[Layout, ...]]:
     def run(fill: int) -> tuple[Any, tuple[Layout, ...]]:
         def like(tensor: torch.Tensor) -> torch.Tensor:
+            layout = Layout.of(tensor)
             if largest is not None:
                 shape = [min(size, largest) for size in tensor.shape]
-                return torch.full(shape, fill, dtype=tensor.dtype, device="cpu")
-            layout = Layout.of(tensor)
+                steps = zip(strides_in_order(shape, layout.order), layout.strides, strict=True)
+                layout = Layout.get(shape, [new if old else 0 for new, old in steps], layout.dtype)
             memory = torch.full((layout.extent,), fill, dtype=layout.dtype, device="cpu")
             return memory.as_strided(layout.shape, layout.strides)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from lazytpu.frontend import arguments, geometry, recording
+from lazytpu.frontend import arguments, geometry, inference, recording
 from lazytpu.frontend.fallback import run_on_cpu
 from lazytpu.frontend.plans import Args, Kwargs, Plan
 from lazytpu.frontend.signatures import Declined, select
@@ -93,6 +93,8 @@ def record_out(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     results = results if len(outs) > 1 else [results]
     for out, result in zip(outs, results, strict=True):
         check_castable(result.dtype, out.dtype)
+        if result.dtype != out.dtype and torch.Tag.pointwise not in twin.func.tags:
+            _check_converts(plan, args, kwargs)
         if out.shape == result.shape and torch.Tag.pointwise in twin.func.tags:
             for operand in operands:
                 if isinstance(operand, LazyTPUTensor) and operand._ref[0] is out._ref[0]:
@@ -102,6 +104,13 @@ def record_out(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
             _resize_out(out, result)
         _assign(plan, out, result)
     return tuple(outs) if len(outs) > 1 else outs[0]
+
+
+def _check_converts(plan: Plan, args: Args, kwargs: Kwargs) -> None:
+    key = tuple(tensor.dtype for tensor in arguments.tensors_in(args, *kwargs.values()))
+    if key not in plan.cache:
+        inference.check_out_dtypes(plan, args, kwargs)
+        plan.remember(key, True)
 
 
 def _resize_out(out: LazyTPUTensor, result: LazyTPUTensor) -> None:

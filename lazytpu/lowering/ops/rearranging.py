@@ -25,7 +25,7 @@ def stack(b: Context, parts: Sequence[Value], dim: int) -> Value:
     return hlo.stack([part.to(b.result.dtype) for part in parts], axis(dim, parts[0].rank + 1))
 
 
-@rule(aten.flip)
+@rule(aten.flip, example=lambda: (torch.randn(2, 3, 4), [0, -1]))
 def flip(b: Context, x: Value, dims: Sequence[int]) -> Value:
     return hlo.reverse(x, [axis(dim, x.rank) for dim in dims if x.rank])
 
@@ -44,7 +44,7 @@ def constant_pad(b: Context, x: Value, widths: Sequence[int], fill: Number) -> V
     return hlo.pad(x, [(0, 0, 0)] * (x.rank - len(pairs)) + pairs, fill_value(b, fill, x.dtype))
 
 
-@rule(aten.roll, moving=("shifts",))
+@rule(aten.roll, moving=("shifts",), example=lambda: (torch.randn(3, 4), [1, -6], [0, 1]))
 def roll(b: Context, x: Value, shifts: Sequence[Number], dims: Sequence[int]) -> Value:
     if x.numel == 0:
         return x

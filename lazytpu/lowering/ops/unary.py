@@ -32,11 +32,36 @@ _FORMULAS: dict[str, Callable[[Value], Value]] = {
     "_conj_physical": hlo.conj,
     **{
         name: hlo.elementwise_op(f"chlo.{name}")
-        for name in ("asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+        for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")
     },
 }
 for _name, _formula in _FORMULAS.items():
     rule(getattr(aten, _name))(pointwise(_formula))
+
+
+def _half_exp(x: Value) -> Value:
+    """`exp(x) / 2`, finite wherever that is. XLA's `exp(x - log(2))` loses the last digits."""
+    root = hlo.exp(x * 0.5)
+    return root * 0.5 * root
+
+
+@rule(aten.cosh, example=lambda: (torch.tensor([0.0, -1e-3, 64.0, -88.0]),))
+@pointwise
+def cosh(x: Value) -> Value:
+    if x.dtype.is_complex:
+        return hlo.elementwise_op("chlo.cosh")(x)
+    half = _half_exp(hlo.absolute(x))
+    return half + 0.25 / half
+
+
+@rule(aten.sinh, example=lambda: (torch.tensor([0.0, -1e-3, 64.0, -88.0]),))
+@pointwise
+def sinh(x: Value) -> Value:
+    plain = hlo.elementwise_op("chlo.sinh")(x)
+    if x.dtype.is_complex:
+        return plain
+    half = _half_exp(hlo.absolute(x))
+    return hlo.where(hlo.absolute(x) < 1, plain, hlo.copysign(half - 0.25 / half, x))
 
 
 def _rounding(formula: Callable[[Value], Value]) -> Callable[..., Value]:

@@ -1,0 +1,42 @@
+"""Behaviour that OpInfo's samples do not reach."""
+
+import pytest
+import torch
+
+from lazytpu.frontend.inference import SMALL_ELEMENTS
+from tests.support import DEVICE, assert_matches_cpu, assert_same
+
+
+def test_ops_on_raw_strides_see_the_whole_storage():
+    def run(x):
+        view = x[1:, ::2]
+        copied = torch.as_strided_copy(view, (2, 2), (1, 3))
+        return copied, torch.as_strided_scatter(view, -copied, (2, 2), (2, 4), 4), x
+
+    assert_matches_cpu(run, torch.arange(16.0).view(4, 4))
+
+
+@pytest.mark.parametrize("op", [torch.logaddexp, torch.logical_and, torch.floor_divide, torch.add])
+def test_large_results_have_eager_strides(op):
+    x = torch.ones(SMALL_ELEMENTS, 5, 1).mT
+    y = torch.ones(1, 5, 3).mT
+    assert op(x.to(DEVICE), y.to(DEVICE)).stride() == op(x, y).stride()
+
+
+def test_out_converts_only_where_eager_does():
+    x, index = torch.ones(2, 2, device=DEVICE), torch.zeros(2, 2, dtype=torch.long, device=DEVICE)
+    out = torch.zeros(2, 2, dtype=torch.float64, device=DEVICE)
+    with pytest.raises(RuntimeError, match="dtype"):
+        torch.gather(x, 1, index, out=out)
+    assert out.tolist() == [[0, 0], [0, 0]]
+    assert torch.cat([x[:1], x[1:]], out=out).tolist() == [[1, 1], [1, 1]]
+
+
+@pytest.mark.filterwarnings("ignore::lazytpu.errors.FallbackWarning")
+def test_a_write_that_the_schema_does_not_declare():
+    def run(device):
+        mean, variance = torch.zeros(2, device=device), torch.ones(2, device=device)
+        x = torch.arange(6.0, device=device).view(3, 2)
+        return torch.batch_norm_update_stats(x, mean, variance, 0.5), mean, variance
+
+    assert_same(run(DEVICE), run("cpu"))

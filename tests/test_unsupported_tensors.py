@@ -1,0 +1,54 @@
+"""Sparse, nested and quantized tensors are refused by name."""
+
+import pytest
+import torch
+
+from tests.support import DEVICE
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def quantized(x):
+    return torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
+
+
+def embedding_gradient(x):
+    index = torch.tensor([0], device=DEVICE)
+    torch.nn.functional.embedding(index, x.requires_grad_(), sparse=True).sum().backward()
+
+
+ATTEMPTS = {
+    "sparse": [
+        lambda x: x.to_sparse(),
+        lambda x: x.to_sparse_csr(),
+        lambda x: torch.eye(2).to_sparse().to(DEVICE),
+        lambda x: torch.eye(2).to_sparse_csr().to(DEVICE),
+        lambda x: torch.eye(2).to_sparse() @ x,
+        lambda x: x + torch.eye(2).to_sparse(),
+        lambda x: torch.sparse_coo_tensor([[0]], [1.0], (2,), device=DEVICE),
+        lambda x: torch.sparse_coo_tensor(x.long(), x[0], (2, 2)),
+        lambda x: torch.zeros(2, layout=torch.sparse_coo, device=DEVICE),
+        embedding_gradient,
+    ],
+    "nested": [
+        lambda x: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]).to(DEVICE),
+        lambda x: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], device=DEVICE),
+        lambda x: torch.nested.as_nested_tensor([x, x[:1]]),
+        lambda x: torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged),
+    ],
+    "quantized": [
+        quantized,
+        lambda x: quantized(torch.ones(2)).to(DEVICE),
+        lambda x: torch.empty(2, dtype=torch.qint8, device=DEVICE),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "index"), [(kind, i) for kind in ATTEMPTS for i in range(len(ATTEMPTS[kind]))]
+)
+def test_refused_by_name(kind, index):
+    x = torch.eye(2).to(DEVICE)
+    with pytest.raises(NotImplementedError, match=f"lazytpu does not support {kind} tensors"):
+        ATTEMPTS[kind][index](x)
+    assert x.tolist() == [[1, 0], [0, 1]]
