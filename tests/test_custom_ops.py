@@ -62,6 +62,16 @@ def test_an_argument_may_stay_on_the_host():
     assert_same(sum_runs(x.to(DEVICE), lengths), sum_runs(x, lengths))
 
 
+def test_a_kernel_for_the_device_takes_the_place_of_the_fallback():
+    @torch.library.custom_op("lazytpu_tests::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(x.numpy() * 2)
+
+    double.register_kernel(DEVICE)(lambda x: x * 2)
+    assert double(torch.ones(2, device=DEVICE)).tolist() == [2, 2]
+    assert lazytpu.metrics().fallbacks == {}
+
+
 def test_a_view_stays_a_view():
     x = torch.zeros(2, 3, device=DEVICE)
     torch.ops.lazytpu_tests.last_row(x).fill_(7)

@@ -23,6 +23,13 @@ _UNDECLARED_WRITES = {"aten.batch_norm_update_stats.default": ["running_mean", "
 _warned: set[str] = set()
 
 
+def run_custom_op(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    """An op from `torch.library` that has no rule. Its author may have given it a kernel for us."""
+    if plan.has_kernel("PrivateUse1"):
+        return plan.func._op_dk(torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
+    return run_on_cpu(plan, args, kwargs, "it has no lowering")
+
+
 def run_on_cpu(plan: Plan, args: Args, kwargs: Kwargs, reason: str) -> Any:
     if state.tape.tracing:
         raise UntraceableError(f"it needs {plan.name}, and {reason}")

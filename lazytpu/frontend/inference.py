@@ -30,6 +30,12 @@ _CUDA_ACCEPTS = re.compile(
 _ABOUT_DTYPES = re.compile(r"dtype|scalar type|same type|not implemented for|[Bb]ool|complex")
 #: Their integer operands must agree with their other arguments, which no stand-in does.
 _NEED_REAL_VALUES = ("repeat_interleave", "segment_reduce", "ctc_loss", "embedding_bag", "_assert")
+#: In evaluation they save no statistics on the CPU. The meta kernels follow CUDA, which does.
+_BATCH_NORMS = (
+    "aten.native_batch_norm.default",
+    "aten._native_batch_norm_legit.default",
+    "aten._native_batch_norm_legit_no_training.default",
+)
 #: Still valid when every dimension is cut down to two. So is every pointwise op.
 _SHRINKABLE = re.compile(
     r"aten\.(mm|bmm|addmm|baddbmm|mv|dot|_softmax|_log_softmax|mean|sum|floor_divide)\."
@@ -48,6 +54,8 @@ def infer(plan: Plan, args: Args, kwargs: Kwargs) -> tuple[Any, tuple[Layout, ..
             raise UntraceableError("PyTorch has no meta kernel for it") from error
         raise
 
+    if plan.name in _BATCH_NORMS and not by_name(plan, args, kwargs).get("training"):
+        layouts = (layouts[0], *(Layout.contiguous((0,), saved.dtype) for saved in layouts[1:]))
     small = size + sum(layout.type.numel for layout in layouts) <= SMALL_ELEMENTS
     try:
         if small and _takes_stand_ins(plan):

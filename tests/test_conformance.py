@@ -1,0 +1,77 @@
+"""A seeded sample of the OpInfo sweep, and the checks on the sweep itself.
+
+The database changes PyTorch's global settings when it is imported, so it gets its own process.
+"""
+
+import signal
+import subprocess
+import sys
+
+from conformance import known
+from conformance.results import Result
+from lazytpu.runtime import tpu_compiler
+from tests.support import ROOT, output_of
+
+
+def test_a_seeded_sample_of_entries():
+    modes = "float32,int64,bool,bfloat16,gradients" + ",tpu" * tpu_compiler.installed()
+    command = [sys.executable, "-m", "conformance", "--sample", "8", "--modes", modes]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1800)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "float32: 8 of 8 right" in run.stdout
+
+
+def test_the_checks_catch_wrong_rules():
+    failures = output_of(
+        """
+        import dataclasses, torch
+        from conformance import checking
+        from lazytpu.lowering import hlo
+        from lazytpu.lowering.registry import aten, rules
+
+        def spoil(op, change):
+            rule = rules()[op]
+            lower = lambda b, *args: change(rule.lower(b, *args))
+            rules()[op] = dataclasses.replace(rule, lower=lower)
+
+        spoil(aten.sin.default, lambda y: y * 1.0001)
+        spoil(aten.randn_like.default, lambda y: y * 1.5)
+        for check in [("sin", "float32"), ("cos", "gradients"), ("randn_like", "float32")]:
+            print(checking.check(*check).failure)
+        """,
+        PYTHONPATH=ROOT,
+    ).splitlines()
+    assert ["differ" in failure for failure in failures] == [True] * 3, failures
+
+
+def test_a_crash_or_a_hang_costs_only_its_job():
+    printed = output_of(
+        """
+        import os, signal
+        from conformance import workers
+
+        def work(job):
+            if job == "crash":
+                os.kill(os.getpid(), signal.SIGKILL)
+            return signal.pause() if job == "hang" else job
+
+        for jobs, seconds in [(["crash", "fine"], 300), (["hang"], 0.1)]:
+            for _, result in workers.run(work, jobs, 1, seconds):
+                print(getattr(result, "reason", result))
+        """,
+        PYTHONPATH=ROOT,
+    )
+    died = f"the process died with exit code {-signal.SIGKILL}"
+    assert printed.splitlines() == [died, "fine", "it did not finish in time"]
+
+
+def test_a_new_failure_and_a_known_one_that_passes_are_both_surprises():
+    good, bad = Result(samples=1), Result(samples=1, failure="wrong")
+    found = {("a", "bool"): bad, ("b", "bool"): bad, ("c", "bool"): good, ("d", "bool"): good}
+    listed = {("b", "bool"), ("c", "bool"), ("not run", "bool")}
+    assert known.surprises(found, listed) == ([("a", "bool")], [("c", "bool")])
+
+
+def test_each_known_failure_has_a_reason_and_is_in_the_docs():
+    page = (ROOT / "docs/ops.md").read_text()
+    assert all(" ".join(group["reason"].split()) in page for group in known.groups())
