@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from accelerate import PartialState, data_loader
+from accelerate import Accelerator, PartialState, data_loader
 from accelerate.optimizer import AcceleratedOptimizer
 
 from lazytpu.device import torch_module
@@ -37,6 +37,13 @@ def _with_barriers(original: Callable[..., Any], loader: Any) -> Iterator[Any]:
 
 for _loader in (data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher):
     around(_loader, "__iter__")(_with_barriers)
+
+
+@around(Accelerator, "pad_across_processes")
+def _pad(original: Callable[..., Any], accelerator: Any, tensor: Any, *args: Any, **kw: Any) -> Any:
+    """One process has nothing to pad to, and accelerate would read from the device to find out."""
+    is_alone = _is_ours(accelerator) and accelerator.num_processes == 1
+    return tensor if is_alone else original(accelerator, tensor, *args, **kw)
 
 
 @around(AcceleratedOptimizer, "step")

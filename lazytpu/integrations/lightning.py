@@ -196,7 +196,7 @@ def _teach_connector(connector: Any, strategy: type, mixed_precision: type) -> N
 
 def _subclass(name: str, *bases: type) -> type:
     """Kept in this module under a name of its own, so that it can be pickled."""
-    qualified = f"_{bases[-1].__module__.replace('.', '_')}_{name}"
+    qualified = f"_{bases[-1].__module__.replace('.', '__')}_{name}"
     made = type(name, bases, {"__module__": __name__, "__qualname__": qualified})
     return globals().setdefault(qualified, made)
 

@@ -99,7 +99,7 @@ def _load_rng_state(original: Function, trainer: Any, checkpoint: str | None) ->
 
 @around(EvalLoopContainer, "add")
 def _keep_apart(original: Function, container: Any, tensors: Any) -> None:
-    """Joining the batches on the device would make a longer tensor, and a new program, each step."""
+    """Joining batches on the device would make a longer tensor, and a new program, each step."""
     if batches.device_tensors(tensors) or "_joins" in vars(container):
         vars(container).setdefault("_joins", []).append((original, tensors))
     else:

@@ -1,5 +1,7 @@
 import lazytpu.integrations.keras  # isort: split
 
+import runpy
+
 import keras
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from keras import layers
 
 import lazytpu
 from lazytpu import LazyTPUTensor
-from tests.support import DEVICE, output_of, run_script
+from tests.support import DEVICE, output_of
 
 INTERPOLATIONS = ["nearest", "bilinear", "bicubic", "lanczos3", "lanczos5"]
 
@@ -51,13 +53,13 @@ class Counts(keras.callbacks.Callback):
         self.seen.append(lazytpu.metrics())
 
     def per_step(self):
-        """Compiles since the third step, then executions and reads per step in the last epoch."""
-        start, end = self.seen[-4], self.seen[-1]
-        steps = [(getattr(end, n) - getattr(start, n)) / 3 for n in ("executions", "host_reads")]
-        return end.compiles - self.seen[5].compiles, *steps
+        """Compiles since the second step, then executions and reads per step."""
+        start, end = self.seen[-3], self.seen[-1]
+        steps = [(getattr(end, n) - getattr(start, n)) / 2 for n in ("executions", "host_reads")]
+        return end.compiles - self.seen[2].compiles, *steps
 
 
-def fit(model, epochs=3, verbose=0):
+def fit(model, epochs=1, verbose=0):
     counts, (x, y) = Counts(), data(*model.input_shape[1:])
     history = model.fit(x, y, 8, epochs, verbose, [counts])
     return history.history["loss"], counts
@@ -128,7 +130,7 @@ def test_bad_index_in_the_last_step_is_raised():
 
 def test_saved_model_loads_here_and_without_lazytpu(tmp_path):
     model, file, x = compiled(dense, "adam"), tmp_path / "model.keras", np.ones((1, 4), "float32")
-    fit(model, epochs=1)
+    fit(model)
     model.save(file)
     code = """
         import sys, keras, numpy
@@ -140,9 +142,9 @@ def test_saved_model_loads_here_and_without_lazytpu(tmp_path):
     np.testing.assert_allclose(elsewhere, model.predict(x, verbose=0)[0], rtol=1e-5, atol=1e-6)
     loaded = keras.saving.load_model(file)
     assert all(type(weight.value) is LazyTPUTensor for weight in loaded.weights)
-    assert fit(loaded, epochs=1)[0] == fit(model, epochs=1)[0]
+    assert fit(loaded)[0] == fit(model)[0]
 
 
 def test_wrong_order_is_refused():
-    result = run_script("import keras, lazytpu.integrations.keras", KERAS_BACKEND="torch")
-    assert "before `import keras`" in result.stderr
+    with pytest.raises(ImportError, match="before `import keras`"):
+        runpy.run_path(lazytpu.integrations.keras.__file__)

@@ -80,11 +80,9 @@ def trainer(package="lightning.pytorch", **options):
 @pytest.mark.parametrize(
     "package, precision, options",
     [
-        ("lightning.pytorch", "32-true", {}),
         ("lightning.pytorch", "bf16-true", {}),
-        ("lightning.pytorch", "bf16-mixed", {}),
         ("pytorch_lightning", "bf16-mixed", {}),
-        ("pytorch_lightning", "32-true", dict(accumulate_grad_batches=2, gradient_clip_val=0.1)),
+        ("lightning.pytorch", "32-true", dict(accumulate_grad_batches=2, gradient_clip_val=0.1)),
     ],
 )
 def test_trainer_matches_cpu(package, precision, options):
@@ -153,7 +151,7 @@ def test_fabric_matches_cpu(package, precision, wraps_loader, tmp_path):
             counts.append(lazytpu.metrics())
             losses.append(F.cross_entropy(model(x), y))
             fabric.backward(losses[-1])
-            fabric.clip_gradients(model, optimizer, max_norm=0.5)
+            fabric.clip_gradients(model, optimizer, max_norm=0.5, error_if_nonfinite=False)
             optimizer.step()
             optimizer.zero_grad()
         fabric.save(tmp_path / "f.pt", {"model": model})

@@ -150,8 +150,8 @@ def test_accelerator_matches_cpu(tmp_path):
         reset_accelerate()
         accelerator = Accelerator(cpu=cpu, mixed_precision="bf16", gradient_accumulation_steps=2)
         torch.manual_seed(0)
-        net, kinds, losses, counts = nn.Linear(4, 3), set(), [], []
-        net.register_forward_hook(lambda _, __, y: kinds.add((type(y), y.dtype)))
+        net, kinds, losses, counts = nn.Sequential(nn.Linear(4, 3)), set(), [], []
+        net[0].register_forward_hook(lambda _, __, y: kinds.add((type(y), y.dtype)))
         loader = DataLoader(TensorDataset(torch.randn(48, 4), torch.randint(3, (48,))), 4)
         model, optimizer, loader = accelerator.prepare(
             net, torch.optim.SGD(net.parameters()), loader
@@ -164,7 +164,7 @@ def test_accelerator_matches_cpu(tmp_path):
                 optimizer.step()
                 optimizer.zero_grad()
         accelerator.load_state(accelerator.save_state(tmp_path))
-        return kinds, counts, [losses, net.weight]
+        return kinds, counts, [losses, net[0].weight]
 
     kinds, counts, results = run(cpu=False)
     assert kinds == {(LazyTPUTensor, torch.bfloat16)} and lazytpu.metrics().fallbacks == {}
