@@ -36,8 +36,9 @@ class Approximation:
 
     @functools.cached_property
     def _coefficients(self) -> np.ndarray:
-        def sample(points: np.ndarray) -> list[float]:
-            return self.exact(torch.tensor(points, dtype=torch.float64, device="cpu")).tolist()
+        def sample(points: np.ndarray) -> np.ndarray:
+            values = self.exact(torch.tensor(points, dtype=torch.float64, device="cpu"))
+            return np.array(values.tolist())
 
         bounds = [self.low, self.high]
         return np.polynomial.Chebyshev.interpolate(sample, _NODES - 1, bounds).coef
