@@ -3,6 +3,7 @@
 import gc
 import os
 import weakref
+from collections import deque
 
 import pytest
 import torch
@@ -147,6 +148,7 @@ def test_a_training_loop_with_no_barrier_is_cut_after_the_optimizer(unwarned, mo
 
 def test_any_loop_with_no_barrier_is_cut_into_equal_pieces(unwarned, monkeypatch):
     monkeypatch.setattr("lazytpu.frontend.tape.FIRST_REVIEW", 400)
+    monkeypatch.setattr("lazytpu.frontend.journal.last_launch", deque(maxlen=4))
     lazytpu.mark_step()
     x, longest = torch.zeros(2).to(DEVICE), 0
     with pytest.warns(PerformanceWarning, match="mark_step"):
@@ -157,6 +159,13 @@ def test_any_loop_with_no_barrier_is_cut_into_equal_pieces(unwarned, monkeypatch
             longest = max(longest, len(state.tape.entries))
     assert lazytpu.metrics().compiles <= 3 and longest < 1000
     assert x.tolist() == [3000, 3000]
+
+
+def test_a_long_recurrence_inside_one_step_is_not_cut():
+    x = weight = torch.ones(2, device=DEVICE, requires_grad=True)
+    for _ in range(5000):
+        x = x * weight
+    assert lazytpu.metrics().executions == 0
 
 
 @pytest.fixture

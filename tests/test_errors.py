@@ -8,7 +8,13 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
-from lazytpu.errors import CompileError, FallbackError, FallbackWarning, LazyTPUError
+from lazytpu.errors import (
+    CompileError,
+    ExecutionError,
+    FallbackError,
+    FallbackWarning,
+    LazyTPUError,
+)
 from lazytpu.frontend import fallback
 from lazytpu.frontend.storage import Storage
 from lazytpu.lowering import hlo
@@ -115,6 +121,18 @@ def test_a_refused_program_names_the_op_at_fault(monkeypatch):
         later.cpu()
     assert line in str(caught.value)
     assert good[0, 0].item() == pytest.approx(2.71828, abs=1e-4)
+
+
+def test_a_failed_run_names_the_barrier_and_its_largest_op(monkeypatch):
+    def fail(buffer):
+        raise RuntimeError("the chip halted")
+
+    monkeypatch.setattr("lazytpu.runtime.buffers.wait", fail)
+    line = next_line()
+    total = torch.ones(9, 9, device=DEVICE).sum()
+    with pytest.raises(ExecutionError, match=r"(?s)chip halted.*aten\.ones") as caught:
+        total.item()
+    assert line in str(caught.value)
 
 
 @pytest.mark.parametrize(

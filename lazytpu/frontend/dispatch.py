@@ -46,7 +46,7 @@ def dispatch(
         state.source = capture(sys._getframe().f_back)
         tape = state.tape
         if len(tape.entries) >= tape.review_at:
-            missing_barrier.review(plan)
+            missing_barrier.review(plan, args)
         result = (state.interceptor or plan.run)(plan, args, kwargs or _NO_KWARGS)
         spent = perf_counter() - _clock.accounted - start
         _clock.recording += spent

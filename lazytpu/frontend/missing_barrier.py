@@ -13,14 +13,15 @@ import torch
 
 from lazytpu.errors import PerformanceWarning
 from lazytpu.frontend import journal, step
-from lazytpu.frontend.plans import Plan
-from lazytpu.frontend.tape import FIRST_REVIEW, state
+from lazytpu.frontend.arguments import tensors_in
+from lazytpu.frontend.plans import Args, Plan
+from lazytpu.frontend.tape import Tape, state
 from lazytpu.frontend.tensor import LazyTPUTensor
 from lazytpu.ir.source import FORWARD
 
 #: An optimizer that has stepped twice with this many values pending has no barrier after it.
 OPTIMIZER_VALUES = 1024
-#: Past `FIRST_REVIEW` values, an op that one line has recorded this often is in a loop.
+#: Past `tape.FIRST_REVIEW` values, an op that one line has recorded this often is in a loop.
 LOOP_REPEATS = 100
 MOST_VALUES = 200_000
 #: These repeat while a deep model is built, and a cut would place it whole before it is sharded.
@@ -55,26 +56,43 @@ def after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             _cut("after each optimizer step")
 
 
-def review(plan: Plan) -> None:
+def review(plan: Plan, args: Args) -> None:
     """Called before an op is recorded, once the tape has reached its `review_at`."""
     tape = state.tape
     length = len(tape.entries)
-    if _watch.loop[0] is not tape.epoch or length >= tape.review_at + FIRST_REVIEW // 4:
-        counts = Counter(
-            (node.op.name, node.source)
-            for node in tape.nodes()
-            if node.source and node.source[-1] is FORWARD and not _INITIALIZERS.match(node.op.name)
-        )
-        repeating: set[Hashable] = {place for place, n in counts.items() if n >= LOOP_REPEATS}
-        # Cutting where the last cut was makes each piece the same graph.
-        same = _watch.loop[0] is not tape.epoch and _watch.last_cut in repeating
-        _watch.loop = (tape.epoch, {_watch.last_cut} if same else repeating)
-        tape.review_at = length if repeating else min(length + length // 2, MOST_VALUES)
+    barriers = (launch for launch in journal.last_launch if launch.cause == journal.BARRIER)
+    usual = min(2 * max((len(x.recording.entries) for x in barriers), default=0), MOST_VALUES)
+    if length < usual:  # the user's own steps are this long
+        tape.review_at = usual
+        return
+    if _watch.loop[0] is not tape.epoch or length >= min(_further(tape.review_at), MOST_VALUES):
+        _find_loop(tape)
     names = (plan.name, getattr(plan, "functional", plan).name)
     place = next(((n, state.source) for n in names if (n, state.source) in _watch.loop[1]), None)
-    if place is not None or length >= MOST_VALUES:
+    # A loop that autograd follows, such as an RNN's, is inside one step and not around several.
+    followed = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(args))
+    if (place is not None and not followed) or length >= MOST_VALUES:
         _watch.last_cut = place
         _cut("here")
+
+
+def _further(length: int) -> int:
+    """Counting at lengths that grow by a factor keeps its cost linear."""
+    return length + length // 2
+
+
+def _find_loop(tape: Tape) -> None:
+    counts = Counter(
+        (node.op.name, node.source)
+        for node in tape.nodes()
+        if node.source and node.source[-1] is FORWARD and not _INITIALIZERS.match(node.op.name)
+    )
+    repeating: set[Hashable] = {place for place, n in counts.items() if n >= LOOP_REPEATS}
+    # Cutting where the last cut was makes each piece the same graph.
+    same = _watch.loop[0] is not tape.epoch and _watch.last_cut in repeating
+    _watch.loop = (tape.epoch, {_watch.last_cut} if same else repeating)
+    length = len(tape.entries)
+    tape.review_at = length if repeating else min(_further(length), MOST_VALUES)
 
 
 def _cut(where: str) -> None:
