@@ -15,8 +15,7 @@ from lazytpu.errors import (
     FallbackWarning,
     LazyTPUError,
 )
-from lazytpu.frontend import fallback
-from lazytpu.frontend.storage import Storage
+from lazytpu.frontend import fallback, in_flight
 from lazytpu.lowering import hlo
 from lazytpu.runtime import executables
 from tests.support import DEVICE, output_of, run_script
@@ -137,8 +136,8 @@ def test_a_failed_run_names_the_barrier_and_its_largest_op(monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(executables, "get"), (executables, "results"), (Storage, "settle")],
-    ids=["compiling", "launched", "binding"],
+    [(executables, "get"), (executables, "results"), (in_flight, "add")],
+    ids=["compiling", "launched", "bound"],
 )
 def test_ctrl_c_in_a_barrier_applies_each_update_once(owner, name, monkeypatch):
     tensors = [torch.zeros(2).to(DEVICE) for _ in range(3)]

@@ -13,6 +13,7 @@ from lazytpu import counters
 from lazytpu.frontend import (
     arguments,
     copying,
+    fallback,
     foreach,
     geometry,
     missing_barrier,
@@ -95,6 +96,8 @@ def _runner(plan: Plan) -> Runner:
     has_out = any(argument.is_out for argument in plan.schema.arguments)
     if plan.name.startswith("aten._foreach_") and not has_out:
         return functools.partial(foreach.record_foreach, call)
+    if func.namespace not in ("aten", "prims"):
+        return fallback.run_custom_op
     twin = mutation.functional_twin(func) if func.namespace == "aten" else None
     if twin is None:
         return recording.record
