@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from collections.abc import Callable
 from importlib import metadata
 
@@ -9,7 +10,6 @@ import torch
 from rich.console import Console
 from rich.text import Text
 
-import lazytpu
 from lazytpu import counters, settings
 from lazytpu.diagnostics import styles, units
 from lazytpu.errors import LazyTPUError
@@ -50,7 +50,8 @@ def main() -> int:
 
 
 def _versions() -> str:
-    found = [f"lazytpu {lazytpu.__version__}", f"Python {platform.python_version()}"]
+    own = sys.modules["lazytpu"].__version__  # a clone that is not installed has no metadata
+    found = [f"lazytpu {own}", f"Python {platform.python_version()}"]
     found += [f"{name} {metadata.version(name)}" for name in ("torch", "jax", "jaxlib")]
     return ", ".join(found)
 

@@ -109,7 +109,8 @@ class Explanation:
 
     def _shown(self) -> list[Finding]:
         """As many as fit one screen."""
-        shown, room = [], _LINES_ON_A_SCREEN - 5
+        shown: list[Finding] = []
+        room = _LINES_ON_A_SCREEN - 5
         for finding in self.findings:
             room -= 1 + len(list(_terminal_lines(finding)))
             if room < 0 and shown:
