@@ -37,8 +37,8 @@ def main():
     if actual != expected:
         raise SystemExit(f"the tokens differ:\n{actual}\n{expected}")
     print(
-        f"{TOKENS} tokens equal CPU's. The first call took {cold:.1f} s: {counts.compiles} compiles, "
-        f"{counts.executions} executions, fallbacks {counts.fallbacks}."
+        f"{TOKENS} tokens equal CPU's. The first call took {cold:.1f} s: "
+        f"{counts.compiles} compiles, {counts.executions} executions, fallbacks {counts.fallbacks}."
     )
     rounds = [[generate(model, prompt)[1] for model in models.values()] for _ in range(ROUNDS)]
     for name, seconds in zip(models, zip(*rounds, strict=True), strict=True):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
-from benchmarks.runtimes import torch_step, lazy
+from benchmarks.runtimes import lazy, torch_step
 from benchmarks.worker import timed
 from benchmarks.workloads import GPT, GPT_SIZES, build
 

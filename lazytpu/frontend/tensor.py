@@ -37,7 +37,7 @@ class LazyTPUTensor(torch.Tensor):
         if tensor_contents is None and self.numel():
             indent = len(type(self).__name__) + 1
             tensor_contents = torch._tensor_str._tensor_str(self.detach().cpu(), indent)
-        return super().__repr__(tensor_contents=tensor_contents)
+        return torch._tensor_str._str(self, tensor_contents=tensor_contents)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)

@@ -38,7 +38,8 @@ def reshape(x: Value, shape: Iterable[int]) -> Value:
 def transpose(x: Value, permutation: Iterable[int]) -> Value:
     dims = tuple(permutation)
     if x.made_by and x.made_by[0] == "transpose":
-        x, dims = x.made_by[1], tuple(x.made_by[2][dim] for dim in dims)
+        _, x, inner = x.made_by
+        dims = tuple(inner[dim] for dim in dims)
     shape = tuple(x.shape[dim] for dim in dims)
     moved = [dim for dim in dims if x.shape[dim] != 1]
     if moved == sorted(moved):
