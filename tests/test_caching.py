@@ -26,6 +26,8 @@ MOVING = {
     "slice": lambda x, i: x[i : i + 3, 1:] * 2,
     "write": lambda x, i: x.clone().narrow(0, i, 2).zero_()._base,
     "exponent": lambda x, i: x ** (1.1 + 0.1 * i),
+    "activations": lambda x, i: F.elu(9 - x, i / 3) + F.softshrink(x, i / 2) + x.hardshrink(i),
+    "smoothing": lambda x, i: F.cross_entropy(x, x.argmax(1), label_smoothing=i / 20),
     "arange": lambda x, i: torch.arange(i, i + 4, device=x.device),
     "fill": lambda x, i: x.masked_fill(x > i, -1.0 * i) + torch.full_like(x, i),
     "roll and mask": lambda x, i: x.roll(i, 0).tril(-i),

@@ -55,6 +55,33 @@ def leaky_relu_backward(grad: Value, x: Value, slope: Value, is_result: bool) ->
     return hlo.where(x > 0, grad, grad * slope)
 
 
+@rule(aten.elu)
+@pointwise
+def elu(x: Value, alpha: Value, scale: Value, input_scale: Value) -> Value:
+    return hlo.where(x > 0, x * scale, hlo.expm1(x * input_scale) * (alpha * scale))
+
+
+@rule(aten.elu_backward)
+@pointwise
+def elu_backward(
+    grad: Value, alpha: Value, scale: Value, input_scale: Value, is_result: bool, x: Value
+) -> Value:
+    slope = x + alpha * scale if is_result else hlo.exp(x * input_scale) * (alpha * scale)
+    return grad * hlo.where(x <= 0, input_scale * slope, scale)
+
+
+@rule(aten.hardshrink)
+def hardshrink(b: Context, x: Value, limit: Number) -> Value:
+    return hlo.where(hlo.absolute(x) <= limit, 0, x)
+
+
+@rule(aten.softshrink)
+def softshrink(b: Context, x: Value, limit: Number) -> Value:
+    b.require(limit >= 0, RuntimeError, "lambda must be at least 0, but found {}", limit)
+    x = wide(x)
+    return hlo.where(x > limit, x - limit, hlo.where(x < -limit, x + limit, x * 0))
+
+
 @rule(aten.softplus)
 @pointwise
 def softplus(x: Value, beta: Value, limit: Value) -> Value:
