@@ -57,16 +57,18 @@ def peek(tape: Tape, values: Sequence[int]) -> list[Placed]:
     demand = programs.Demand(
         tuple(values), nothing, (), inputs and inputs._replace(outputs=nothing)
     )
-    is_known = all(value < len(tape.entries) for value in values)
-    variant, positions = programs.find(tape, demand) if is_known else (None, ())
-    if variant is None or variant.program.partitioning is None:
+    if any(value >= len(tape.entries) for value in values):
         raise agreement.graphs_differ()
-    run = MeshRun(tape, variant, variant.program.partitioning)
+    # Not through the cache of programs, whose answer depends on what this host has run before.
+    program = programs.lower_demand(tape, demand, frozenset())
+    if program.partitioning is None:
+        raise agreement.graphs_differ()
+    variant = Variant(demand, program, executables.key_of(program.text))
+    run = MeshRun(tape, variant, program.partitioning)
     executable, _ = programs.executable_of(tape, variant)
     receipt: list[Any] = []
     executables.launch(executable, run.arguments(executable), receipt)
-    results = run.outputs(executables.results(receipt, variant.wrappers))
-    return [results[position] for position in positions]
+    return run.outputs(executables.results(receipt, variant.wrappers))
 
 
 def phantom_results(variant: Variant, specs: Sequence[meshes.Spec]) -> list[Any]:

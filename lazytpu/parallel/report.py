@@ -19,18 +19,28 @@ _CHAIN = re.compile(r'chain_id="(\d+)"')
 class CompiledStep(TPUReport):
     collectives: Mapping[str, int] | None = None
     """How many of each kind. `None` if the compiler gave up before it chose them."""
+    is_quick: bool = False
+    """Whether the compiler worked at low effort."""
+    is_lower_bound: bool = False
+    """Whether `peak_bytes` counts only inputs and outputs, which were enough to rule it out."""
 
     @classmethod
-    def of(cls, report: TPUReport, collectives: Mapping[str, int] | None) -> "CompiledStep":
+    def of(
+        cls, report: TPUReport, collectives: Mapping[str, int] | None, quick: bool
+    ) -> "CompiledStep":
         fields = {field.name: getattr(report, field.name) for field in dataclasses.fields(report)}
-        return cls(**fields, collectives=collectives)
+        return cls(**fields, collectives=collectives, is_quick=quick)
 
     def rows(self) -> list[tuple[str, str]]:
         counts = ", ".join(f"{count} {kind}" for kind, count in (self.collectives or {}).items())
         unknown = "not known for a step that does not fit"
         text = unknown if self.collectives is None else counts or "none"
         rows = super().rows()
+        if self.is_lower_bound:
+            rows[0] = (rows[0][0], f"at least {rows[0][1]}, with no temporaries counted")
         rows.insert(len(rows) - (not self.fits), ("collectives", text))
+        if self.is_quick:
+            rows.append(("compile", "quick; with quick=False the memory may differ a little"))
         return rows
 
 
@@ -72,15 +82,18 @@ class PreflightReport:
     def _summary(self) -> CompiledStep:
         fullest = max(self.steps, key=lambda step: (not step.fits, step.peak_bytes))
         return dataclasses.replace(
-            self._heaviest(), fits=self.fits, peak_bytes=self.peak_bytes, memory=fullest.memory
+            self._heaviest(),
+            fits=self.fits,
+            peak_bytes=self.peak_bytes,
+            memory=fullest.memory,
+            is_lower_bound=fullest.is_lower_bound,
         )
 
     def __repr__(self) -> str:
         return repr(self._summary()) if self.steps else f"Nothing compiled for {self.topology}"
 
     def _repr_html_(self) -> str:
-        view = getattr(self._summary(), "_repr_html_", None) if self.steps else None
-        return view() if view else f"<pre>{html.escape(repr(self))}</pre>"
+        return self._summary()._repr_html_() if self.steps else html.escape(repr(self))
 
 
 def count_collectives(hlo: str) -> dict[str, int]:

@@ -1,0 +1,93 @@
+"""One host of the jobs in `test_hosts.py`. It prints what it saw, as lines of JSON."""
+
+import json
+import os
+import signal
+import sys
+
+import torch
+from torch import nn
+
+import lazytpu
+from lazytpu.errors import LazyTPUError
+from lazytpu.parallel import fully_shard, join_hosts, save_checkpoint, shard_batch
+
+STEPS = 4
+
+
+def build():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.05), "step": 0}
+
+
+def batch(step):
+    return torch.randn(8, 4, generator=torch.Generator().manual_seed(step))
+
+
+def backward(state, x):
+    loss = (state["model"](x) - x.sin()).square().mean()
+    loss.backward()
+    return loss
+
+
+def update(state):
+    state["optimizer"].step()
+    state["optimizer"].zero_grad()
+    state["step"] += 1
+    lazytpu.mark_step()
+
+
+def say(**facts):
+    print(json.dumps(facts), flush=True)
+
+
+def error_of(action):
+    try:
+        action()
+    except LazyTPUError as error:
+        return str(error)
+
+
+def main(folder, timeout):
+    rank, size = join_hosts(float(timeout))
+    mesh, state = lazytpu.Mesh({"data": 4}), build()
+    fully_shard(state["model"], mesh)
+
+    def own_rows():
+        return shard_batch(batch(state["step"]).chunk(size)[rank], mesh)
+
+    losses = []
+    for step in range(STEPS):
+        loss = backward(state, own_rows())
+        if rank == 0 and step == 2:  # alone, and in the middle of a step
+            losses.append(loss.item())
+        update(state)
+        if rank == 0 and step != 2:  # alone, and with an op of its own
+            losses.append((loss * 2).item() / 2)
+    save_checkpoint(state, folder)
+
+    rows = own_rows()
+    say(
+        losses=losses,
+        gathered=lazytpu.shard(rows.clone(), mesh, (None, None)).tolist(),
+        split=error_of(rows.cpu),
+    )
+    for name, make in [
+        ("graphs", lambda: rows.sin() if rank else rows.cos()),
+        ("data", lambda: rows + torch.full((4,), float(rank)).to("lazytpu")),
+        ("numbers", lambda: rows * (rank + 1.5)),
+    ]:
+        held = make()
+        say(**{name: error_of(lazytpu.mark_step)})
+        del held
+
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    backward(state, rows)
+    update(state)
+    say(survived=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

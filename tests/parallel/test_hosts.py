@@ -1,0 +1,87 @@
+"""Two processes on loopback, with two devices each."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import lazytpu
+from lazytpu.errors import LazyTPUError
+from lazytpu.parallel import fully_shard, join_hosts, load_checkpoint, shard_batch
+from tests.parallel import host_script
+from tests.support import ROOT
+
+TIMEOUT = 30
+
+
+def start_host(rank, port, folder):
+    """As torchrun would, but with nobody to end the survivor for us."""
+    settings = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    settings |= {"JAX_NUM_CPU_DEVICES": 2, "LAZYTPU_PLATFORM": "cpu", "PYTHONPATH": ROOT}
+    environment = os.environ | {name: str(value) for name, value in settings.items()}
+    command = [sys.executable, host_script.__file__, folder / "checkpoint", str(TIMEOUT)]
+    with open(folder / f"{rank}.out", "w") as out, open(folder / f"{rank}.err", "w") as err:
+        return subprocess.Popen(command, env=environment, stdout=out, stderr=err)
+
+
+def facts_in(path: Path):
+    lines = [json.loads(line) for line in path.read_text().splitlines() if line.startswith("{")]
+    return {name: fact for line in lines for name, fact in line.items()}
+
+
+def train(state, steps, place=lambda x: x):
+    losses = []
+    for _ in range(steps):
+        loss = host_script.backward(state, place(host_script.batch(state["step"])))
+        host_script.update(state)
+        losses.append(loss.item())
+    return losses
+
+
+def test_two_hosts_train_as_one_and_a_lost_host_is_an_error(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    hosts = [start_host(rank, port, tmp_path) for rank in range(2)]
+    try:
+        codes = [host.wait(timeout=600) for host in hosts]
+    finally:
+        for host in hosts:
+            host.kill()
+    seen = [facts_in(tmp_path / f"{rank}.out") for rank in range(2)]
+    errors = [(tmp_path / f"{rank}.err").read_text() for rank in range(2)]
+    assert all("numbers" in facts for facts in seen), "\n".join(errors)
+
+    expected = train(host_script.build(), host_script.STEPS + 2)
+    assert seen[0]["losses"] == pytest.approx(expected[:-2], abs=1e-5)
+    for facts in seen:
+        assert torch.tensor(facts["gathered"]).equal(host_script.batch(host_script.STEPS))
+        assert "other hosts hold parts" in facts["split"]
+        assert "graphs differ" in facts["graphs"]
+        assert "different values for one tensor of shape [4]" in facts["data"]
+        assert "numbers or random states differ" in facts["numbers"]
+
+    assert codes[1] == -9
+    assert codes[0] != 0 and "survived" not in seen[0]
+    assert "HostLostError" in errors[0] or "detected fatal errors" in errors[0], errors[0]
+
+    assert len(list((tmp_path / "checkpoint").glob("parts-*/*.distcp"))) == 2
+    mesh, state = lazytpu.Mesh({"data": 2}), host_script.build()
+    fully_shard(state["model"], mesh)
+    load_checkpoint(state, tmp_path / "checkpoint")
+    resumed = train(state, 2, lambda x: shard_batch(x, mesh))
+    assert resumed == pytest.approx(expected[-2:], abs=1e-5)
+
+
+def test_joining_outside_torchrun(monkeypatch):
+    for name in ("WORLD_SIZE", "RANK"):
+        monkeypatch.delenv(name, raising=False)
+    assert join_hosts() == (0, 1)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(LazyTPUError, match="torchrun"):
+        join_hosts()
