@@ -5,6 +5,7 @@ is entered with an exception pending fails, and failing in a destructor aborts t
 guard takes the exception out of the way, and it is raised again once the engine has returned.
 """
 
+import contextlib
 import ctypes
 import functools
 import threading
@@ -31,6 +32,17 @@ class DeviceGuard(torch._C._acc.DeviceGuard):
         except BaseException as error:
             _taken.error = _taken.error or error
         return _DEVICE_TYPE
+
+
+def start_engine_without_threads() -> None:
+    """The first backward starts a thread for each device, and after that none works in a fork.
+
+    So the first is run here, before the engine can count this device, which needs no thread.
+    """
+    if torch.cuda.device_count() or torch._C._has_xpu or torch._C._has_mps:
+        return  # that would start their threads early
+    with contextlib.suppress(RuntimeError), torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), device="cpu", requires_grad=True).backward()
 
 
 def patch() -> None:

@@ -17,10 +17,12 @@ from lazytpu.device import (
     moving,
     optimizers,
     randomness,
+    refusals,
     saving,
     storages,
     subclasses,
     torch_module,
+    transformer_encoder,
 )
 from lazytpu.frontend.tensor import DEVICE_TYPE, on_first_use
 
@@ -41,6 +43,7 @@ _registered: list[Any] = []
 
 
 def register() -> None:
+    backward.start_engine_without_threads()
     _registered.extend([_Hooks(), backward.DeviceGuard()])
     backend_registration._setup_privateuseone_for_python_backend(
         DEVICE_TYPE, torch_module, *_registered
@@ -49,10 +52,11 @@ def register() -> None:
     attention.register()
     linear.register()
     ctc.register()
+    refusals.register()
     libraries.register()
     parts = (accelerator, autocast, moving, randomness, saving, storages, subclasses)
     for part in parts:
         part.register()
     # Patches wait for the first device tensor, so that the import alone changes nothing.
     on_first_use.append(torch_module.init)
-    on_first_use.extend(part.patch for part in (*parts, backward, optimizers))
+    on_first_use.extend(part.patch for part in (*parts, backward, optimizers, transformer_encoder))

@@ -188,9 +188,9 @@ def _teach_connector(connector: Any, strategy: type, mixed_precision: type) -> N
         plugin = flags.get("_precision_plugin_flag", flags.get("_precision_instance"))
         if is_ours(self) and plugin is None and precision in ("16-mixed", "bf16-mixed"):
             return mixed_precision(precision, DEVICE_TYPE)
-        if is_ours(self) and isinstance(plugin, mixed_precision):
-            if (device := vars(plugin)["device"]) != DEVICE_TYPE:
-                raise ValueError(f'MixedPrecision needs device="lazytpu" here, not {device!r}')
+        device = vars(plugin)["device"] if isinstance(plugin, mixed_precision) else DEVICE_TYPE
+        if is_ours(self) and device != DEVICE_TYPE:
+            raise ValueError(f'MixedPrecision needs device="lazytpu" here, not {device!r}')
         return original(self)
 
 

@@ -26,7 +26,9 @@ class DeviceLoader:
     rows over its "data" axis, or else its first. Other attributes are those of `loader`.
     """
 
-    def __init__(self, loader: Iterable[Any], *, prefetch: int = 2, mesh: Mesh | None = None):
+    def __init__(
+        self, loader: Iterable[Any], *, prefetch: int = 2, mesh: Mesh | None = None
+    ) -> None:
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise TypeError(f"DeviceLoader takes an iterable, not {type(loader).__name__}")
         if not isinstance(prefetch, int) or prefetch < 0:

@@ -150,7 +150,8 @@ def test_safetensors_sees_ties(tmp_path):
     with pytest.raises(RuntimeError, match="share memory"):
         safetensors.torch.save_file(model.state_dict(), path)
     safetensors.torch.save_model(model, path)
-    assert len(safetensors.torch.load_file(path)) == 3
+    loaded = safetensors.torch.load_file(path, device=DEVICE)
+    assert [type(tensor) for tensor in loaded.values()] == [LazyTPUTensor] * 3
     safetensors.torch.load_model(other, path)
     assert_same(other.state_dict(), model.state_dict())
 
