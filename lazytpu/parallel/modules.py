@@ -1,6 +1,7 @@
 """One call to spread a whole module over a mesh."""
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from lazytpu.frontend import placed, transfers
+from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
 from lazytpu.ir.sharding import Axes, Sharding
 from lazytpu.parallel import marking
@@ -16,6 +18,9 @@ from lazytpu.parallel.batches import BatchAxis, batch_axes, by_rows
 from lazytpu.parallel.mesh import Mesh, usable_axes
 
 M = TypeVar("M", bound=nn.Module)
+
+#: Inputs that a module split, and not the user. A module on another mesh may split them again.
+_split_unasked: weakref.WeakSet[Storage] = weakref.WeakSet()
 
 
 def data_parallel(module: M, mesh: Mesh, axis: BatchAxis = None) -> M:
@@ -102,10 +107,12 @@ class _InputSplitter:
         for x in pytree.tree_leaves((args, kwargs)):
             if self._wants(x):
                 marking.apply(x, by_rows(x.shape, self.mesh, self.names))
+                _split_unasked.add(x._ref[0])
 
     def _wants(self, x: Any) -> bool:
         if not isinstance(x, LazyTPUTensor) or isinstance(x, nn.Parameter) or not x.dim():
             return False
         storage, layout, _ = x._ref
-        unmarked = layout is storage.layout and placed.mark_of(storage) is None
-        return unmarked and len(x) % self.ways == 0
+        mark = placed.mark_of(storage)
+        is_free = mark is None or (mark.mesh != self.mesh and storage in _split_unasked)
+        return is_free and layout is storage.layout and len(x) % self.ways == 0

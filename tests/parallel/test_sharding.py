@@ -64,6 +64,19 @@ def test_views_alias_a_sharded_tensor_and_it_keeps_its_sharding(line):
     assert part_shapes(results[0]) == [(2, 4)] * 4
 
 
+@pytest.mark.parametrize("axes", [{"data": 4}, {"data": 1}])
+def test_results_of_awkward_shapes_leave_a_step_and_enter_the_next(axes):
+    def program(x):
+        results = [x[:6] * 2, x.view(2, 4, 6).sin(), x.view(3, 16) + 1, x[:0] + 1, x.t() @ x]
+        results += [x.cumsum(0), *x.sort(0), *x.topk(3, 0), x.roll(1, 0), torch.cat([x, x[:1]])]
+        results += [x[x.argmax(0)], torch.fft.rfft(x, dim=0), torch.fft.fft(x, dim=1)]
+        mark_step()
+        return results, [result.sum() for result in results]
+
+    host = torch.randn(8, 6)
+    assert_same(program(shard_batch(host, Mesh(axes))), program(host), atol=1e-4, rtol=1e-4)
+
+
 def test_overwriting_keeps_the_sharding(line):
     host = torch.randn(8, 4)
     a, b, c = (shard(torch.zeros(8, 4).to(DEVICE), line, (None, "data")) for _ in range(3))
@@ -204,6 +217,13 @@ def test_data_parallel_splits_inputs_and_batch_norm_sees_them_all(line):
     out = model(x.to(DEVICE))
     assert_same([out, list(model.buffers())], [host(x), list(host.buffers())])
     assert spec_of(out) == ("data", None, None, None)
+
+
+def test_one_input_can_go_to_modules_on_two_meshes(line, square):
+    host, x = nn.Linear(4, 4), torch.randn(4, 4)
+    shared = x.to(DEVICE)
+    for mesh in (line, square):
+        assert_same(data_parallel(copy.deepcopy(host), mesh)(shared), host(x))
 
 
 def test_torch_compile_gives_the_same_gradients(line):
