@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 
 from lazytpu.frontend.arguments import by_name, map_tensors, tensors_in
 from lazytpu.frontend.host import cpu_dispatch
@@ -35,6 +36,11 @@ _BATCH_NORMS = (
     "aten.native_batch_norm.default",
     "aten._native_batch_norm_legit.default",
     "aten._native_batch_norm_legit_no_training.default",
+)
+#: The meta kernels of some of these choose other strides than the CPU's and CUDA's.
+_KEEPS_CHANNELS_LAST = re.compile(
+    r"aten\.(convolution|native_group_norm|_?native_batch_norm|_?(adaptive_)?(avg|max)_pool2d|"
+    r"_?upsample_\w+[23]d\w*(?<!backward)\.|re(flec|plica)tion_pad[23]d|pixel_|channel_shuffle)"
 )
 #: Still valid when every dimension is cut down to two. So is every pointwise op.
 _SHRINKABLE = re.compile(
@@ -65,6 +71,8 @@ def infer(plan: Plan, args: Args, kwargs: Kwargs) -> tuple[Any, tuple[Layout, ..
         elif torch.Tag.pointwise in plan.func.tags or _SHRINKABLE.match(plan.name):
             _, on_cpu = _on_cpu(plan, args, kwargs, largest=2)
             layouts = tuple(map(_in_order_of, layouts, on_cpu))
+        elif _KEEPS_CHANNELS_LAST.match(plan.name):
+            layouts = _following_channels_last(plan, args, layouts)
     except Exception as error:
         if not _CUDA_ACCEPTS.search(str(error)) and (small or _ABOUT_DTYPES.search(str(error))):
             raise
@@ -80,6 +88,23 @@ def _in_order_of(layout: Layout, shrunk: Layout) -> Layout:
     if len(layout.shape) != len(shrunk.shape) or spread(layout) == spread(shrunk):
         return layout
     return Layout.get(layout.shape, strides_in_order(layout.shape, shrunk.order), layout.dtype)
+
+
+def _following_channels_last(
+    plan: Plan, args: Args, layouts: tuple[Layout, ...]
+) -> tuple[Layout, ...]:
+    """Images come out `channels_last` if the input or the kernel is, and otherwise contiguous."""
+    first = int("backward" in plan.name)  # the gradient comes before the input
+    deciding = tensors_in(args[first : first + 1 + ("convolution" in plan.name)])
+    formats = {suggest_memory_format(x) for x in deciding} - {torch.contiguous_format}
+    rank = deciding[0].dim()
+    order = (0, *range(2, rank), 1) if formats else range(rank)
+    return tuple(
+        Layout.get(x.shape, strides_in_order(x.shape, order), x.dtype)
+        if len(x.shape) == rank
+        else x
+        for x in layouts
+    )
 
 
 def check_out_dtypes(plan: Plan, args: Args, kwargs: Kwargs) -> None:

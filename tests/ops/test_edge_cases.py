@@ -40,3 +40,13 @@ def test_a_write_that_the_schema_does_not_declare():
         return torch.batch_norm_update_stats(x, mean, variance, 0.5), mean, variance
 
     assert_same(run(DEVICE), run("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [(torch.nn.Conv2d(4, 4, 3), (8, 32, 32, 4)), (torch.nn.BatchNorm1d(4), (8, 1024, 4))],
+)
+def test_large_layers_choose_eager_memory_format(layer, shape):
+    x = torch.ones(shape).movedim(-1, 1)
+    expected = layer(x).stride()
+    assert layer.to(DEVICE)(x.to(DEVICE)).stride() == expected

@@ -45,11 +45,12 @@ def ramp(b: Context, length: int, start: Number, step: Number) -> Value:
     return b.iota((length,), 0, dtypes.widened(dtype)) * step + start
 
 
-@rule(aten.linspace.default)
-def linspace(b: Context, start: Number, end: Number, steps: int) -> Value:
+@rule(aten.linspace)
+def linspace(b: Context, start: Operand, end: Operand, steps: int) -> Value:
     dtype = dtypes.widened(b.result.dtype)
     if dtypes.is_integer(dtype):
         start, end, dtype = _whole(start), _whole(end), torch.float64
+    start, end = (x.to(dtype) if isinstance(x, Value) else x for x in (start, end))
     position, step = b.iota((steps,), 0), (end - start) / max(steps - 1, 1)
     # From the nearer end, so that both end points are exact.
     rising = position.to(dtype) * step + start
@@ -57,5 +58,7 @@ def linspace(b: Context, start: Number, end: Number, steps: int) -> Value:
     return hlo.where(position < max(steps // 2, 1), rising, falling)
 
 
-def _whole(number: Number) -> Number:
+def _whole(number: Operand) -> Operand:
+    if isinstance(number, Value):
+        return number.to(torch.int64)
     return apply(lambda value: dtypes.converted(value, torch.int64), number)
