@@ -9,10 +9,8 @@ from nbclient import NotebookClient
 from tests.support import ROOT, needs_libtpu
 
 NOTEBOOKS = [
-    "1-first-training-loop",
-    "2-reading-the-ir",
-    "3-fixing-a-recompile",
-    pytest.param("4-checking-against-a-tpu", marks=needs_libtpu),
+    pytest.param(path.stem, marks=[needs_libtpu] * ("v5e:" in path.read_text(encoding="utf-8")))
+    for path in sorted((ROOT / "notebooks").glob("*.ipynb"))
 ]
 
 
