@@ -43,7 +43,10 @@ def wrapper(shape: tuple[int, ...], dtype: str, sharding: Any = None) -> Any:
 
     kind = jax.core.ShapedArray(shape, numpy_dtype(dtype))
     where = sharding or client.get().sharding
-    return xla_client.array_result_handler(kind, where, committed=True, _skip_checks=True)
+    try:
+        return xla_client.array_result_handler(kind, where, committed=True, _skip_checks=True)
+    except TypeError:  # newer releases of jaxlib do not take it
+        return xla_client.array_result_handler(kind, where, committed=True)
 
 
 def put(array: np.ndarray, device: Any = None) -> Buffer:

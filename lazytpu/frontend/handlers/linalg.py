@@ -33,11 +33,14 @@ for _op in (
     handler(_op.default)(functools.partial(_checked, _op.default))
 
 
-@handler(aten.cholesky.default)
 def cholesky(a: torch.Tensor, upper: bool = False) -> torch.Tensor:
     factor, info = call(aten.linalg_cholesky_ex.default, a, upper=upper)
     _report(info, "cholesky")
     return factor
+
+
+if hasattr(aten, "cholesky"):  # torch 2.14 has removed it
+    handler(aten.cholesky.default)(cholesky)
 
 
 def _determinant(func: OpOverload, a: torch.Tensor) -> Any:
