@@ -7,7 +7,8 @@ give wrong numbers silently.
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from lazytpu.errors import LazyTPUError
 from lazytpu.frontend.placed import Placed, checksum
 from lazytpu.runtime import hosts
 
-_PROGRAM, _NUMBERS = "program", "numbers"
+_PROGRAM, _NUMBERS, _LEAVING = "program", "numbers", "leaving"
 _ADVICE = {
     _PROGRAM: (
         "their graphs differ. Every host must run the same ops and keep the same tensors alive up "
@@ -40,21 +41,57 @@ class LoneReadError(Exception):
         self.values = tuple(values)
 
 
+class RetryError(Exception):
+    """The graphs differed, and some host has since run work that was its own."""
+
+
+class Errand(NamedTuple):
+    """What a host brings to a meeting besides its program, in case the programs differ."""
+
+    reading: Sequence[int] = ()
+    """The values that it is launching the program to read."""
+    run_own_work: Callable[[], bool] = lambda: False
+    """Runs the pending work that needs no other host, as logging is, and says if there was any."""
+
+
+NO_ERRAND = Errand()
+
+
 def check(
-    text: str, inputs: Sequence[Placed], numbers: Sequence[np.ndarray], reading: Sequence[int] = ()
+    text: str, inputs: Sequence[Placed], numbers: Sequence[np.ndarray], errand: Errand = NO_ERRAND
 ) -> None:
-    """`reading` has the values that this host is launching the program to read, if any."""
-    claims = {_PROGRAM: _digest(text), _NUMBERS: [checksum(array) for array in numbers]}
+    claims: dict[str, object] = {_PROGRAM: _digest(text), _NUMBERS: list(map(checksum, numbers))}
     for position, held in enumerate(inputs):
         if not held.is_shared:
             held.claim, held.is_shared = ("", checksum(np.asarray(held.parts[0]))), True
         if held.claim is not None:
             claims[f"{list(held.shape)}/{position}/{held.claim[0]}"] = held.claim[1]
 
-    messages = [json.loads(message) for message in hosts.exchange(json.dumps([claims, reading]))]
-    wanted = next((values for _, values in messages if values), None)
-    if wanted and len({theirs[_PROGRAM] for theirs, _ in messages}) > 1:
-        raise LoneReadError(wanted)
+    _compare(claims, errand)
+    for held in inputs:
+        held.claim = None
+
+
+def check_all_leave() -> None:
+    """The meeting of a host whose script has ended."""
+    _compare({_PROGRAM: _LEAVING}, NO_ERRAND)
+
+
+def _compare(claims: dict[str, object], errand: Errand) -> None:
+    messages = [
+        json.loads(message) for message in hosts.exchange(json.dumps([claims, errand.reading]))
+    ]
+    programs = [theirs[_PROGRAM] for theirs, _ in messages]
+    if len(set(programs)) > 1:
+        if str(True) in hosts.exchange(str(errand.run_own_work())):
+            raise RetryError
+        if wanted := next((values for _, values in messages if values), None):
+            raise LoneReadError(wanted)
+        if _LEAVING in programs:
+            raise HostsDisagreeError(
+                f"host {programs.index(_LEAVING)} ended its script before this step. It failed, "
+                "or had fewer batches."
+            )
     first: dict[str, tuple[int, object]] = {}
     for host, (theirs, _) in enumerate(messages):
         for name, claim in theirs.items():
@@ -63,8 +100,6 @@ def check(
                 raise HostsDisagreeError(
                     f"hosts {other} and {host} cannot run this step together: {_advice(name)}"
                 )
-    for held in inputs:
-        held.claim = None
 
 
 def graphs_differ() -> HostsDisagreeError:

@@ -1,7 +1,7 @@
 """`copy_`, `to`, `item` and `empty`: the ops that may cross between host and device."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -27,7 +27,9 @@ def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch
         return target.fill_(source)
     if not isinstance(target, LazyTPUTensor):
         with cpu_dispatch():
-            return target if target.is_meta else target.copy_(transfers.download(source))
+            if target.is_meta:
+                return target
+            return target.copy_(transfers.download(cast(LazyTPUTensor, source)))
     ref = target._ref
     storage, layout, _ = ref
     if source.shape != layout.shape:

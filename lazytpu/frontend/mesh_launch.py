@@ -1,7 +1,7 @@
 """The arguments and results of a program that runs on a mesh."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from lazytpu.frontend import agreement, placed, programs
 from lazytpu.frontend.placed import Placed
@@ -26,7 +26,7 @@ class MeshRun:
             self.is_shared = bool(agreed) and all(agreed) and not variant.program.draws
 
     def arguments(
-        self, executable: executables.Executable, reading: Sequence[int] = ()
+        self, executable: executables.Executable, errand: agreement.Errand = agreement.NO_ERRAND
     ) -> list[buffers.Buffer]:
         """Call it last: here the hosts meet, and then none may keep the others waiting."""
         plan, variant, grid = self.plan, self.variant, meshes.grid(self.plan.program_mesh)
@@ -36,7 +36,7 @@ class MeshRun:
             specs = [*(sharding.spec for sharding in variant.shardings), ()]
             variant.prepare_results([grid.place(spec) for spec in specs])
         if placed.host_count() > 1 and plan.is_split:
-            agreement.check(variant.program.text, self.inputs, self.numbers, reading)
+            agreement.check(variant.program.text, self.inputs, self.numbers, errand)
         numbers = [grid.put([array] * len(grid.own), (), array.shape) for array in self.numbers]
         return [grid.adopt(held.array) for held in self.inputs] + numbers
 
@@ -58,17 +58,23 @@ def peek(tape: Tape, values: Sequence[int]) -> list[Placed]:
         tuple(values), nothing, (), inputs and inputs._replace(outputs=nothing)
     )
     if any(value >= len(tape.entries) for value in values):
-        raise agreement.graphs_differ()
+        _refuse_to_help()
     # Not through the cache of programs, whose answer depends on what this host has run before.
     program = programs.lower_demand(tape, demand, frozenset())
-    if program.partitioning is None:
-        raise agreement.graphs_differ()
+    if program.partitioning is None or not program.partitioning.is_split:
+        _refuse_to_help()
     variant = Variant(demand, program, executables.key_of(program.text))
     run = MeshRun(tape, variant, program.partitioning)
     executable, _ = programs.executable_of(tape, variant)
     receipt: list[Any] = []
     executables.launch(executable, run.arguments(executable), receipt)
     return run.outputs(executables.results(receipt, variant.wrappers))
+
+
+def _refuse_to_help() -> NoReturn:
+    """The reader waits at the next meeting, and learns there that this host has no such graph."""
+    agreement.check("", (), ())
+    raise agreement.graphs_differ()
 
 
 def phantom_results(variant: Variant, specs: Sequence[meshes.Spec]) -> list[Any]:

@@ -11,6 +11,7 @@ import numpy as np
 from lazytpu.errors import LazyTPUError
 from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import Tape
+from lazytpu.ir.primitives import SHARD
 from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.types import Shape
 from lazytpu.lowering.partitioning import Placement
@@ -88,6 +89,18 @@ def placement_of(tape: Tape, storages: Sequence[Storage]) -> Placement | None:
     inputs = [(value, held.sharding) for value, held in tape.inputs.items() if type(held) is Placed]
     marks = tuple([mark_of(storage) for storage in storages])
     return Placement(tuple(inputs), marks) if inputs or any(marks) else None
+
+
+def unsplit_values(tape: Tape) -> set[int]:
+    """Those that can be computed without another host."""
+    found: set[int] = set()
+    for node in tape.nodes():
+        held = tape.inputs.get(node.value)
+        sharding = node.op.args[1] if node.op.target == SHARD else getattr(held, "sharding", None)
+        is_split = isinstance(sharding, Sharding) and sharding.is_split
+        if not is_split and found.issuperset(node.operands):
+            found.update((node.value, *node.results))
+    return found
 
 
 def restore_marked_layouts(tape: Tape, storages: Sequence[Storage]) -> None:

@@ -68,6 +68,9 @@ def flush(cause: str, reading: Sequence[Storage] = ()) -> dict[Storage, Any]:
                 pending = [pending[position] for position in part.positions]
                 demand = _demand_for_part(tape, pending, part.values)
                 _launch(tape, pending, demand, cause, functools.partial(_drop_checks, demand))
+        except agreement.RetryError:
+            if reading and not any(map(is_pending, reading)):
+                return {}
         except agreement.LoneReadError as request:
             results = mesh_launch.peek(tape, request.values)
             if request.values == wanted:
@@ -79,6 +82,19 @@ def flush(cause: str, reading: Sequence[Storage] = ()) -> dict[Storage, Any]:
         raise failure
     in_flight.finish_old()
     return {}
+
+
+def _launch_own_work(tape: Tape, cause: str) -> bool:
+    """Runs what depends on no split tensor, and says whether there was any such work."""
+    own = placed.unsplit_values(tape)
+    storages = [
+        storage
+        for storage in pending_storages(tape)
+        if storage.value in own and not ((mark := placed.mark_of(storage)) and mark.is_split)
+    ]
+    demand = _demand_for_part(tape, storages, own)
+    _launch(tape, storages, demand, cause, functools.partial(_drop_checks, demand))
+    return bool(storages or demand.checks)
 
 
 def _demand_for_part(tape: Tape, storages: list[Storage], values: set[int]) -> programs.Demand:
@@ -122,7 +138,8 @@ def _launch(
         arguments = [inputs[value] for value in program.inputs]
         arguments += [buffers.put(pack.evaluate(tape.numbers)) for pack in program.packs]
     else:
-        arguments = on_mesh.arguments(executable, reading)
+        own_work = functools.partial(_launch_own_work, tape, cause)
+        arguments = on_mesh.arguments(executable, agreement.Errand(reading, own_work))
     launch = journal.Launch.of(tape, variant, cause, not was_loaded, time.perf_counter() - start)
     receipt: list[Any] = []
 

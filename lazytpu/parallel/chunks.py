@@ -15,6 +15,8 @@ from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
 from lazytpu.runtime import buffers, meshes
 
+_CPU = torch.device("cpu")
+
 
 class _Chunked(torch.Tensor):
     """It has a shape, no values, and the three methods by which DTensor is checkpointed too."""
@@ -24,7 +26,7 @@ class _Chunked(torch.Tensor):
     part_shape: torch.Size
 
     def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, sharding: Sharding) -> Any:
-        self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
         self.corners = meshes.grid(sharding.mesh).corners(sharding.spec, shape)
         self.part_shape = torch.Size(sharding.part_shape(shape))
         return self
@@ -98,7 +100,8 @@ class Incoming(_Chunked):
         if target is None:
             target = whole(Storage(Layout.contiguous(shape, self.dtype)))
         with state.lock:
-            storage, storage.layout, _ = target._ref
+            storage, layout, _ = target._ref
+            storage.layout = layout
             storage.settle(placed.Placed(array, self.sharding, shape))
             placed.mark(storage, self.sharding)
         torch.autograd.graph.increment_version(target)

@@ -1,5 +1,7 @@
 """Joins the processes that `torchrun` started into one job."""
 
+import atexit
+import contextlib
 import datetime
 import math
 import os
@@ -10,7 +12,9 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.runtime import client, hosts
+from lazytpu.frontend import agreement, mesh_launch
+from lazytpu.frontend.tape import state
+from lazytpu.runtime import buffers, client, hosts
 
 
 class Hosts(NamedTuple):
@@ -53,7 +57,22 @@ def join_hosts(timeout: float = 300) -> Hosts:
     gpu = int(os.environ.get("LOCAL_RANK", "0")) if shares_machine else None
     hosts.join(leader, port[0], rank, size, math.ceil(timeout), gpu)
     client.get()  # hosts swap their device lists here, so none may put it off
+    atexit.register(_leave)
     return Hosts(rank, size)
+
+
+def _leave() -> None:
+    """Stays to help with the others' last reads, and tells those at a further step that we left."""
+    while not client.in_bad_fork():
+        try:
+            with contextlib.suppress(agreement.HostsDisagreeError, agreement.RetryError):
+                try:
+                    agreement.check_all_leave()
+                    return
+                except agreement.LoneReadError as request:
+                    buffers.wait(mesh_launch.peek(state.tape, request.values)[0].array)
+        except hosts.HostLostError:
+            return
 
 
 def _free_port(address: str | None) -> int:

@@ -21,6 +21,8 @@ class _Job:
     """The address to stay on, if all processes are on this machine."""
     messages: Any
     rounds: "itertools.count[int]" = field(default_factory=itertools.count)
+    failure: str | None = None
+    """Why the hosts can no longer meet."""
 
 
 job: _Job | None = None
@@ -70,6 +72,8 @@ def cpu_collectives() -> Any:
 def exchange(message: str) -> list[str]:
     """Every host's message, by rank. It waits for them no longer than the job's timeout."""
     assert job is not None
+    if job.failure:
+        raise HostLostError(job.failure)
     turn = next(job.rounds)
     folder = f"lazytpu/{turn}"
     try:
@@ -79,8 +83,9 @@ def exchange(message: str) -> list[str]:
         if job.rank == 0 and turn:  # all have passed this barrier, so all have read the last
             job.messages.key_value_delete(f"lazytpu/{turn - 1}")
     except RuntimeError as error:
-        raise HostLostError(
+        job.failure = (
             f"not every host reached this step within {job.timeout} s. One has died, has stopped, "
             f"or has no barrier here. {error}"
-        ) from None
+        )
+        raise HostLostError(job.failure) from None
     return [found[f"{folder}/{rank}"] for rank in range(job.count)]

@@ -57,7 +57,7 @@ def main(folder, timeout):
     def own_rows():
         return shard_batch(batch(state["step"]).chunk(size)[rank], mesh)
 
-    losses = []
+    losses, total = [], torch.zeros(()).to("lazytpu")
     for step in range(STEPS):
         loss = backward(state, own_rows())
         if rank == 0 and step == 2:  # alone, and in the middle of a step
@@ -65,6 +65,10 @@ def main(folder, timeout):
         update(state)
         if rank == 0 and step != 2:  # alone, and with an op of its own
             losses.append((loss * 2).item() / 2)
+        if step == 2:  # all compute it, and one reads it early
+            total += loss.detach()
+            if rank == 0:
+                say(total=total.item())
     save_checkpoint(state, folder)
 
     rows = own_rows()

@@ -19,6 +19,12 @@ from tests.support import ROOT
 TIMEOUT = 30
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def start_host(rank, port, folder):
     """As torchrun would, but with nobody to end the survivor for us."""
     settings = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
@@ -44,9 +50,7 @@ def train(state, steps, place=lambda x: x):
 
 
 def test_two_hosts_train_as_one_and_a_lost_host_is_an_error(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     hosts = [start_host(rank, port, tmp_path) for rank in range(2)]
     try:
         codes = [host.wait(timeout=600) for host in hosts]
@@ -59,6 +63,7 @@ def test_two_hosts_train_as_one_and_a_lost_host_is_an_error(tmp_path):
 
     expected = train(host_script.build(), host_script.STEPS + 2)
     assert seen[0]["losses"] == pytest.approx(expected[:-2], abs=1e-5)
+    assert seen[0]["total"] == seen[0]["losses"][2]
     for facts in seen:
         assert torch.tensor(facts["gathered"]).equal(host_script.batch(host_script.STEPS))
         assert "other hosts hold parts" in facts["split"]
@@ -85,3 +90,33 @@ def test_joining_outside_torchrun(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(LazyTPUError, match="torchrun"):
         join_hosts()
+
+
+LAST_WORDS = """
+import torch, lazytpu
+from lazytpu.parallel import join_hosts, shard_batch
+
+rank, _ = join_hosts(60)
+rows = shard_batch(torch.full((1,), rank + 1.0), lazytpu.Mesh({"data": 2}))
+total = rows.sum()
+if rank == 0:
+    print("total", total.item())
+    try:
+        rows.mul_(2)
+        lazytpu.mark_step()
+    except RuntimeError as error:
+        print(error)
+"""
+
+
+def test_under_torchrun_a_host_that_has_finished_helps_to_read_and_says_that_it_left(tmp_path):
+    (tmp_path / "script.py").write_text(LAST_WORDS)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", tmp_path / "script.py"]
+    settings = {"JAX_NUM_CPU_DEVICES": "1", "LAZYTPU_PLATFORM": "cpu", "PYTHONPATH": str(ROOT)}
+    job = subprocess.run(
+        command, env=os.environ | settings, capture_output=True, text=True, timeout=600
+    )
+    assert job.returncode == 0, job.stderr
+    assert "total 3.0" in job.stdout
+    assert "host 1 ended its script" in job.stdout

@@ -110,3 +110,17 @@ def test_bad_uses_are_refused():
             pass
     with pytest.raises(LazyTPUError, match="no step"):
         _ = report.fits
+
+
+def test_a_transformers_model_with_a_padding_mask_reads_nothing():
+    transformers = pytest.importorskip("transformers")
+    model_class, config = (
+        transformers.LlamaForCausalLM,
+        transformers.LlamaConfig(num_hidden_layers=1),
+    )
+    config.vocab_size = 2**19  # too large, which spares this test a compile
+    with preflight("v5e:1x1") as report:
+        with torch.device(DEVICE):
+            model, ids = model_class(config), torch.ones(1, 8, dtype=torch.int64)
+        model(input_ids=ids, attention_mask=ids, labels=ids).loss.backward()
+    assert not report.fits and report.peak_bytes >= 2 * 4 * model.num_parameters()
