@@ -1,5 +1,6 @@
 """Importing this runs the `Trainer` of transformers, and accelerate, on the device."""
 
+import copy
 import functools
 from collections.abc import Callable
 from importlib import import_module
@@ -81,6 +82,20 @@ def _train(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         return original(trainer, *args, **kwargs)
     finally:
         del trainer.training_step
+
+
+@around(Trainer, "_save")
+def _save(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """The arguments are pickled too, and the device's name in them would not load elsewhere."""
+    own = trainer.args
+    if own.device == DEVICE:
+        trainer.args = copy.copy(own)
+        trainer.args.distributed_state = None
+        vars(trainer.args).pop("_setup_devices", None)
+    try:
+        original(trainer, *args, **kwargs)
+    finally:
+        trainer.args = own
 
 
 @around(Trainer, "_save_rng_state")
