@@ -5,12 +5,13 @@
 It needs the `keras` extra and scikit-learn.
 """
 
+import lazytpu.integrations.keras  # noqa: F401
+
+# isort: split
 import keras
 from keras import layers
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
-
-import lazytpu.integrations.keras  # noqa: F401  # isort: split
 
 
 def main():

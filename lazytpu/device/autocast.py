@@ -43,7 +43,7 @@ WIDEST = (
 )
 
 _KEY = "AutocastPrivateUse1"
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_AUTOCAST = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEY))
 _libraries = [torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")]
 
 Policy = Callable[[tuple[Any, ...]], torch.dtype | None]

@@ -35,6 +35,7 @@ def _to_copy(x: torch.Tensor, **options: Any) -> torch.Tensor:
 def register() -> None:
     specific, general = _libraries
     for func in overloads(tuple(map(_target, f"{_FACTORIES} {_COPIES} {_WHOLE}".split()))):
+        assert not isinstance(func, str)
         specific.impl(func, functools.partial(call, func), "PrivateUse1")
     specific.impl("_to_copy", _to_copy, "PrivateUse1")
     general.fallback(call, "PrivateUse1")

@@ -53,7 +53,8 @@ def _move(tensor: Any, source: torch.Tensor) -> None:
         replacement.grad = tensor.grad.to(source.device, source.dtype)
     hooks = {name: getattr(tensor, name) for name in _HOOKS}
 
-    old_class, attributes = type(tensor), vars(tensor)
+    old_class: type = type(tensor)
+    attributes = vars(tensor)
     if isinstance(tensor, LazyTPUTensor):
         new_class = subclasses.host_class(tensor)
         replacement._ref = attributes.pop("_ref")

@@ -90,7 +90,7 @@ def _tag(storage: Any) -> str | None:
     return "cpu" if storage.device.type == DEVICE_TYPE else None
 
 
-def _restore(storage: torch.UntypedStorage, location: str) -> Any:
+def _restore(storage: Any, location: str) -> Any:
     if location.partition(":")[0] == DEVICE_TYPE and copying.is_ours(torch.device(location)):
         return storages.from_host(storage)
     return None

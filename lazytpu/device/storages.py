@@ -107,7 +107,7 @@ class DeviceStorage(torch.UntypedStorage):
     def new(self) -> DeviceStorage:
         return from_host(torch.UntypedStorage(0))
 
-    def copy_(self, source: Any, non_blocking: bool | None = None) -> DeviceStorage:
+    def copy_(self, source: Any, non_blocking: bool | None = None) -> Any:
         source = getattr(source, "_untyped_storage", source)
         if source.nbytes() != self.nbytes():
             raise RuntimeError(

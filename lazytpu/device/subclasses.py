@@ -38,8 +38,8 @@ def device_class(host: type) -> type:
     for name in ("__deepcopy__", "__reduce_ex__"):
         if getattr(host, name) is getattr(nn.Parameter, name):
             members[name] = getattr(LazyTPUTensor, name)
-    if issubclass(host, nn.parameter.UninitializedTensorMixin):
-        members["cls_to_become"] = device_class(host.cls_to_become)  # type: ignore[attr-defined]
+    if hasattr(host, "cls_to_become"):  # what a lazy module's tensor turns into
+        members["cls_to_become"] = device_class(host.cls_to_become)
     return type(host.__name__, (host, _Subclassed), members)
 
 

@@ -1,5 +1,6 @@
-import lazytpu.integrations.keras  # isort: split
+import lazytpu.integrations.keras
 
+# isort: split
 import runpy
 
 import keras

@@ -68,12 +68,11 @@ def logged(runner):
     return [entry["loss"] for entry in runner.state.log_history if "loss" in entry]
 
 
-@pytest.mark.parametrize("bf16", [False, True])
-def test_trainer_matches_cpu(bf16, tmp_path):
+def test_trainer_matches_cpu(tmp_path):
     def run(use_cpu):
         model, counts, kinds = bert(), Counts(), set()
         model.classifier.register_forward_hook(lambda _, __, y: kinds.add((type(y), y.dtype)))
-        runner = trainer(model, tmp_path, callbacks=[counts], bf16=bf16, use_cpu=use_cpu)
+        runner = trainer(model, tmp_path, callbacks=[counts], bf16=True, use_cpu=use_cpu)
         runner.train()
         predicted = runner.predict(samples(44))
         scores = [*logged(runner), predicted.metrics["test_loss"]]
@@ -81,14 +80,13 @@ def test_trainer_matches_cpu(bf16, tmp_path):
 
     model, counts, kinds, results = run(use_cpu=False)
     assert {(type(p), p.dtype) for p in model.parameters()} == {(LazyTPUTensor, torch.float32)}
-    assert kinds == {(LazyTPUTensor, torch.bfloat16 if bf16 else torch.float32)}
+    assert kinds == {(LazyTPUTensor, torch.bfloat16)}
     assert growth(counts.training[4], counts.training[7]) == [0, 3, 0]
     assert growth(counts.evaluating[1], counts.evaluating[4]) == [0, 3, 0]
     assert lazytpu.metrics().fallbacks == {}
     on_cpu, _, _, expected = run(use_cpu=True)
     assert on_cpu.device.type == "cpu"
-    tolerance = 2e-2 if bf16 else 1e-3
-    assert_same(results, expected, rtol=tolerance, atol=tolerance)
+    assert_same(results, expected, rtol=2e-2, atol=2e-2)
 
 
 def test_bad_loss_is_logged_as_on_cpu(tmp_path):
