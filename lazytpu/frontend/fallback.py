@@ -65,7 +65,9 @@ def run_on_cpu(plan: Plan, args: Args, kwargs: Kwargs, reason: str) -> Any:
             return leaf
         if written and id(leaf) in original_of:
             return original_of[id(leaf)]
-        bases = (t for t, h in zip(ours, hosts, strict=True) if torch._C._is_alias_of(h, leaf))
+        transfers.refuse_unsupported(leaf)
+        memory = leaf.untyped_storage()
+        bases = (original_of[id(host)] for host in hosts if host.untyped_storage() is memory)
         if plan.func.is_view and (base := next(bases, None)) is not None:
             return wrap((base._ref[0], Layout.of(leaf), int(leaf.storage_offset())))
         return leaf.to(DEVICE)

@@ -50,3 +50,8 @@ def test_large_layers_choose_eager_memory_format(layer, shape):
     x = torch.ones(shape).movedim(-1, 1)
     expected = layer(x).stride()
     assert layer.to(DEVICE)(x.to(DEVICE)).stride() == expected
+
+
+def test_bernoulli_with_its_default_probability():
+    share = torch.empty(4096, device=DEVICE).bernoulli_(0.5).mean().item()
+    assert share == pytest.approx(0.5, abs=0.05)
