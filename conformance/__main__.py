@@ -24,6 +24,7 @@ def _options() -> argparse.Namespace:
     add("--modes", default=",".join(STANDARD), help=f"some of {','.join([*MODES, TPU])}")
     add("--resume", action="store_true", help="keep the results of earlier runs")
     add("--retry", action="store_true", help="keep only those that were right with no fallback")
+    add("--report", action="store_true", help="only write docs/ops.md, from the kept results")
     add("--jobs", type=int, default=1, help="worker processes")
     options = parser.parse_args()
     options.modes = options.modes.split(",")
@@ -51,6 +52,9 @@ def main() -> int:
     # A second sweep then compiles only the programs that have changed.
     os.environ.setdefault("LAZYTPU_CACHE_DIR", str(results.FOLDER / "executables"))
     options, expected = _options(), known.failures()
+    if options.report:
+        table.write(results.load())
+        return 0
     done = results.load() if options.resume or options.retry else {}
     if options.retry:
         done = {k: r for k, r in done.items() if not (r.failure or r.fallbacks or k[1] == TPU)}

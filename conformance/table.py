@@ -2,9 +2,10 @@
 
 import importlib.metadata
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from conformance import ambiguity, comparing, distributions, entries, known, tpu
+from conformance import ambiguity, comparing, distributions, entries, known, sweep, tpu
 from conformance.modes import COMPILED_FOR_TPU, STANDARD, TPU
 from conformance.results import ROOT, Key, Result
 
@@ -14,7 +15,10 @@ Results = Mapping[Key, Result]
 
 
 def write(found: Results) -> None:
-    sections = [_summary(found), _method(found), _known_failures(), _entries(found)]
+    """A check that has no result is shown as not run."""
+    unrun = [key for key in sweep.checks(list(entries.checked()), STANDARD) if key not in found]
+    sections = [_summary(found), _gaps(unrun), _method(found), _known_failures()]
+    sections.append(_entries(found, set(unrun)))
     PATH.write_text("\n\n".join(block for section in sections for block in section) + "\n")
 
 
@@ -43,7 +47,7 @@ def _summary(found: Results) -> list[str]:
         right = [result for result in counted if not result.failure]
         shares = [len(right), sum(not result.fallbacks for result in right)]
         samples = sum(result.samples for result in counted)
-        cells = [f"{count} ({count / len(counted):.1%})" for count in shares]
+        cells = [f"{count} ({count / max(len(counted), 1):.1%})" for count in shares]
         return [mode, str(len(counted)), f"{samples:,}", *cells]
 
     verdicts = [_tpu_cell(name, found) for name in entries.checked()]
@@ -63,9 +67,18 @@ def _summary(found: Results) -> list[str]:
             f"{accepted} of the {accepted + refused} entries that run on the device in float32 or "
             "int64. It is given the very programs that ran."
         ),
-        "To check some entries:",
+        _prose(
+            "The full sweep takes about an hour of one core. `--jobs` spreads it, `--resume` goes "
+            "on after a stop, and `--help` lists further modes, such as `out`, `errors` and "
+            "`promotion`, which this page does not cover. To check some entries:"
+        ),
         "```sh\npython -m conformance --only add 'linalg.*' --modes float32,gradients,tpu\n```",
     ]
+
+
+def _gaps(unrun: Sequence[Key]) -> list[str]:
+    counts = ", ".join(f"{mode} {n}" for mode, n in Counter(mode for _, mode in unrun).items())
+    return [_prose(f"**The figures leave out checks that were not run**: {counts}.")] * bool(unrun)
 
 
 def _method(found: Results) -> list[str]:
@@ -119,17 +132,22 @@ def _cell(result: Result | None) -> str:
 
 
 def _tpu_cell(name: str, found: Results) -> str:
+    if (name, TPU) not in found:
+        return "not run"
     if found[name, TPU].failure:
         return "**no**"
     runs = [found[name, mode] for mode in COMPILED_FOR_TPU if (name, mode) in found]
     return "yes" if any(run.samples and not run.fallbacks for run in runs) else ""
 
 
-def _entries(found: Results) -> list[str]:
+def _entries(found: Results, unrun: set[Key]) -> list[str]:
     def row(name: str) -> list[str]:
         runs = [found.get((name, mode)) for mode in _RUN_MODES]
         on_cpu = sorted({op.split(".")[1] for run in runs if run for op in run.fallbacks})
-        return [f"`{name}`", *map(_cell, runs), _tpu_cell(name, found), _names(on_cpu)]
+        cells = [
+            "not run" if (name, m) in unrun else _cell(found.get((name, m))) for m in _RUN_MODES
+        ]
+        return [f"`{name}`", *cells, _tpu_cell(name, found), _names(on_cpu)]
 
     return [
         "## Entries",
