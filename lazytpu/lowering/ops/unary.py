@@ -113,9 +113,16 @@ def frexp(b: Context, x: Value) -> tuple[Value, Value]:
     limits = torch.finfo(x.dtype)
     digits, bias = -round(math.log2(limits.eps)), -round(math.log2(limits.tiny))
     bits = hlo.bitcast(x, dtypes.SIGNED[x.dtype.itemsize])
-    exponent = ((bits >> digits) & (2 * bias + 3)) - bias
-    exponent = hlo.where(hlo.is_finite(x) & (x != 0), exponent, 0)
-    return hlo.bitcast(bits - (exponent << digits), x.dtype), exponent
+    field, fraction = 2 * bias + 3, bits & (2**digits - 1)
+    # XLA's float ops take a subnormal for zero. Its fraction, as a whole number, is normal.
+    subnormal = (((bits >> digits) & field) == 0) & (fraction != 0)
+    bits = hlo.where(
+        subnormal, hlo.bitcast(fraction.to(x.dtype), bits.dtype) | (bits ^ fraction), bits
+    )
+    exponent = ((bits >> digits) & field) - bias
+    exponent = hlo.where(hlo.is_finite(x) & ((bits << 1) != 0), exponent, 0)
+    mantissa = hlo.bitcast(bits - (exponent << digits), x.dtype)
+    return mantissa, hlo.where(subnormal, exponent - (bias + digits), exponent)
 
 
 @rule(aten.abs)
