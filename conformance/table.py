@@ -68,7 +68,7 @@ def _summary(found: Results) -> list[str]:
             "int64. It is given the very programs that ran."
         ),
         _prose(
-            "The full sweep takes about an hour of one core. `--jobs` spreads it, `--resume` goes "
+            "The full sweep takes an hour or two of one core. `--jobs` spreads it, `--resume` goes "
             "on after a stop, and `--help` lists further modes, such as `out`, `errors` and "
             "`promotion`, which this page does not cover. To check some entries:"
         ),
