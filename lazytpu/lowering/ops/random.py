@@ -104,5 +104,5 @@ def dropout(b: Context, x: Value, p: Number, training: bool | None) -> tuple[Val
 
 @rule(aten.native_dropout_backward)
 def dropout_backward(b: Context, grad: Value, kept: Value, scale: Number) -> Value:
-    grad = wide(grad)
+    grad = wide(grad.to(b.result.dtype))
     return grad * (kept.to(grad.dtype) * scale)
