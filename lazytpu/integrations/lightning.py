@@ -237,3 +237,4 @@ if not _installed:
     raise ModuleNotFoundError("Lightning is not installed: pip install 'lazytpu[lightning]'")
 for _package in _installed:
     _register(_package, is_fabric=_PACKAGES[_package])
+client.survive_libtpus_profiler()  # libtpu may first load inside `fit`

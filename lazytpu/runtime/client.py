@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -70,6 +71,17 @@ def has_tpu_chips() -> bool:
     return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
 
 
+def survive_libtpus_profiler() -> None:
+    """Call it before libtpu loads, and before anything saves the process's signal handlers.
+
+    libtpu sends itself SIGPROF, behind Python's back. Lightning restores every handler that Python
+    knows of after a run, and the default one for that signal ends the process.
+    """
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if on_main_thread and signal.getsignal(signal.SIGPROF) == signal.SIG_DFL:
+        signal.signal(signal.SIGPROF, signal.SIG_IGN)
+
+
 def keep_libtpu_offline() -> None:
     """Off a TPU VM, stops libtpu from asking a cloud metadata server about its host."""
     if not has_tpu_chips():
@@ -114,6 +126,7 @@ def _backend(platform: str) -> Any:
         raise RuntimeError("no TPU was found")
     if platform == "cuda" and not hardware_utils.has_visible_nvidia_gpu():
         raise RuntimeError("no NVIDIA GPU was found")
+    survive_libtpus_profiler()
     keep_libtpu_offline()
     return xla_bridge.get_backend(platform)
 

@@ -74,6 +74,7 @@ def devices(topology: str) -> list[Any]:
             "compiling for a TPU needs libtpu, which runs on x86-64 Linux and needs no TPU: "
             "pip install 'jax[tpu]'"
         )
+    client.survive_libtpus_profiler()
     client.keep_libtpu_offline()
     if not client.has_tpu_chips():
         # libtpu's lock keeps two processes from driving one chip, and here there is none.

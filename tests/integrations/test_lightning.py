@@ -1,4 +1,5 @@
 import pickle
+import signal
 from importlib import import_module
 
 import pytest
@@ -183,3 +184,8 @@ def test_settings_that_would_leave_the_device_are_refused():
 def test_it_is_the_default_and_can_be_pickled():
     runner = pickle.loads(pickle.dumps(trainer(accelerator="auto")))
     assert runner.strategy.root_device.type == DEVICE
+
+
+def test_libtpus_profiling_signal_is_harmless_after_a_run():
+    trainer(max_epochs=1).fit(classifier(), batches())
+    assert signal.getsignal(signal.SIGPROF) == signal.SIG_IGN
