@@ -165,8 +165,8 @@ def test_any_loop_with_no_barrier_is_cut_into_equal_pieces(unwarned, monkeypatch
 
 def test_a_long_recurrence_inside_one_step_is_not_cut():
     x = weight = torch.ones(2, device=DEVICE, requires_grad=True)
-    for _ in range(5000):
-        x = x * weight
+    for _ in range(2500):
+        x = nn.Tanh()(x * weight)  # a module that is gone by the next op
     assert lazytpu.metrics().executions == 0
 
 

@@ -17,7 +17,7 @@ from lazytpu.frontend.arguments import tensors_in
 from lazytpu.frontend.plans import Args, Plan
 from lazytpu.frontend.tape import Tape, state
 from lazytpu.frontend.tensor import LazyTPUTensor
-from lazytpu.ir.source import FORWARD
+from lazytpu.ir.source import FORWARD, RawSource
 
 #: An optimizer that has stepped twice with this many values pending has no barrier after it.
 OPTIMIZER_VALUES = 1024
@@ -68,12 +68,18 @@ def review(plan: Plan, args: Args) -> None:
     if _watch.loop[0] is not tape.epoch or length >= min(_further(tape.review_at), MOST_VALUES):
         _find_loop(tape)
     names = (plan.name, getattr(plan, "functional", plan).name)
-    place = next(((n, state.source) for n in names if (n, state.source) in _watch.loop[1]), None)
+    places = (_place(name, state.source) for name in names)
+    place = next((place for place in places if place in _watch.loop[1]), None)
     # A loop that autograd follows, such as an RNN's, is inside one step and not around several.
     followed = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(args))
     if (place is not None and not followed) or length >= MOST_VALUES:
         _watch.last_cut = place
         _cut("here")
+
+
+def _place(name: str, source: RawSource | None) -> Hashable:
+    """The module stands by its id, because a reference to one that is gone cannot be hashed."""
+    return source and (name, *source[:4], id(source[4] and source[4]()), source[5])
 
 
 def _further(length: int) -> int:
@@ -83,7 +89,7 @@ def _further(length: int) -> int:
 
 def _find_loop(tape: Tape) -> None:
     counts = Counter(
-        (node.op.name, node.source)
+        _place(node.op.name, node.source)
         for node in tape.nodes()
         if node.source and node.source[-1] is FORWARD and not _INITIALIZERS.match(node.op.name)
     )
