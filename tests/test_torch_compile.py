@@ -1,4 +1,5 @@
 import copy
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 import lazytpu
 from benchmarks.workloads import GPT
+from lazytpu.diagnostics import debug
 from tests.support import DEVICE, assert_same
 
 
@@ -104,3 +106,51 @@ def test_a_bad_index_inside_a_region_raises():
 def test_cpu_tensors_stay_on_the_cpu():
     assert_same(compiled(torch.sin)(torch.ones(3)), torch.ones(3).sin())
     assert lazytpu.metrics().executions == 0
+
+
+def layered(x, w):
+    hidden = (x @ w.t()).sin()
+    return (hidden.t() * hidden.t().cos()).exp()
+
+
+def gradients(fn, device, between=lambda x, w, y: None):
+    x, w = (torch.linspace(-1, 1, 6).view(2, 3).to(device).requires_grad_() for _ in range(2))
+    y = fn(x, w)
+    with torch.no_grad():
+        between(x, w, y)
+    return torch.autograd.grad(y.sum(), [x, w])
+
+
+def test_saved_tensors_outlive_a_barrier():
+    actual = gradients(compiled(layered), DEVICE, lambda *_: lazytpu.mark_step())
+    assert_same(actual, gradients(layered, "cpu"))
+
+
+@pytest.mark.parametrize("written", range(3), ids=["input", "transposed_weight", "output"])
+@pytest.mark.parametrize("fn", [layered, lambda x, w: (x @ w.t()).exp()], ids=["deep", "shallow"])
+def test_a_write_to_what_backward_needs_raises(fn, written):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradients(compiled(fn), DEVICE, lambda *tensors: tensors[written].add_(1))
+
+
+@pytest.mark.parametrize("way", ["save_on_cpu", "checkpoint", "debug"])
+def test_saved_tensors_can_be_offloaded_recomputed_or_stepped_through(way):
+    fn = compiled(layered)
+
+    def wrapped(x, w):
+        if way == "checkpoint":
+            return torch.utils.checkpoint.checkpoint(fn, x, w, use_reentrant=False)
+        with torch.autograd.graph.save_on_cpu() if way == "save_on_cpu" else nullcontext():
+            return fn(x, w)
+
+    with ExitStack() as stack:
+        begin = lambda *_: way == "debug" and stack.enter_context(debug())  # noqa: E731
+        assert_same(gradients(wrapped, DEVICE, begin), gradients(layered, "cpu"))
+
+
+def test_saved_tensors_stand_beside_changing_sizes():
+    fn = compiled(layered, dynamic=True)
+    for rows in (2, 5):
+        x, w = torch.randn(rows, 3, requires_grad=True), torch.randn(4, 3, requires_grad=True)
+        actual = torch.autograd.grad(fn(x.to(DEVICE), w.to(DEVICE)).sum(), [x, w])
+        assert_same(actual, torch.autograd.grad(layered(x, w).sum(), [x, w]))

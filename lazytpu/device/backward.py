@@ -6,16 +6,16 @@ guard takes the exception out of the way, and it is raised again once the engine
 """
 
 import contextlib
-import ctypes
 import functools
+import itertools
 import threading
 from typing import Any
 
 import torch
 
 _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
-#: ctypes raises the pending exception, if there is one, after any call into the Python API.
-_raise_pending = ctypes.pythonapi.PyErr_Occurred
+#: If an exception is pending when such a call returns, CPython raises a `SystemError` from it.
+_checked_device_type = itertools.repeat(_DEVICE_TYPE).__next__
 
 
 class _Taken(threading.local):
@@ -28,9 +28,11 @@ _taken = _Taken()
 class DeviceGuard(torch._C._acc.DeviceGuard):
     def type_(self) -> Any:
         try:
-            _raise_pending()
-        except BaseException as error:
-            _taken.error = _taken.error or error
+            return _checked_device_type()
+        except SystemError as error:
+            _taken.error = _taken.error or error.__cause__
+        except BaseException as interrupt:
+            _taken.error = _taken.error or interrupt
         return _DEVICE_TYPE
 
 

@@ -7,6 +7,7 @@ from torch.utils import backend_registration
 
 from lazytpu.device import (
     accelerator,
+    adam,
     attention,
     autocast,
     backward,
@@ -59,4 +60,5 @@ def register() -> None:
         part.register()
     # Patches wait for the first device tensor, so that the import alone changes nothing.
     on_first_use.append(torch_module.init)
-    on_first_use.extend(part.patch for part in (*parts, backward, optimizers, transformer_encoder))
+    patched = (*parts, adam, backward, optimizers, transformer_encoder)
+    on_first_use.extend(part.patch for part in patched)

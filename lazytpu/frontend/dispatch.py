@@ -96,9 +96,9 @@ def _runner(plan: Plan) -> Runner:
     has_out = any(argument.is_out for argument in plan.schema.arguments)
     if plan.name.startswith("aten._foreach_") and not has_out:
         return functools.partial(foreach.record_foreach, call)
-    if func.namespace not in ("aten", "prims"):
-        return fallback.run_custom_op
-    twin = mutation.functional_twin(func) if func.namespace == "aten" else None
+    if func.namespace != "aten":
+        return recording.record if func.namespace == "prims" else fallback.run_custom_op
+    twin = mutation.functional_twin(func)
     if twin is None:
         return recording.record
     plan.functional = plan_for(twin)

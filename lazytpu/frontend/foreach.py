@@ -1,5 +1,6 @@
 """The `_foreach_` ops. A whole list is one node, whose body is the op applied to each tensor."""
 
+import functools
 from collections.abc import Callable
 from itertools import count
 from typing import Any
@@ -19,6 +20,7 @@ from lazytpu.lowering.registry import aten
 
 Call = Callable[..., Any]
 """`call(overload, *args, **kwargs)`. It goes around C++, where a number would lose its slot."""
+Loop = Callable[[Args, Kwargs], Any]
 
 
 def _elementwise(name: str, call: Call, x: Any, *rest: Any, **kwargs: Any) -> Any:
@@ -64,19 +66,26 @@ def _loop(plan: Plan, call: Call, args: Args, kwargs: Kwargs) -> Any:
 def record_foreach(call: Call, plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     if len(args) == 4 and isinstance(args[3], torch.Tensor):
         args = (*args[:3], args[3].tolist())  # addcmul's scalars, as one CPU tensor
+    written = args[0] if plan.schema.is_mutable else []
+    return record_loop(functools.partial(_loop, plan, call), plan, args, kwargs, written)
+
+
+def record_loop(
+    loop: Loop, plan: Plan, args: Args, kwargs: Kwargs, written: list[torch.Tensor]
+) -> Any:
+    """Records all that `loop` does as one node. The tensors that it writes come first in `args`."""
     key, refs, numbers = arguments.split(plan, args, kwargs)
     op = Declined("it is inside a trace")
     if not state.tape.tracing:
         op = plan.cache.get(key) or plan.remember(
-            key, _traced(plan, call, args, kwargs, refs, numbers)
+            key, _traced(loop, plan, args, kwargs, refs, numbers)
         )
-    if isinstance(op, Declined) or (op.writes and _writes_alias(refs, args[0])):
-        result = _loop(plan, call, args, kwargs)
+    if isinstance(op, Declined) or (op.writes and _writes_alias(refs, written)):
+        result = loop(args, kwargs)
     else:
         value = recording.append(op, refs, numbers, args, kwargs)
         result = recording.returned(op, value, args, kwargs)
-    if plan.schema.is_mutable:
-        torch._C._increment_version(args[0])  # PyTorch leaves this to the kernel
+    torch._C._increment_version(written)  # PyTorch leaves this to the kernel
     return result
 
 
@@ -91,7 +100,7 @@ def _writes_alias(refs: list[Ref], targets: list[torch.Tensor]) -> bool:
 
 
 def _traced(
-    plan: Plan, call: Call, args: Args, kwargs: Kwargs, refs: list[Ref], numbers: list[PyNumber]
+    loop: Loop, plan: Plan, args: Args, kwargs: Kwargs, refs: list[Ref], numbers: list[PyNumber]
 ) -> Op | Declined:
     def body(placeholders: list[LazyTPUTensor]) -> Any:
         tensors, slots = iter(placeholders), count()
@@ -103,7 +112,7 @@ def _traced(
             return passed_number(leaf, next(slots)) if is_number else leaf
 
         given = substitute(args, fill)
-        return _loop(plan, call, given, {name: fill(value) for name, value in kwargs.items()})
+        return loop(given, {name: fill(value) for name, value in kwargs.items()})
 
     try:
         return with_body(plan, args, kwargs, refs, trace(body, [ref[1] for ref in refs]), numbers)

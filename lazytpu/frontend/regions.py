@@ -1,29 +1,23 @@
 """Records a whole FX graph as one node. It is traced once for each signature of its inputs."""
 
+import itertools
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lazytpu.frontend import precision, recording
+from lazytpu.frontend import bundles, precision, recording
+from lazytpu.frontend.bundles import Contents, Window
 from lazytpu.frontend.storage import Ref, Storage
-from lazytpu.frontend.tape import UntraceableError, state
-from lazytpu.frontend.tensor import LazyTPUTensor, whole, wrap
+from lazytpu.frontend.tape import UntraceableError, covers, state
+from lazytpu.frontend.tensor import LazyTPUTensor, whole
 from lazytpu.frontend.tracing import trace
-from lazytpu.ir import Layout, Op, OperandRef
+from lazytpu.ir import Op, OperandRef
 from lazytpu.ir.source import capture
 from lazytpu.lowering.nodes import rehearse
 from lazytpu.lru import LRU
-
-
-@dataclass(frozen=True, slots=True)
-class _Window:
-    """An output, as a view of one of the operands or, counting on from them, the results."""
-
-    base: int
-    layout: Layout
-    offset: int
 
 
 @dataclass(frozen=True)
@@ -31,72 +25,90 @@ class _Traced:
     op: Op | None
     """None if the graph has to run op by op, because it reads values or falls back."""
     outputs: tuple[Any, ...] = ()
+    """Each tensor is a window on an operand or, counting on from them, on a result."""
+    saved: Contents | None = None
+
+
+class _Call:
+    """A region's arguments. Its operands are the bases in their bundle, and then their tensors."""
+
+    def __init__(self, args: list[Any]) -> None:
+        bundle, self.start, self.args = bundles.take_out(args)
+        self.contents, self.bundled = (bundle.contents, bundle.bases) if bundle else (None, [])
+        self.tensors = [arg for arg in self.args if isinstance(arg, LazyTPUTensor)]
+        self.refs = self.bundled + [tensor._ref for tensor in self.tensors]
+
+    def with_operands(self, bundled: Sequence[Ref], tensors: Sequence[Any]) -> list[Any]:
+        remaining = iter(tensors)
+        args = [next(remaining) if isinstance(arg, LazyTPUTensor) else arg for arg in self.args]
+        if self.contents:
+            args[self.start : self.start] = [window.on(bundled) for window in self.contents.windows]
+        return args
 
 
 class Region:
-    def __init__(self, name: str, module: torch.fx.GraphModule) -> None:
-        self.name, self.module = name, module
+    def __init__(self, name: str, module: torch.fx.GraphModule, saved_from: int | None) -> None:
+        """The outputs from `saved_from` on go only to the region of the backward pass."""
+        self.name, self.module, self.saved_from = name, module, saved_from
         self.signatures: LRU[_Traced] = LRU(capacity=64)
         #: Such ops see past a tensor into its storage, which a placeholder does not have.
         self.addresses_storage = any("as_strided" in str(n.target) for n in module.graph.nodes)
 
     def __call__(self, args: list[Any]) -> Any:
+        call = _Call(args)
         with state.lock:
             state.source = capture(sys._getframe())
-            refs = [arg._ref for arg in args if isinstance(arg, LazyTPUTensor)]
-            traced = self._signature(args, refs)
+            traced = self._signature(call)
             if traced.op is None:
-                return self.module(*args)
-            value = recording.append(traced.op, refs, [], (), {})
-            new_storage = state.tape.new_storage
-            bases = [(ref[0], ref[2]) for ref in refs]
-            bases += [(new_storage(x, v), 0) for v, x in enumerate(traced.op.results, value)]
-        outputs = list(traced.outputs)
-        for position, output in enumerate(outputs):
-            if type(output) is _Window:
-                storage, start = bases[output.base]
-                outputs[position] = wrap((storage, output.layout, start + output.offset))
-        return outputs
+                return self.module(*call.with_operands(call.bundled, call.tensors))
+            value = recording.append(traced.op, call.refs, [], (), {})
+            new_storage, results = state.tape.new_storage, enumerate(traced.op.results, value)
+            bases = call.refs + [(new_storage(layout, v), layout, 0) for v, layout in results]
+        if traced.saved is None or _saved_tensors_are_looked_at():
+            return _made(traced.outputs, bases)
+        outputs = _made(traced.outputs[: self.saved_from], bases)
+        outputs += traced.saved.pack(bases, call.tensors + outputs)
+        return outputs + _made(traced.outputs[len(outputs) :], bases)
 
-    def _signature(self, args: list[Any], refs: list[Ref]) -> _Traced:
-        others = [arg for arg in args if not isinstance(arg, LazyTPUTensor)]
+    def _signature(self, call: _Call) -> _Traced:
+        others = [arg for arg in call.args if not isinstance(arg, LazyTPUTensor)]
         if (
             state.interceptor
             or any(isinstance(arg, torch.Tensor) for arg in others)
-            or (self.addresses_storage and any(ref[1] is not ref[0].layout for ref in refs))
+            or (self.addresses_storage and any(ref[1] is not ref[0].layout for ref in call.refs))
         ):
             return _Traced(None)
         settings = (precision.current("matmul"), precision.current("conv"), repr(others))
-        key = (settings, *[ref[1] for ref in refs])
+        key = (settings, call.contents, *[ref[1] for ref in call.refs])
         traced = self.signatures.get(key)
         if traced is None:
             try:
-                traced = self._trace(args, refs)
+                traced = self._trace(call)
             except UntraceableError:
                 traced = _Traced(None)
             self.signatures.put(key, traced)
         return traced
 
-    def _trace(self, args: list[Any], refs: list[Ref]) -> _Traced:
-        outputs: list[Any] = []
+    def _trace(self, call: _Call) -> _Traced:
+        refs, outputs = call.refs, list[Any]()
 
         def body(placeholders: list[LazyTPUTensor]) -> list[LazyTPUTensor]:
+            bundled = [x._ref for x in placeholders[: len(call.bundled)]]
+            returned = self.module(*call.with_operands(bundled, placeholders[len(bundled) :]))
             # A placeholder is packed, so only where the operand is too do their views agree.
             bases = {x._ref[0]: i for i, x in enumerate(placeholders) if x._ref[1] is refs[i][1]}
-            remaining = iter(placeholders)
-            given = [next(remaining) if isinstance(arg, LazyTPUTensor) else arg for arg in args]
-            fresh: list[Storage] = []
-            for output in self.module(*given):
+            results: list[LazyTPUTensor] = []
+            for output in returned:
                 if isinstance(output, LazyTPUTensor):
                     storage, layout, offset = output._ref
                     if storage not in bases:
-                        bases[storage] = len(refs) + len(fresh)
-                        fresh.append(storage)
-                    output = _Window(bases[storage], layout, offset)
+                        bases[storage] = len(refs) + len(results)
+                        results.append(_as_result(storage, output))
+                    output = Window(bases[storage], layout, offset)
                 elif isinstance(output, torch.Tensor):
                     raise UntraceableError("it returns a tensor on another device")
                 outputs.append(output)
-            return [whole(storage) for storage in fresh]
+            return results
 
         if any(_works_on_the_host(node) for node in self.module.graph.nodes):
             raise UntraceableError("it computes on another device too")
@@ -106,7 +118,29 @@ class Region:
         placeholders = tuple(OperandRef(index) for index in range(len(refs)))
         op = Op(self.name, self.name, operands, args=placeholders, **vars(traced))
         rehearse(op, [])
-        return _Traced(op, tuple(outputs))
+        return _Traced(op, tuple(outputs), self._saved(outputs, len(refs)))
+
+    def _saved(self, outputs: list[Any], operands: int) -> Contents | None:
+        if self.saved_from is None:
+            return None
+        saved = itertools.takewhile(lambda x: type(x) is Window, outputs[self.saved_from :])
+        return Contents.of(list(saved), operands, outputs[: self.saved_from])
+
+
+def _as_result(storage: Storage, output: LazyTPUTensor) -> LazyTPUTensor:
+    """In the output's own shape where that is all of it, so that reading it records no view."""
+    same_elements = output.dtype == storage.layout.dtype and covers(output._ref)
+    return output if same_elements else whole(storage)
+
+
+def _made(outputs: Sequence[Any], bases: list[Ref]) -> list[Any]:
+    return [output.on(bases) if type(output) is Window else output for output in outputs]
+
+
+def _saved_tensors_are_looked_at() -> bool:
+    """Hooks, such as `save_on_cpu`, and compiled autograd need the tensors themselves."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None or torch._dynamo.config.compiled_autograd
 
 
 def _works_on_the_host(node: torch.fx.Node) -> bool:

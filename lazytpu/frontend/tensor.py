@@ -62,8 +62,10 @@ def wrap(ref: Ref) -> LazyTPUTensor:
     while on_first_use:
         on_first_use.pop()()
     _, layout, offset = ref
+    # Leaving out what is the default takes a third off this call.
+    strides = None if layout.row_major and not offset else layout.strides
     tensor: Any = _make_wrapper(
-        LazyTPUTensor, layout.shape, layout.strides, offset, None, layout.dtype, _STRIDED, DEVICE
+        LazyTPUTensor, layout.shape, strides, offset or None, None, layout.dtype, _STRIDED, DEVICE
     )
     tensor._ref = ref
     if layout.conj or layout.neg:

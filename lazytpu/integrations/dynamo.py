@@ -13,13 +13,17 @@ from lazytpu.frontend.tensor import LazyTPUTensor
 
 def backend(module: torch.fx.GraphModule, examples: Sequence[Any], **options: Any) -> Any:
     """Makes forward and backward one recorded op each. `mark_step()` still does the compiling."""
-    compilers = {"fw_compiler": _compiler("forward"), "bw_compiler": _compiler("backward")}
-    return aot_autograd(**compilers)(module, examples)
+    return aot_autograd(
+        fw_compiler=_compiler("forward", saves=True),
+        inference_compiler=_compiler("forward"),
+        bw_compiler=_compiler("backward"),
+    )(module, examples)
 
 
-def _compiler(phase: str) -> Callable[..., Any]:
+def _compiler(phase: str, saves: bool = False) -> Callable[..., Any]:
     def compile_graph(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        region = Region(f"compiled.{phase}", module)
+        metadata: Any = torch._guards.TracingContext.get().fw_metadata if saves else None
+        region = Region(f"compiled.{phase}", module, metadata.num_forward if saves else None)
 
         def run(args: list[Any]) -> Any:
             return region(args)

@@ -77,6 +77,7 @@ class Layout:
         "extent",
         "neg",
         "order",
+        "row_major",
         "shape",
         "strides",
         "type",
@@ -96,6 +97,7 @@ class Layout:
         packed = strides_in_order(shape, self.order)
         #: No gaps and no overlap: the elements are a permutation of one block of memory.
         self.dense = all(strides[dim] == packed[dim] for dim in spread)
+        self.row_major = strides == contiguous_strides(shape)
         #: Several elements share one place through a stride of zero.
         self.expanded = any(strides[dim] == 0 for dim in spread)
         #: The number of storage elements from the first element to the last.

@@ -1,0 +1,82 @@
+"""Sends the usual step of `Adam` and `AdamW` to the one op that does all of it."""
+
+import functools
+from importlib import import_module
+from itertools import chain
+from typing import Any
+
+import torch
+
+from lazytpu.frontend.dispatch import call
+from lazytpu.frontend.handlers.adam import Tensors, adam_step
+from lazytpu.frontend.tensor import LazyTPUTensor
+
+_UNUSUAL = ("fused", "capturable", "differentiable", "has_complex")
+
+
+def patch() -> None:
+    module: Any = import_module("torch.optim.adam")
+    stock = module.adam
+
+    @functools.wraps(stock)
+    def adam(*lists: Any, **options: Any) -> None:
+        if torch.compiler.is_compiling() or not _is_usual(lists, options):
+            return stock(*lists, **options)
+        counts = {step.item() for step in lists[5]}
+        if len(counts) > 1:  # some parameters have missed steps, and each has its own corrections
+            return stock(*lists, **options)
+        return _step(*lists, **options)
+
+    module.adam = adam
+
+
+def _is_usual(lists: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    if len(lists) != 6 or {*map(type, chain(*lists[:5]))} != {LazyTPUTensor}:
+        return False
+    numbers = [options.get(name) for name in ("lr", "beta1", "beta2", "eps", "weight_decay")]
+    return (
+        options.get("foreach") is not False
+        and not any(map(options.get, _UNUSUAL))
+        and options.get("grad_scale") is options.get("found_inf") is None
+        and all(isinstance(number, int | float) for number in numbers)
+        and {*map(type, lists[5])} == {torch.Tensor}
+        and not (torch.is_grad_enabled() or torch._C._len_torch_dispatch_stack())
+    )
+
+
+def _step(
+    params: Tensors,
+    grads: Tensors,
+    means: Tensors,
+    squares: Tensors,
+    peaks: Tensors,
+    steps: list[torch.Tensor],
+    *,
+    amsgrad: bool,
+    maximize: bool,
+    decoupled_weight_decay: bool = False,
+    **options: Any,
+) -> None:
+    lr, beta1, beta2, eps, decay = (
+        float(options[name]) for name in ("lr", "beta1", "beta2", "eps", "weight_decay")
+    )
+    # With a Python number, PyTorch would wrap it in a tensor anew for each count.
+    torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1)
+    count = steps[0].item()
+    call(
+        adam_step,
+        params,
+        means,
+        squares,
+        peaks if amsgrad else [],
+        grads,
+        step_size=-(lr / (1 - beta1**count)),
+        mean_gain=1 - beta1,
+        beta2=beta2,
+        square_gain=1 - beta2,
+        correction=(1 - beta2**count) ** 0.5,
+        eps=eps,
+        shrink=1 - lr * decay if decay and decoupled_weight_decay else None,
+        decay=decay if decay and not decoupled_weight_decay else None,
+        maximize=bool(maximize),
+    )
