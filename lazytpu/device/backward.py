@@ -26,7 +26,8 @@ _taken = _Taken()
 
 
 class DeviceGuard(torch._C._acc.DeviceGuard):
-    def type_(self) -> Any:
+    @staticmethod
+    def type_() -> Any:
         try:
             return _checked_device_type()
         except SystemError as error:

@@ -126,7 +126,7 @@ def last_graph() -> Graph:
         # A storage remembers its last value until the next step uses it.
         demand = launch.variant.demand
         outputs = set(demand.outputs)
-        settled = (s for ref in launch.touched[::-1] if (s := ref()) and s.epoch is None)
+        settled = (s for ref in launch.written[::-1] if (s := ref()) and s.epoch is None)
         holders = {s.value: s for s in settled if s.value in outputs} | _inputs(launch.owners)
         for output, donor in zip(demand.outputs, demand.donors, strict=True):
             if donor in holders:

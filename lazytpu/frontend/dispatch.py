@@ -44,7 +44,11 @@ def dispatch(
         return NotImplemented  # another subclass wraps us, and goes first
     with state.lock:
         start = perf_counter() - _clock.accounted
-        state.source = capture(sys._getframe().f_back)
+        try:
+            caller = sys._getframe(1)
+        except ValueError:  # a thread of C++'s own
+            caller = None
+        state.source = capture(caller)
         tape = state.tape
         if len(tape.entries) >= tape.review_at:
             missing_barrier.review(plan, args)

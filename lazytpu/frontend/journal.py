@@ -45,14 +45,22 @@ class Launch:
     seconds: float
     """The time it took to get the executable."""
     owners: Mapping[int, weakref.ref[Storage]]
-    touched: Sequence[weakref.ref[Storage]]
+    written: Sequence[weakref.ref[Storage]]
 
     @classmethod
-    def of(cls, tape: Tape, variant: Variant, cause: str, is_new: bool, seconds: float) -> Launch:
-        site = source.here()
-        return cls(
-            tape.recording(), variant, cause, site, is_new, seconds, tape.owners, tape.touched
-        )
+    def of(
+        cls,
+        tape: Tape,
+        variant: Variant,
+        written: Sequence[Storage],
+        cause: str,
+        is_new: bool = False,
+        seconds: float = 0.0,
+    ) -> Launch:
+        recording = tape.recording()
+        recording.entries = variant.entries  # equal, and the new ones can now die young
+        holders = list(map(weakref.ref, written))
+        return cls(recording, variant, cause, source.here(), is_new, seconds, tape.owners, holders)
 
     def graph(self) -> Graph:
         return self.recording.graph(self.variant.demand.outputs, self.variant.demand.checks)

@@ -63,7 +63,7 @@ def peek(tape: Tape, values: Sequence[int]) -> list[Placed]:
     program = programs.lower_demand(tape, demand, frozenset())
     if program.partitioning is None or not program.partitioning.is_split:
         _refuse_to_help()
-    variant = Variant(demand, program, executables.key_of(program.text))
+    variant = Variant(demand, program, executables.key_of(program.text), list(tape.entries))
     run = MeshRun(tape, variant, program.partitioning)
     executable, _ = programs.executable_of(tape, variant)
     receipt: list[Any] = []

@@ -52,6 +52,8 @@ class Variant:
     demand: Demand
     program: Program
     key: str
+    entries: list[Any] = field(compare=False, repr=False)
+    """Those of the recording that it was lowered from."""
     shardings: list[Sharding] = field(default_factory=list, compare=False)
     """On a mesh, those of the outputs, once the program has been compiled."""
     wrappers: list[Any] = field(default_factory=list, compare=False)
@@ -96,7 +98,7 @@ def find(tape: Tape, demand: Demand) -> tuple[Variant, Sequence[int]]:
     for variant in family.variants:
         family.moving |= frozenset(variant.program.moved(tape.numbers))
     program = lower_demand(tape, demand, family.moving)
-    variant = Variant(demand, program, executables.key_of(program.text))
+    variant = Variant(demand, program, executables.key_of(program.text), list(key))
     family.variants = [variant, *family.variants[: _VARIANTS_PER_RECORDING - 1]]
     return variant, range(len(demand.outputs))
 

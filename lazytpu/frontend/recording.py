@@ -6,7 +6,7 @@ from typing import Any
 from lazytpu.frontend import arguments, rng
 from lazytpu.frontend.fallback import run_on_cpu
 from lazytpu.frontend.plans import Args, Kwargs, Plan
-from lazytpu.frontend.signatures import Declined, select
+from lazytpu.frontend.signatures import select
 from lazytpu.frontend.storage import Ref
 from lazytpu.frontend.tape import state
 from lazytpu.frontend.tensor import wrap
@@ -16,7 +16,7 @@ from lazytpu.ir.op import PyNumber
 
 def record(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     op, refs, numbers = select(plan, args, kwargs)
-    if isinstance(op, Declined):
+    if not isinstance(op, Op):
         return run_on_cpu(plan, args, kwargs, op.reason)
     value = append(op, refs, numbers, args, kwargs)
     if type(op.returns) is ResultRef:
@@ -42,6 +42,8 @@ def append(op: Op, refs: Sequence[Ref], numbers: list[PyNumber], args: Args, kwa
 
 def returned(op: Op, value: int, args: Args, kwargs: Kwargs) -> Any:
     """What the caller of a recorded node gets back."""
+    if type(op.returns) is tuple:
+        return tuple(_filled(op.returns, op, value, args, kwargs))
     return _filled([op.returns], op, value, args, kwargs)[0]
 
 

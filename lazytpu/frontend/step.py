@@ -123,7 +123,7 @@ def _launch(
     variant, positions = programs.find(tape, demand)
     program, plan = variant.program, variant.program.partitioning
     if placed.modes.rehearsal:
-        launch = journal.Launch.of(tape, variant, cause, False, 0.0)
+        launch = journal.Launch.of(tape, variant, pending, cause)
         specs = placed.modes.rehearsal.compile(tape, launch)
         _bind(pending, positions, mesh_launch.phantom_results(variant, specs), plan is not None)
         finish(tape)
@@ -140,7 +140,8 @@ def _launch(
     else:
         own_work = functools.partial(_launch_own_work, tape, cause)
         arguments = on_mesh.arguments(executable, agreement.Errand(reading, own_work))
-    launch = journal.Launch.of(tape, variant, cause, not was_loaded, time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    launch = journal.Launch.of(tape, variant, pending, cause, not was_loaded, seconds)
     receipt: list[Any] = []
 
     def collect() -> None:

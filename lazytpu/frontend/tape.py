@@ -13,6 +13,7 @@ from lazytpu.ir.op import PyNumber
 from lazytpu.ir.source import RawSource
 
 FIRST_REVIEW = 4096
+_allocate = object.__new__
 
 
 class UntraceableError(Exception):
@@ -50,7 +51,7 @@ class Tape(Recording):
         value = len(entries)
         self.sources[value] = state.source
         if numbers:
-            self.numbers[value] = numbers
+            self.numbers[value] = tuple(numbers)  # which the garbage collector soon ignores
         extra = len(op.results) - 1
         if extra > 0:
             entries.extend([(op, *operands), *[None] * extra])
@@ -61,8 +62,9 @@ class Tape(Recording):
         return value
 
     def new_storage(self, layout: Layout, value: int, kind: type[Storage] = Storage) -> Storage:
-        storage = kind(layout)
-        storage.value, storage.epoch = value, self.epoch
+        storage = _allocate(kind)  # `__init__`, inlined
+        storage.layout, storage.value, storage.epoch = layout, value, self.epoch
+        storage.buffer = storage.input = storage.history = None
         self.touched.append(weakref.ref(storage))
         return storage
 
@@ -100,8 +102,10 @@ class Tape(Recording):
         epoch, values = self.epoch, []
         for ref in refs:
             storage = ref[0]
-            whole = storage.epoch is epoch and ref[1] is storage.layout
-            values.append(storage.value if whole else self.read(ref))
+            if ref[1] is not storage.layout:
+                values.append(self.read(ref))
+            else:
+                values.append(storage.value if storage.epoch is epoch else self.contents(storage))
         return values
 
     def write_all(self, refs: Sequence[Ref], first: int) -> None:

@@ -13,6 +13,7 @@ import sysconfig
 import weakref
 from dataclasses import dataclass
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
@@ -22,8 +23,8 @@ FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
 RawSource = tuple[CodeType, int, CodeType | None, int, "weakref.ref[torch.nn.Module] | None", str]
 
 _HIDDEN, _MODULE_CALL, _OPTIMIZER, _LIBRARY, _USER = range(5)
-_FRAMES_FROM_LINE_TO_MODULE = 4
-_REMEMBERED_FORWARD_OPS = 50_000
+_FRAMES_FROM_LINE_TO_MODULE = 5
+_MOST_REMEMBERED = 50_000
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -31,7 +32,8 @@ _LIBRARIES = tuple(
     path + os.sep
     for path in (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 )
-_CALL_IMPL = torch.nn.Module._call_impl.__code__
+# Not `_call_impl`: before Python 3.13, `f_locals` is slow for a frame with unset variables.
+_MODULE_ENTRY = torch.nn.Module._wrapped_call_impl.__code__
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _autograd_node = torch._C._current_autograd_node  # type: ignore[attr-defined]
 _next_sequence_nr = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
@@ -39,7 +41,7 @@ _next_sequence_nr = torch._C._autograd._get_sequence_nr  # type: ignore[attr-def
 
 class _FileKinds(dict[str, int]):
     def __missing__(self, filename: str) -> int:
-        if filename == _CALL_IMPL.co_filename:
+        if filename == _MODULE_ENTRY.co_filename:
             kind = _MODULE_CALL
         elif filename.startswith(os.path.join(_TORCH, "optim", "")):
             kind = _OPTIMIZER
@@ -55,6 +57,9 @@ class _FileKinds(dict[str, int]):
 
 _kinds = _FileKinds()
 _forward_sources: dict[int, RawSource] = {}
+#: One object for each place, because a new one for each op would keep the garbage collector busy.
+_places: dict[tuple[Any, ...], RawSource] = {}
+_in_backward: dict[int, tuple[RawSource, RawSource]] = {}
 
 
 def capture(frame: FrameType | None) -> RawSource | None:
@@ -63,7 +68,7 @@ def capture(frame: FrameType | None) -> RawSource | None:
     if node is None:
         source = _walk(frame, FORWARD)
         if source is not None and torch.is_grad_enabled():
-            if len(_forward_sources) > _REMEMBERED_FORWARD_OPS:
+            if len(_forward_sources) > _MOST_REMEMBERED:
                 _forward_sources.clear()
             # Autograd made this op's node just before it dispatched to us.
             _forward_sources.setdefault(_next_sequence_nr() - 1, source)
@@ -71,8 +76,21 @@ def capture(frame: FrameType | None) -> RawSource | None:
     if frame is not None and frame.f_code is _RUN_BACKWARD:
         source = _forward_sources.get(node._sequence_nr())
         if source is not None:
-            return (*source[:5], BACKWARD)
+            pair = _in_backward.get(id(source))
+            return (pair or _remember(_in_backward, id(source), (source, _backward_of(source))))[1]
     return _walk(frame, BACKWARD)
+
+
+def _backward_of(source: RawSource) -> RawSource:
+    return (*source[:5], BACKWARD)
+
+
+def _remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
+    """`value` must hold the objects whose ids are in `key`."""
+    if len(table) > _MOST_REMEMBERED:
+        table.clear()
+    table[key] = value
+    return value
 
 
 def _walk(frame: FrameType | None, phase: str) -> RawSource | None:
@@ -81,10 +99,13 @@ def _walk(frame: FrameType | None, phase: str) -> RawSource | None:
         code = frame.f_code
         kind = _kinds[code.co_filename]
         if kind == _USER:
-            module = module or _calling_module(frame)
-            return code, frame.f_lasti, library, library_offset, module, phase
+            module, offset = module or _calling_module(frame), frame.f_lasti
+            key = (id(code), offset, id(library), library_offset, id(module), phase)
+            return _places.get(key) or _remember(
+                _places, key, (code, offset, library, library_offset, module, phase)
+            )
         if kind == _MODULE_CALL:
-            if module is None and code is _CALL_IMPL:
+            if module is None and code is _MODULE_ENTRY:
                 module = weakref.ref(frame.f_locals["self"])
         elif kind == _LIBRARY:
             if library is None:
@@ -100,7 +121,7 @@ def _calling_module(line: FrameType) -> weakref.ref[torch.nn.Module] | None:
     for _ in range(_FRAMES_FROM_LINE_TO_MODULE):
         if frame is None:
             break
-        if frame.f_code is _CALL_IMPL:
+        if frame.f_code is _MODULE_ENTRY:
             return weakref.ref(frame.f_locals["self"])
         frame = frame.f_back
     return None
