@@ -81,3 +81,40 @@ def test_grad_scaler_skips_overflows_and_grows(fused):
 
     assert_same(run(DEVICE), run("cpu"))
     assert not lazytpu.metrics().fallbacks
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (optim.AdamW, {}),
+        (optim.AdamW, {"weight_decay": 0, "amsgrad": True}),
+        (optim.Adam, {"weight_decay": 0.1, "maximize": True}),
+    ],
+)
+def test_a_step_of_adam_is_one_op(kind, options):
+    params, _ = train(DEVICE, lambda params: kind(params, lr=0.1, **options))
+    assert str(lazytpu.last_graph()).count("foreach_") == 1
+    assert_same(params, train("cpu", lambda params: kind(params, lr=0.1, **options))[0])
+
+
+def test_adam_with_missed_steps_shared_memory_and_mixed_dtypes():
+    def run(device):
+        flat = torch.linspace(-1, 1, 6).to(device)
+        tensors = [flat[:4], flat[4:], flat.bfloat16(), flat.double()]
+        params = [torch.nn.Parameter(x) for x in tensors]
+        optimizer = optim.AdamW(params, lr=0.1)
+        for step in range(3):
+            for index, param in enumerate(params):
+                param.grad = None if (step, index) == (1, 1) else param.detach() + 0.5
+            optimizer.step()
+        return flat, params, [optimizer.state[param]["step"].item() for param in params]
+
+    assert_same(run(DEVICE), run("cpu"))
+
+
+def test_a_step_of_adam_between_forward_and_backward_raises():
+    param = torch.nn.Parameter(torch.ones(2, device=DEVICE))
+    loss, param.grad = (param * param).sum(), torch.ones_like(param)
+    optim.Adam([param]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
