@@ -45,6 +45,10 @@ MODELS = {
         | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     ),
     "LlamaForCausalLM": (text, TEXT | SIZES | {"num_key_value_heads": 1}),
+    "MixtralForCausalLM": (
+        text,
+        TEXT | SIZES | {"num_key_value_heads": 1, "num_local_experts": 4},
+    ),
     "BertForMaskedLM": (text, TEXT | SIZES | NO_DROPOUT),
     "T5ForConditionalGeneration": (
         text,

@@ -1,5 +1,6 @@
 """`torch.accelerator` and pinned memory, for which Python cannot supply PyTorch's C++ hooks."""
 
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -35,8 +36,16 @@ def patch() -> None:
     for name, answer in answers.items():
         setattr(torch._C, f"_accelerator_{name}", answer)
     torch.get_device_module.cache_clear()
+    data_parallel: Any = import_module("torch.nn.parallel.data_parallel")
+    data_parallel._get_available_device_type = _device_type_to_scatter_over
     torch.Tensor.pin_memory = _pin_memory  # type: ignore[assignment, method-assign]
     torch.Tensor.is_pinned = _is_pinned  # type: ignore[assignment, method-assign]
+
+
+def _device_type_to_scatter_over() -> str | None:
+    """With none, `nn.DataParallel` just calls its module, which suits a single device."""
+    found = torch._utils._get_available_device_type()
+    return None if found == DEVICE_TYPE else found
 
 
 def _pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:

@@ -55,11 +55,7 @@ class _UploadingFile(contextlib.AbstractContextManager):
         return {name: self.get_tensor(name) for name in self._file.offset_keys()}
 
 
-_AMENDMENTS: dict[str, Callable[[Any], None]] = {
-    "kernels._internals.layer.kernelize": _accept_in_kernels,
-    "kernels.layer.kernelize": _accept_in_kernels,  # its home in older releases
-    "safetensors.torch": _accept_in_safetensors,
-}
+_amendments: dict[str, Callable[[Any], None]] = {}
 
 
 class _AmendingLoader:
@@ -71,12 +67,12 @@ class _AmendingLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._loader.exec_module(module)
-        _AMENDMENTS[module.__name__](module)
+        _amendments[module.__name__](module)
 
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _AMENDMENTS:
+        if name not in _amendments:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target)
@@ -88,6 +84,13 @@ class _Finder:
 
 def register() -> None:
     sys.meta_path.insert(0, _Finder())
-    for name, amend in _AMENDMENTS.items():
-        if sys.modules.get(name) is not None:
-            amend(sys.modules[name])
+    amend("kernels._internals.layer.kernelize", _accept_in_kernels)
+    amend("kernels.layer.kernelize", _accept_in_kernels)  # its home in older releases
+    amend("safetensors.torch", _accept_in_safetensors)
+
+
+def amend(name: str, amendment: Callable[[Any], None]) -> None:
+    """Calls `amendment` with the module of this name, now or once it has been imported."""
+    _amendments[name] = amendment
+    if sys.modules.get(name) is not None:
+        amendment(sys.modules[name])

@@ -11,6 +11,7 @@ from lazytpu.device import (
     attention,
     autocast,
     backward,
+    compiling,
     ctc,
     kernels,
     libraries,
@@ -23,6 +24,7 @@ from lazytpu.device import (
     storages,
     subclasses,
     torch_module,
+    torchscript,
     transformer_encoder,
 )
 from lazytpu.frontend.tensor import DEVICE_TYPE, on_first_use
@@ -55,10 +57,11 @@ def register() -> None:
     ctc.register()
     refusals.register()
     libraries.register()
+    torchscript.register()
     parts = (accelerator, autocast, moving, randomness, saving, storages, subclasses)
     for part in parts:
         part.register()
     # Patches wait for the first device tensor, so that the import alone changes nothing.
     on_first_use.append(torch_module.init)
-    patched = (*parts, adam, backward, optimizers, transformer_encoder)
+    patched = (*parts, adam, backward, compiling, optimizers, transformer_encoder)
     on_first_use.extend(part.patch for part in patched)

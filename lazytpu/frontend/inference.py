@@ -26,7 +26,9 @@ _ELEMENTS_TO_EXPLAIN_AN_ERROR = 2**26
 #: The CPU's refusals of what CUDA accepts. Libraries pass these to any device but the CPU.
 _CUDA_ACCEPTS = re.compile(
     r"not implemented for '(Half|BFloat16|Float8)|not supported on CPU|Could not run|"
-    r"Unsupported dtype (Half|BFloat16)"
+    r"Unsupported dtype (Half|BFloat16)|"
+    r"histogram_cpu\" not implemented for '(Byte|Char|Short|Int|Long)|"
+    r"(abs_cpu|trace)\" not implemented for 'Bool|nansum.* (support|implemented for) '?[Cc]omplex"
 )
 _ABOUT_DTYPES = re.compile(r"dtype|scalar type|same type|not implemented for|[Bb]ool|complex")
 #: Their integer operands must agree with their other arguments, which no stand-in does.

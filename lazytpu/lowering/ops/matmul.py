@@ -3,8 +3,11 @@
 import math
 from collections.abc import Sequence
 
+import torch
+
 from lazytpu.lowering import hlo
 from lazytpu.lowering.context import Context
+from lazytpu.lowering.missing_meta import meta_kernel
 from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.ops.arithmetic import scaled
 from lazytpu.lowering.promotion import wide
@@ -20,6 +23,15 @@ def product(b: Context, x: Value, y: Value) -> Value:
     return hlo.dot_general(x, y.to(x.dtype), contract, (batch, batch), b.op.precision)
 
 
+def _int8_matrices() -> tuple[torch.Tensor, ...]:
+    return tuple(torch.randint(-128, 128, (2, 32, 32), dtype=torch.int8))
+
+
+@rule(aten._int_mm.default, example=_int8_matrices)
+def int_mm(b: Context, x: Value, y: Value) -> Value:
+    return hlo.matmul(x.to(torch.int32), y.to(torch.int32))
+
+
 def _plus_bias(bias: Value, total: Value, beta: Number, alpha: Number) -> Value:
     total = scaled(total, alpha)
     # With a beta of zero the bias is not read, so a NaN in it does not spread.
@@ -29,6 +41,25 @@ def _plus_bias(bias: Value, total: Value, beta: Number, alpha: Number) -> Value:
 @rule(aten.addmm.default, aten.baddbmm.default, aten.addmv, precision="matmul")
 def add_product(
     b: Context, bias: Value, x: Value, y: Value, *, beta: Number, alpha: Number
+) -> Value:
+    return _plus_bias(bias, product(b, x, y), beta, alpha)
+
+
+@rule(aten.mm.dtype, aten.bmm.dtype, precision="matmul")
+def product_in_dtype(b: Context, x: Value, y: Value, dtype: torch.dtype) -> Value:
+    return product(b, x, y)
+
+
+@meta_kernel(aten.addmm.dtype, aten.baddbmm.dtype)
+def _sum_type(
+    bias: torch.Tensor, x: torch.Tensor, y: torch.Tensor, dtype: torch.dtype, **scales: float
+) -> torch.Tensor:
+    return (x @ y).to(dtype).add_(bias)
+
+
+@rule(aten.addmm.dtype, aten.baddbmm.dtype, precision="matmul")
+def add_product_in_dtype(
+    b: Context, bias: Value, x: Value, y: Value, dtype: torch.dtype, *, beta: Number, alpha: Number
 ) -> Value:
     return _plus_bias(bias, product(b, x, y), beta, alpha)
 
