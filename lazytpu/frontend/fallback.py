@@ -27,6 +27,8 @@ def run_custom_op(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     """An op from `torch.library` that has no rule. Its author may have given it a kernel for us."""
     if plan.has_kernel("PrivateUse1"):
         return plan.func._op_dk(torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
+    if plan.func.namespace == "torch_nn":  # PyTorch's own, which are made of other ops
+        return plan.func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
     return run_on_cpu(plan, args, kwargs, "it has no lowering")
 
 

@@ -1,4 +1,4 @@
-"""Matrix products whose meta kernels know only the cases that CUDA's kernels have."""
+"""Matrix products whose meta kernels refuse good arguments."""
 
 from typing import Any
 
@@ -33,3 +33,11 @@ def grouped_mm(
     counts = {len(ends), *(len(operand) for operand in (x, y) if operand.dim() == 3)}
     require(len(counts) == 1, "there must be one offset for each matrix")
     return call(grouped_product, x, y, ends)
+
+
+@handler(aten.baddbmm.dtype)
+def baddbmm_in_dtype(
+    bias: torch.Tensor, x: Any, y: Any, dtype: torch.dtype, *, beta: Any = 1, alpha: Any = 1
+) -> torch.Tensor:
+    total = call(aten.bmm.dtype, x, y, dtype).mul_(alpha)
+    return total.add_(bias, alpha=beta) if beta else total

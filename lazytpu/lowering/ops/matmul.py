@@ -7,7 +7,6 @@ import torch
 
 from lazytpu.lowering import hlo
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.missing_meta import meta_kernel
 from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.ops.arithmetic import scaled
 from lazytpu.lowering.promotion import wide
@@ -50,14 +49,7 @@ def product_in_dtype(b: Context, x: Value, y: Value, dtype: torch.dtype) -> Valu
     return product(b, x, y)
 
 
-@meta_kernel(aten.addmm.dtype, aten.baddbmm.dtype)
-def _sum_type(
-    bias: torch.Tensor, x: torch.Tensor, y: torch.Tensor, dtype: torch.dtype, **scales: float
-) -> torch.Tensor:
-    return (x @ y).to(dtype).add_(bias)
-
-
-@rule(aten.addmm.dtype, aten.baddbmm.dtype, precision="matmul")
+@rule(aten.addmm.dtype, precision="matmul")
 def add_product_in_dtype(
     b: Context, bias: Value, x: Value, y: Value, dtype: torch.dtype, *, beta: Number, alpha: Number
 ) -> Value:
