@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import lazytpu
 from benchmarks.workloads import build
 from examples import finetune_gpt2
-from lazytpu.runtime import meshes, tpu_compiler
+from lazytpu.runtime import tpu_compiler
 from tests.support import DEVICE, needs_libtpu
 
 WORKLOADS = ["mlp", "cnn", "deep", "gpt"]
@@ -55,10 +55,7 @@ def test_tpu_compiler_accepts_the_step(name):
     loss = next(steps)
     text = lazytpu.graph().stablehlo()
     assert "f64" not in text and loss.shape == ()
-    # At full effort, the search for the best tiling takes minutes for `cnn` and `gpt`.
-    _, options = meshes.placement(text, tpu_compiler.devices("v5e:2x2"), "tpu")
-    options.executable_build_options.exec_time_optimization_effort = -1.0
-    executable = tpu_compiler.compile_text(text, "v5e:2x2", compile_options=options)
+    executable = tpu_compiler.compile_text(text, "v5e:2x2", quick=True)
     assert executable.get_compiled_memory_stats().alias_size_in_bytes > 0
 
 

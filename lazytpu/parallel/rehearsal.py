@@ -103,13 +103,10 @@ class _Rehearsal:
     def _compile(self, text: str, quick: bool) -> _Verdict:
         axes = meshes.axes_of(text)
         count = device_count(axes)
-        _, options = meshes.placement(text, tpu_compiler.devices(self.topology), "tpu")
-        if quick:
-            options.executable_build_options.exec_time_optimization_effort = -1.0
         counters.totals.compiles += 1
         with counters.timed("compiling"):
             try:
-                executable = tpu_compiler.compile_text(text, self.topology, None, options)
+                executable = tpu_compiler.compile_text(text, self.topology, quick=quick)
             except RefusedError as refusal:
                 verdict = TPUReport.of_refusal(refusal, text, self.topology, count)
                 return CompiledStep.of(verdict, None if count > 1 else {}, quick), ()

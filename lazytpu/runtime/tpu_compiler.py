@@ -101,20 +101,23 @@ def memory_bytes(topology: str) -> int:
 
 
 def compile_text(
-    text: str, topology: str, device_count: int | None = None, compile_options: Any = None
+    text: str, topology: str, device_count: int | None = None, *, quick: bool = False
 ) -> Any:
     """An executable for the slice. It can be inspected, but not run.
 
-    It uses one chip, or as many as the program's mesh has.
+    It uses one chip, or as many as the program's mesh has. With `quick`, the compiler does not
+    search for the best tiling, which can take minutes.
     """
     from jax._src.interpreters import mlir
     from jaxlib.mlir import ir
 
-    chips, placed_options = meshes.placement(text, devices(topology)[:device_count], "tpu")
+    chips, options = meshes.placement(text, devices(topology)[:device_count], "tpu")
+    if quick:
+        options.executable_build_options.exec_time_optimization_effort = -1.0
     with mlir.make_ir_context():
         module = ir.Module.parse(text)
         try:
-            return chips[0].client.compile(module, chips, compile_options or placed_options)
+            return chips[0].client.compile(module, chips, options)
         except RuntimeError as error:
             raise RefusedError(str(error)) from None
 

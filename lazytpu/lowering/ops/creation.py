@@ -16,18 +16,17 @@ def filled(b: Context, fill: Operand) -> Value:
     return b.broadcast(fill_value(b, fill, b.result.dtype), b.result.shape)
 
 
-@rule(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero, aten.empty_like)
-@rule(aten.new_empty)
+@rule(aten.zeros.default, aten.zeros_like, aten.zero, aten.empty_like)
 def zeros(b: Context, *_: Any) -> Value:
     return filled(b, 0)
 
 
-@rule(aten.ones.default, aten.ones_like, aten.new_ones)
+@rule(aten.ones.default, aten.ones_like)
 def ones(b: Context, *_: Any) -> Value:
     return filled(b, 1)
 
 
-@rule(aten.full.default, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor)
+@rule(aten.full.default, aten.full_like, aten.fill, aten.scalar_tensor)
 def full(b: Context, *args: Any) -> Value:
     return filled(b, args[-1])
 
