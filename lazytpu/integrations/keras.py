@@ -61,7 +61,7 @@ def _place_barriers(stage: str) -> None:
     @around(_keras.Model, f"make_{attribute}")
     def make(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         before, jit_compile = getattr(model, attribute), model._jit_compile
-        # Each step is one XLA program already, and torch.compile's default back end has no TPU.
+        # Each step is one XLA program already.
         model._jit_compile = jit_compile and not _is_on_device()
         try:
             original(model, *args, **kwargs)
