@@ -3,6 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 
+# Packages are installed without bytecode. If Python could not keep what it compiles, each of the
+# tests' many processes would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench bench-xla conformance test-versions
 
 demo: $(VENV)/.core
