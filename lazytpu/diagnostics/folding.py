@@ -225,9 +225,10 @@ class _Folder:
                         outside.setdefault(maker.value, {})[index] = None
             sources.pop(index, None)
             saved = sorted(source for source, is_saved in sources.items() if is_saved)
-            if len(part.nodes) > 1:  # a whole pass uses a value from every box before it
+            updates = self.phase(part.nodes[0]) == OPTIMIZER
+            if len(part.nodes) > 1 or updates:  # a whole pass uses a value from every box before it
                 sources = {s: False for s in sources if s not in saved[:-1]}
-                if self.phase(part.nodes[0]) == OPTIMIZER:
+                if updates:
                     sources = {s: False for s in sources if s not in saved} or sources
             diagram.arrows.update({(source, index): weak for source, weak in sources.items()})
         self._add_inputs(diagram, outside)
@@ -273,6 +274,8 @@ class _Folder:
             title = " · ".join(filter(None, (op_name(last.op), self._where(last, whole))))
             if len(results) > 1 and "_foreach_" in last.op.name:
                 result = places.counted(len(results), "tensor")
+            if phase == OPTIMIZER and self.phase(whole.nodes[0]) != OPTIMIZER:
+                title, result = OPTIMIZER, op_name(last.op)
             return Box(phase, title, result, f"{listing.statement(last)}\n{place}")
         if group.repeats:
             title += f" ({len(group.repeats)} alike)"
