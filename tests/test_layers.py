@@ -78,6 +78,13 @@ def test_nan_survives_large_reductions():
     x = torch.randn(300, 700)
     x[5, 333] = torch.nan
     assert_matches_cpu(lambda x: (x.max(), x.amin(0), x.softmax(1), x.log_softmax(0)), x, **CLOSE)
+    assert_matches_cpu(lambda x: (x.relu().mean(1), x.clamp(-1, 1).mean(0)), x, **CLOSE)
+    assert_matches_cpu(lambda x: F.max_pool2d(x[None], 4), x)
+
+
+def test_a_large_sum_adds_values_that_were_rounded():
+    x = torch.full((16, 4096), 1.001)
+    assert_matches_cpu(lambda x: x.bfloat16().float().sum(1), x, rtol=0, atol=0)
 
 
 def test_foreach_keeps_the_order_of_aliased_writes_and_bumps_versions():

@@ -7,10 +7,10 @@ _COMMON: dict[str, Any] = {"xla_allow_excess_precision": False}
 _BY_PLATFORM: dict[str, dict[str, Any]] = {
     "cpu": {
         "xla_cpu_enable_fast_min_max": False,
-        # YNNPACK's dots and reductions beat XLA's own; its convolutions take up to thrice as long.
-        "xla_cpu_experimental_ynn_fusion_type": (
-            "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-        ),
+        # Only dots go to YNNPACK. Its convolutions take up to thrice as long as XLA's, and its
+        # reductions, with the ops that they absorb, skip NaN in a maximum and drop roundings.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         # Without it each weight is copied before its update in place.
         "xla_cpu_copy_insertion_use_region_analysis": True,
     },

@@ -37,19 +37,12 @@ def mean(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Valu
 
 @rule(aten.amax, aten.max.default)
 def amax(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    return _keeping_nan(hlo.amax(x, axes(dims, x.rank), keepdim), x, dims, keepdim)
+    return hlo.amax(x, axes(dims, x.rank), keepdim)
 
 
 @rule(aten.amin, aten.min.default)
 def amin(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    return _keeping_nan(hlo.amin(x, axes(dims, x.rank), keepdim), x, dims, keepdim)
-
-
-def _keeping_nan(extreme: Value, x: Value, dims: Dims, keepdim: bool) -> Value:
-    """XLA's CPU back end hands large reductions to a library that skips NaN."""
-    if not x.dtype.is_floating_point:
-        return extreme
-    return hlo.where(hlo.any(hlo.is_nan(x), axes(dims, x.rank), keepdim), math.nan, extreme)
+    return hlo.amin(x, axes(dims, x.rank), keepdim)
 
 
 def _logical_axes(dims: Dims, rank: int) -> list[int]:
