@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
+PYTEST := -n 2 --dist worksteal
 
 # Packages are installed without bytecode. If Python could not keep what it compiles, each of the
 # tests' many processes would compile torch anew.
@@ -13,7 +14,7 @@ demo: $(VENV)/.core
 	$(BIN)/python -m lazytpu demo
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(PYTEST) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -33,7 +34,7 @@ conformance: $(VENV)/.dev
 	$(BIN)/python -m conformance $(ARGS)
 
 test-versions:
-	scripts/test-versions $(ARGS)
+	OMP_NUM_THREADS=1 scripts/test-versions $(PYTEST) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

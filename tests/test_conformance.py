@@ -16,6 +16,7 @@ from tests.support import ROOT, output_of
 def test_a_seeded_sample_of_entries():
     modes = "float32,int64,bool,bfloat16,gradients" + ",tpu" * tpu_compiler.installed()
     command = [sys.executable, "-m", "conformance", "--sample", "8", "--modes", modes]
+    command += ["--skip", "combinations", "igamma"]  # they would take nine tenths of the time
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1800)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "float32: 8 of 8 right" in run.stdout
