@@ -140,7 +140,7 @@ def _compare(entry: OpInfo, mode: Mode, case: _Case, actual: Leaves) -> bool:
     """Says whether it took the float64 result to accept the sample."""
     try:
         comparing.check_types(actual, case.expected)
-        if case.is_random or entry.has_nondeterministic_output:
+        if case.is_random or entries.leaves_memory_unset(entry):
             return False
         with contextlib.suppress(MismatchError):
             comparing.check_values(entry, actual, case.expected)

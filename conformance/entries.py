@@ -30,6 +30,11 @@ def why_left_out(entry: OpInfo) -> str | None:
     return None
 
 
+def leaves_memory_unset(entry: OpInfo) -> bool:
+    """torch 2.11's database does not say."""
+    return getattr(entry, "has_nondeterministic_output", "empty" in entry.name)
+
+
 def checked() -> dict[str, OpInfo]:
     return {name: entry for name, entry in everything().items() if not why_left_out(entry)}
 

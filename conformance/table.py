@@ -84,7 +84,7 @@ def _gaps(unrun: Sequence[Key]) -> list[str]:
 def _method(found: Results) -> list[str]:
     database = entries.everything()
     left_out = [name for name, entry in database.items() if entries.why_left_out(entry)]
-    unset = [n for n, entry in entries.checked().items() if entry.has_nondeterministic_output]
+    unset = [n for n, entry in entries.checked().items() if entries.leaves_memory_unset(entry)]
     excused = [f"{m} {sum(r.by_float64 for r in _counted(found, m))}" for m in _RUN_MODES]
     reasons: dict[str, list[str]] = {}
     for name, (reason, _) in ambiguity.AMBIGUOUS.items():
