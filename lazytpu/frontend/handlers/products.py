@@ -35,9 +35,9 @@ def grouped_mm(
     return call(grouped_product, x, y, ends)
 
 
-@handler(aten.baddbmm.dtype)
-def baddbmm_in_dtype(
+@handler(aten.addmm.dtype, aten.baddbmm.dtype)
+def add_product_in_dtype(
     bias: torch.Tensor, x: Any, y: Any, dtype: torch.dtype, *, beta: Any = 1, alpha: Any = 1
 ) -> torch.Tensor:
-    total = call(aten.bmm.dtype, x, y, dtype).mul_(alpha)
+    total = call(aten.mm.dtype if x.dim() == 2 else aten.bmm.dtype, x, y, dtype).mul_(alpha)
     return total.add_(bias, alpha=beta) if beta else total

@@ -49,13 +49,6 @@ def product_in_dtype(b: Context, x: Value, y: Value, dtype: torch.dtype) -> Valu
     return product(b, x, y)
 
 
-@rule(aten.addmm.dtype, precision="matmul")
-def add_product_in_dtype(
-    b: Context, bias: Value, x: Value, y: Value, dtype: torch.dtype, *, beta: Number, alpha: Number
-) -> Value:
-    return _plus_bias(bias, product(b, x, y), beta, alpha)
-
-
 @rule(aten.addbmm, precision="matmul")
 def addbmm(b: Context, bias: Value, x: Value, y: Value, *, beta: Number, alpha: Number) -> Value:
     total = hlo.dot_general(x, y, ([0, 2], [0, 1]), precision=b.op.precision)
