@@ -28,7 +28,7 @@ def _uploader(shape: tuple[int, ...], dtype: np.dtype, device: Any) -> Any:
     return functools.partial(
         xla_client.batched_device_put,
         jax.core.ShapedArray(shape, dtype),
-        jax.sharding.SingleDeviceSharding(device),
+        client.sharding_on(device),
         devices=[device],
         host_buffer_semantics=xla_client.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
         enable_x64=True,

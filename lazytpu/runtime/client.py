@@ -109,11 +109,10 @@ def _start() -> Client:
             "lazytpu: no TPU or GPU can be used, so programs run on XLA's CPU back end. "
             "Set LAZYTPU_PLATFORM=cpu to hide this message."
         )
-    import jax
 
     reason = "LAZYTPU_PLATFORM asks for it" if asked else "; ".join(problems) or "the best present"
     device = backend.local_devices()[0]
-    return Client(platform, reason, backend, device, jax.sharding.SingleDeviceSharding(device))
+    return Client(platform, reason, backend, device, sharding_on(device))
 
 
 def _backend(platform: str) -> Any:
@@ -137,3 +136,11 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+def sharding_on(device: Any) -> Any:
+    """JAX's sharding for one whole device. Its class is deprecated in newer releases."""
+    from jax import sharding
+
+    make = getattr(sharding, "make_single_device_sharding", None) or sharding.SingleDeviceSharding
+    return make(device)

@@ -113,13 +113,22 @@ def compile_text(
 
     chips, options = meshes.placement(text, devices(topology)[:device_count], "tpu")
     if quick:
-        options.executable_build_options.exec_time_optimization_effort = -1.0
+        _lower_effort(options.executable_build_options)
     with mlir.make_ir_context():
         module = ir.Module.parse(text)
         try:
             return chips[0].client.compile(module, chips, options)
         except RuntimeError as error:
             raise RefusedError(str(error)) from None
+
+
+def _lower_effort(build: Any) -> None:
+    if hasattr(build, "exec_time_optimization_effort"):
+        build.exec_time_optimization_effort = -1.0
+    else:  # newer releases of jaxlib have levels in its place
+        from jax._src import compiler
+
+        build.optimization_level = compiler.CompilerEffortLevel.O1.value
 
 
 def count_flops(text: str) -> float:
