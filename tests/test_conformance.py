@@ -3,6 +3,7 @@
 The database changes PyTorch's global settings when it is imported, so it gets its own process.
 """
 
+import re
 import signal
 import subprocess
 import sys
@@ -19,7 +20,8 @@ def test_a_seeded_sample_of_entries():
     command += ["--skip", "combinations", "igamma"]  # they would take nine tenths of the time
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1800)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "float32: 8 of 8 right" in run.stdout
+    # The sample differs between releases of torch, and an entry may have no float32.
+    assert re.search(r"float32: ([5-8]) of \1 right", run.stdout)
 
 
 def test_the_checks_catch_wrong_rules():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from lazytpu.device import memory, torch_module
+from lazytpu.frontend import rng
 from lazytpu.frontend.tensor import DEVICE_TYPE
 
 
@@ -25,6 +26,7 @@ def patch() -> None:
     answers: dict[str, Any] = {
         "synchronizeDevice": torch_module.synchronize,
         "setDeviceIndex": torch_module.set_device,
+        "getDefaultGenerator": lambda device: rng.stream,
         "isAllocatorInitialized": lambda: True,
         "emptyCache": memory.empty_cache,
         "emptyHostCache": memory.empty_cache,

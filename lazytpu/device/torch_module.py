@@ -107,7 +107,7 @@ manual_seed_all, seed_all = manual_seed, seed
 
 
 def initial_seed() -> int:
-    return rng.stream.seed
+    return rng.stream.initial_seed()
 
 
 def get_rng_state(device: Any = None) -> torch.Tensor:

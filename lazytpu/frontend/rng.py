@@ -27,6 +27,9 @@ class Stream:
     def manual_seed(self, seed: int) -> None:
         self.seed, self.draws = int(seed) & _MASK, 0
 
+    def initial_seed(self) -> int:
+        return self.seed
+
     def next_key(self) -> int:
         self.draws += 1
         return _mix(_mix(self.seed) + self.draws * 0x9E3779B97F4A7C15 & _MASK)

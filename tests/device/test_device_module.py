@@ -65,6 +65,14 @@ def test_accelerator_answers():
         accelerator.set_device_index(1)
 
 
+@pytest.mark.skipif(not hasattr(torch.accelerator, "random"), reason="new in torch 2.14")
+def test_accelerator_gives_the_random_state():
+    torch.manual_seed(7)
+    torch.rand(2, device=DEVICE)
+    assert torch.accelerator.random.initial_seed() == 7
+    assert_same(torch.accelerator.random.get_rng_state(), torch.lazytpu.get_rng_state())
+
+
 def test_memory_follows_tensors():
     accelerator = torch.accelerator
     accelerator.reset_peak_memory_stats()
