@@ -34,7 +34,8 @@ class _Call:
 
     def __init__(self, args: list[Any]) -> None:
         bundle, self.start, self.args = bundles.take_out(args)
-        self.contents, self.bundled = (bundle.contents, bundle.bases) if bundle else (None, [])
+        self.contents: Contents | None = bundle.contents if bundle else None
+        self.bundled: list[Ref] = bundle.bases if bundle else []
         self.tensors = [arg for arg in self.args if isinstance(arg, LazyTPUTensor)]
         self.refs = self.bundled + [tensor._ref for tensor in self.tensors]
 
