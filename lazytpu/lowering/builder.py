@@ -141,11 +141,22 @@ class Builder:
         if x.dtype.is_complex and not dtype.is_complex:
             real = self.elementwise("stablehlo.real", x, dtype=x.dtype.to_real())
             return self.convert(real, dtype)
+        if torch.complex128 in (dtype, x.dtype):
+            return self._convert_by_parts(x, dtype)
         if dtype.is_complex and not x.dtype.is_complex:
             x = self.convert(x, dtype.to_real())
         elif x.dtype.is_floating_point and dtypes.is_integer(dtype) and dtype.itemsize < 4:
             x = self.convert(x, torch.int32)  # XLA saturates where PyTorch wraps
         return self.elementwise("stablehlo.convert", x, dtype=dtype)
+
+    def _convert_by_parts(self, x: Value, dtype: torch.dtype) -> Value:
+        """The TPU compiler aborts the process on a `convert` to complex128."""
+        part = dtype.to_real()
+        imaginary = self.full(x.shape, 0, part)
+        if x.dtype.is_complex:
+            imaginary = self.elementwise("stablehlo.imag", x, dtype=x.dtype.to_real())
+        halves = self.convert(x, part), self.convert(imaginary, part)
+        return self.elementwise("stablehlo.complex", *halves, dtype=dtype)
 
     def broadcast(self, x: Value, shape: Sequence[int], dims: Iterable[int] | None = None) -> Value:
         """`dims` says where each of the dimensions of `x` goes; by default, to the last ones."""

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+import lazytpu
 from lazytpu.frontend.inference import SMALL_ELEMENTS
-from tests.support import DEVICE, assert_matches_cpu, assert_same
+from tests.support import DEVICE, assert_matches_cpu, assert_same, needs_libtpu, to_device
 
 
 def test_ops_on_raw_strides_see_the_whole_storage():
@@ -55,3 +56,17 @@ def test_large_layers_choose_eager_memory_format(layer, shape):
 def test_bernoulli_with_its_default_probability():
     share = torch.empty(4096, device=DEVICE).bernoulli_(0.5).mean().item()
     assert share == pytest.approx(0.5, abs=0.05)
+
+
+def through_complex128(x, z):
+    return x.cdouble(), z.cdouble(), (z.cdouble() + x).cfloat()
+
+
+def test_conversions_of_complex128():
+    assert_matches_cpu(through_complex128, torch.randn(3), torch.randn(3, dtype=torch.complex64))
+
+
+@needs_libtpu
+def test_the_tpu_compiler_takes_conversions_of_complex128():
+    results = through_complex128(*to_device((torch.ones(3), torch.ones(3, dtype=torch.complex64))))
+    assert lazytpu.graph(*results).compile_for("v5e:2x2").fits
