@@ -65,7 +65,9 @@ def _summary(found: Results) -> list[str]:
         _prose(
             f"The TPU compiler (libtpu {version['libtpu']}, for {tpu.TOPOLOGY}) accepts "
             f"{accepted} of the {accepted + refused} entries that run on the device in float32 or "
-            "int64. It is given the very programs that ran."
+            "int64. It is given the very programs that ran. Those with a 3-d convolution are "
+            "compiled at a low tuning effort, because at the default `conv3d` did not finish in "
+            "15 minutes."
         ),
         _prose(
             "The full sweep takes an hour or two of one core. `--jobs` spreads it, `--resume` goes "

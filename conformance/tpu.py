@@ -9,6 +9,8 @@ from lazytpu.runtime import tpu_compiler
 from lazytpu.runtime.executables import RefusedError
 
 TOPOLOGY = "v5e:2x2"
+#: At full effort, the search for a tiling of `conv3d`'s samples takes over a quarter of an hour.
+_CONVOLVES_VOLUMES = "#stablehlo.conv<[b, 0, 1, 2, f]"
 
 
 def _acceptance(digest: str) -> Path:
@@ -21,8 +23,9 @@ def refusal(programs: Sequence[str]) -> str | None:
     """The compiler's message for the first of the programs that it refuses."""
     for digest in programs:
         if not _acceptance(digest).exists():
+            text = results.program_path(digest).read_text()
             try:
-                tpu_compiler.compile_text(results.program_path(digest).read_text(), TOPOLOGY)
+                tpu_compiler.compile_text(text, TOPOLOGY, quick=_CONVOLVES_VOLUMES in text)
             except RefusedError as error:
                 return " ".join(str(error).split())[:300]
             _acceptance(digest).touch()
