@@ -1,5 +1,6 @@
 """A step of Adam as one op. PyTorch's foreach path takes eight, and a temporary per parameter."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ def _update(
     "-> ()"
 )
 def adam_step(*lists: Tensors, **settings: Any) -> None:
-    _update(lambda op, *args, **kwargs: op(*args, **kwargs), *lists, **settings)
+    _update(operator.call, *lists, **settings)
 
 
 @handler(adam_step)
