@@ -31,7 +31,7 @@ def _attention(
         return func._op_dk(_COMPOSITE, q, k, v, mask, dropout, causal, **options)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -math.inf)
-    return aten._scaled_dot_product_flash_attention_for_cpu.default(
+    return torch._scaled_dot_product_flash_attention_for_cpu(
         q, k, v, 0.0, causal, attn_mask=mask, scale=options.get("scale")
     )[0]
 

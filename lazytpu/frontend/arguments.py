@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from lazytpu.ir.op import PassedComplex, PassedFloat, PassedInt, PyNumber, subst
 
 _INTS = {int: int, PassedInt: int}
 _FRACTIONS = {float: float, PassedFloat: float, complex: complex, PassedComplex: complex}
-_STATIC = {type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format}
+STATIC = {type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format}
 _TRUE, _FALSE = "True", "False"  # as bools they would equal 1 and 0
+_ONLY_TENSORS = {LazyTPUTensor}
+_layout_of = itemgetter(1)
 _default_dtype = torch.get_default_dtype
 
 
@@ -44,6 +47,10 @@ def _split(
         elif cls is list or cls is tuple:
             if not numeric and value and type(value[0]) is not float:
                 key.append(tuple(value))
+            elif {*map(type, value)} == _ONLY_TENSORS:  # an optimizer passes hundreds
+                found = [tensor._ref for tensor in value]
+                key += len(found), *map(_layout_of, found)
+                refs += found
             else:
                 key.append(len(value))
                 _split(value, repeat(numeric), key, refs, numbers)
@@ -56,7 +63,7 @@ def _split(
                 numbers.append(value)
         elif cls is bool:
             key.append(_TRUE if value else _FALSE)
-        elif cls in _STATIC:
+        elif cls in STATIC:
             key.append(value)
         elif isinstance(value, torch.Tensor):
             ref = on_device(value)._ref

@@ -52,6 +52,7 @@ class Plan:
         "rule",
         "run",
         "schema",
+        "shortcuts",
     )
     #: Handles a call.
     run: Runner
@@ -65,6 +66,8 @@ class Plan:
         self.rule: Rule | None = rules().get(func)
         self.is_view = False
         self.cache: dict[Hashable, Any] = {}
+        #: By the types of a call's arguments.
+        self.shortcuts: dict[Args, Runner] = {}
         moving = self.rule.moving if self.rule else ()
         #: For each argument, whether an int there is a number and not part of the signature.
         self.numeric_by_name = {

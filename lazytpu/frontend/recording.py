@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lazytpu.frontend import arguments, rng
+from lazytpu.frontend import arguments, rng, shortcuts
 from lazytpu.frontend.fallback import run_on_cpu
 from lazytpu.frontend.plans import Args, Kwargs, Plan
 from lazytpu.frontend.signatures import select
@@ -15,14 +15,21 @@ from lazytpu.ir.op import PyNumber
 
 
 def record(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    # Not `tuple(map(...))`: the garbage collector would count each as an object that lives on.
+    types: Args = (*map(type, args),)
+    if kwargs:
+        types = (*types, *kwargs, *map(type, kwargs.values()))
+    run = plan.shortcuts.get(types)
+    if run is None:
+        run = plan.shortcuts[types] = shortcuts.write(plan, args, kwargs, _record_any)
+    return run(plan, args, kwargs)
+
+
+def _record_any(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     op, refs, numbers = select(plan, args, kwargs)
     if not isinstance(op, Op):
         return run_on_cpu(plan, args, kwargs, op.reason)
-    value = append(op, refs, numbers, args, kwargs)
-    if type(op.returns) is ResultRef:
-        layout = op.results[0]
-        return wrap((state.tape.new_storage(layout, value), layout, 0))
-    return returned(op, value, args, kwargs)
+    return returned(op, append(op, refs, numbers, args, kwargs), args, kwargs)
 
 
 def append(op: Op, refs: Sequence[Ref], numbers: list[PyNumber], args: Args, kwargs: Kwargs) -> int:
