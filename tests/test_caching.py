@@ -31,6 +31,10 @@ MOVING = {
     "arange": lambda x, i: torch.arange(i, i + 4, device=x.device),
     "fill": lambda x, i: x.masked_fill(x > i, -1.0 * i) + torch.full_like(x, i),
     "roll and mask": lambda x, i: x.roll(i, 0).tril(-i),
+    "decomposed": lambda x, i: (
+        (x / 48).logit(i / 30) + (x - 9).log().nan_to_num(i / 7, neginf=-i / 2) + x.renorm(2, 0, i)
+    ),
+    "order of a norm": lambda x, i: x.norm(p=1.1 + i / 7, dim=1),
     "slice gradient": lambda x, i: torch.autograd.grad(
         (x.requires_grad_()[i] + x[i : i + 2]).sum(), x
     ),
@@ -53,6 +57,13 @@ def test_a_branch_on_a_number_is_guarded():
     for beta in (1.5, 0.0, 2.0, 0.0):
         actual = torch.addmm(bias.to(DEVICE), x.to(DEVICE), x.to(DEVICE), beta=beta)
         assert_same(actual, torch.addmm(bias, x, x, beta=beta))
+
+
+def test_a_decompositions_branches_survive_its_numbers_moving():
+    bias, v = torch.tensor([[torch.nan, 1.0]]), torch.tensor([2.0, 3.0])
+    for beta, alpha in [(1.5, 1.0), (2.5, 1.0), (0.0, 1.0), (2.5, 3.0), (0.0, -0.5), (1.5, 1.0)]:
+        actual = torch.addr(bias.to(DEVICE), v.to(DEVICE), v.to(DEVICE), beta=beta, alpha=alpha)
+        assert_same(actual, torch.addr(bias, v, v, beta=beta, alpha=alpha))
 
 
 def test_the_garbage_collectors_timing_costs_no_compile():

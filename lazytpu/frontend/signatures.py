@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.frontend import arguments, precision
+from lazytpu.frontend import arguments, lifting, precision
 from lazytpu.frontend.inference import infer
 from lazytpu.frontend.plans import Args, Kwargs, Plan
 from lazytpu.frontend.storage import Ref
@@ -49,18 +49,20 @@ def select(
 
     if state.tape.tracing and any(isinstance(number, PassedNumber) for number in numbers):
         raise UntraceableError(f"{plan.name} would fix a number that may change")
-    # A decomposition may branch on a number, so here the numbers are part of the signature.
-    key = (key, repr(numbers), precision.current("matmul"), precision.current("conv"))
-    op = plan.cache.get(key)
-    if op is None:
+    # A decomposition may branch on a number, so here the numbers are part of the key.
+    kin = (key, precision.current("matmul"), precision.current("conv"))
+    key = (kin, repr(numbers))
+    found = plan.cache.get(key)
+    if found is None:
         if (plan, key) in _being_traced:
             raise UntraceableError(f"{plan.name} has no lowering")
         try:
             _being_traced.add((plan, key))
-            op = plan.remember(key, _by_decomposition(plan, args, kwargs, refs))
+            traced = _decomposed(plan, args, kwargs, refs)
         finally:
             _being_traced.discard((plan, key))
-    return op, refs, []
+        found = plan.remember(key, _by_trace(plan, args, kwargs, refs, numbers, kin, traced))
+    return found[0], refs, found[1]
 
 
 def signature(
@@ -120,7 +122,7 @@ def _decomposition(plan: Plan) -> Callable[..., Any] | None:
     return None
 
 
-def _by_decomposition(plan: Plan, args: Args, kwargs: Kwargs, refs: list[Ref]) -> Op | Declined:
+def _decomposed(plan: Plan, args: Args, kwargs: Kwargs, refs: list[Ref]) -> Trace | Declined:
     decompose = _decomposition(plan)
     assert decompose is not None
 
@@ -147,7 +149,32 @@ def _by_decomposition(plan: Plan, args: Args, kwargs: Kwargs, refs: list[Ref]) -
     fresh = len(traced.results) - len(traced.writes)
     if fresh == len(results):
         traced = dataclasses.replace(traced, results=results + traced.results[fresh:])
-    return with_body(plan, args, kwargs, refs, traced, None)
+    return traced
+
+
+def _by_trace(
+    plan: Plan,
+    args: Args,
+    kwargs: Kwargs,
+    refs: list[Ref],
+    numbers: list[PyNumber],
+    kin: Hashable,
+    traced: Trace | Declined,
+) -> tuple[Op | Declined, list[PyNumber]]:
+    """The signature and the node's numbers. Calls that differ only in numbers are of one `kin`."""
+    if isinstance(traced, Declined):
+        return traced, []
+    key = (kin, lifting.outline(traced))
+    family = plan.cache.get(key)
+    if family is None:
+        if numbers:
+            plan.remember(key, lifting.Family(traced))
+        return with_body(plan, args, kwargs, refs, traced, None), []
+    all_numbers = [*numbers, *family.admit(traced)]
+    if family.op is None:
+        lifted = family.lifted(traced, len(numbers))
+        family.op = with_body(plan, args, kwargs, refs, lifted, all_numbers)
+    return family.op, all_numbers
 
 
 def with_body(

@@ -127,12 +127,20 @@ def test_an_offset_that_starts_to_move_needs_no_fix():
     assert_recompiled(line(), "the offset of a view was 0 and is now 1", None)
 
 
-def test_a_number_fixed_by_a_decomposition():
+def test_a_number_of_a_decomposition_that_starts_to_move():
     x = data(4, 4)
     for limit in (0.5, 0.7):
         _held = torch.renorm(x, 2, 0, limit)  # here
         lazytpu.mark_step()
-    assert_recompiled(line(), "had maxnorm=0.5 and now has maxnorm=0.7", "Keep it fixed")
+    assert_recompiled(line(), "had maxnorm=0.5 and now has maxnorm=0.7", None)
+
+
+def test_a_number_that_a_decomposition_branches_on():
+    x = data(4, 4)
+    for beta in (0.0, 0.5):
+        _held = torch.addr(x, x[0], x[1], beta=beta)  # here
+        lazytpu.mark_step()
+    assert_recompiled(line(), "had beta=0.0 and now has beta=0.5", "Keep it fixed")
 
 
 def test_another_tensor_held_at_the_barrier():

@@ -96,7 +96,10 @@ def _call(a: Node, b: Node, old: Outline, new: Outline, paired: set[int]) -> Cha
             text = f"{name} had {argument}={texts[0]} and now has {argument}={texts[1]}"
             if moves:
                 return Change("dtype", text, b.source)
-            return Change("fixed number" if b.op.body else "argument", text, b.source)
+            if not b.op.body:
+                return Change("argument", text, b.source)
+            is_lifted = isinstance(y, NumberRef)
+            return Change("moving number" if is_lifted else "fixed number", text, b.source)
     if a.op.precision != b.op.precision:
         text = f"the float32 precision of {name} was {a.op.precision} and is now {b.op.precision}"
         return Change("setting", text, b.source)

@@ -23,7 +23,7 @@ def _lengths(b: Context, differences: Value, p: Number) -> Value:
     return vector_norm(b, differences, p, [-1], False)
 
 
-def _pull(grad: Value, differences: Value, distances: Value, p: float) -> Value:
+def _pull(grad: Value, differences: Value, distances: Value, p: Number) -> Value:
     """The gradient for the first row of each pair, summed over the second."""
     grad, distances = (hlo.unsqueeze(wide(x), x.rank) for x in (grad, distances))
     signs, sizes = hlo.sign(differences), hlo.absolute(differences)
@@ -31,7 +31,7 @@ def _pull(grad: Value, differences: Value, distances: Value, p: float) -> Value:
         slopes = grad.builder.full(signs.shape, 0, signs.dtype)
     elif p == 1:
         slopes = signs
-    elif math.isinf(p):
+    elif p == math.inf:
         slopes = hlo.where(sizes == distances, signs, 0)
     else:
         ratios = sizes / distances if p == 2 else hlo.power(sizes / distances, p - 1)
@@ -50,7 +50,7 @@ def cdist_backward(
 ) -> Value:
     if grad.numel == 0 or b.result.numel == 0:
         return b.full(b.result.shape, 0, grad.dtype)
-    return _pull(grad, _differences(x, y), distances, float(p))
+    return _pull(grad, _differences(x, y), distances, p.settle())
 
 
 @rule(aten._pdist_forward.default)
@@ -66,4 +66,4 @@ def pdist_backward(b: Context, grad: Value, x: Value, p: Number, distances: Valu
     low, high = hlo.minimum(i, j), hlo.maximum(i, j)
     pair = low * (2 * count - 1 - low) / 2 + high - low - 1
     grad, distances = (hlo.where(i == j, 0, hlo.take(v, pair, 0)) for v in (grad, distances))
-    return _pull(grad, _differences(x, x), distances, float(p))
+    return _pull(grad, _differences(x, x), distances, p.settle())

@@ -111,14 +111,14 @@ def var(b: Context, x: Value, dims: Dims, *, correction: Scalar | None, keepdim:
 
 @rule(aten.linalg_vector_norm)
 def vector_norm(b: Context, x: Value, order: Number, dims: Dims, keepdim: bool) -> Value:
-    dtype, over, p = dtypes.widened(b.result.dtype), axes(dims, x.rank), float(order)
+    dtype, over, p = dtypes.widened(b.result.dtype), axes(dims, x.rank), order.settle()
     x = x.to(dtype.to_complex() if x.dtype.is_complex else dtype)
     if p == 2:
         return hlo.sqrt(hlo.sum(squared_magnitude(x), over, keepdim))
     if p == 0:
         return hlo.sum((x != 0).to(dtype), over, keepdim)
     magnitude = hlo.absolute(x)
-    if math.isinf(p):
+    if abs(p) == math.inf:
         return (amax if p > 0 else amin)(b, magnitude, over, keepdim)
     if p == 1:
         return hlo.sum(magnitude, over, keepdim)
