@@ -31,6 +31,12 @@ def test_samples_follow_their_distributions(dtype):
     assert abs(torch.corrcoef(torch.stack([uniform.cpu().flatten(), normal.cpu()]))[0, 1]) < 0.04
 
 
+def test_both_parts_of_a_complex_normal_have_the_mean():
+    drawn = torch.empty(4000, dtype=torch.complex64, device=DEVICE).normal_(2, 0.5).cpu()
+    assert drawn.mean().item() == pytest.approx(2 + 2j, abs=0.05)
+    assert drawn.std().item() == pytest.approx(0.5, abs=0.05)
+
+
 def test_device_draws_leave_the_cpu_stream_alone():
     before = torch.get_rng_state()
     F.dropout(torch.rand(13, 3, device=DEVICE)).cpu()

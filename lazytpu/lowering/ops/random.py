@@ -75,6 +75,8 @@ def _scaled_normal(b: Context, mean: Operand, std: Operand) -> Value:
         std = Number.of(std)
         b.require(std >= 0, RuntimeError, "normal expects std >= 0.0, but found std {}", std)
     drawn = normal(b, *b.result)
+    if drawn.dtype.is_complex and not isinstance(mean, Value):
+        mean = mean * (1 + 1j)  # PyTorch gives each part that mean
     return drawn * b.value(std, drawn.dtype) + b.value(mean, drawn.dtype)
 
 
