@@ -16,8 +16,8 @@ _FACTORIES = (
     "rand.generator randn.default randn.generator randint randperm normal.float_float"
 )
 _COPIES = "_copy_from _local_scalar_dense"
-#: Its composite kernel skips the range check for tensor subclasses.
-_WHOLE = "one_hot"
+#: For a tensor subclass, the composite kernels skip a range check, and fail for a batch.
+_WHOLE = "one_hot matmul.out"
 
 _libraries = [torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")]
 

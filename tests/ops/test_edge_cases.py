@@ -70,3 +70,20 @@ def test_conversions_of_complex128():
 def test_the_tpu_compiler_takes_conversions_of_complex128():
     results = through_complex128(*to_device((torch.ones(3), torch.ones(3, dtype=torch.complex64))))
     assert lazytpu.graph(*results).compile_for("v5e:2x2").fits
+
+
+@pytest.mark.parametrize("second", [(4,), (4, 3), (2, 4, 3)], ids=str)
+def test_matmul_of_a_batch_into_out(second):
+    def products(x, y):
+        outs = x.new_empty(0), x.new_ones(*(x @ y).shape, 2)
+        assert torch.matmul(x, y, out=outs[0]) is outs[0]
+        with torch.inference_mode():
+            torch.linalg.matmul(x, y, out=outs[1][..., 1])
+        return outs
+
+    assert_matches_cpu(products, torch.randn(2, 5, 4), torch.randn(second))
+    x, y = torch.ones(2, 5, 4, device=DEVICE), torch.ones(second, device=DEVICE)
+    with pytest.raises(RuntimeError, match="dtype"):
+        torch.matmul(x, y, out=x.new_empty(0, dtype=torch.float64))
+    with pytest.raises(RuntimeError, match="automatic differentiation"):
+        torch.matmul(x.requires_grad_(), y, out=x.new_empty(0))

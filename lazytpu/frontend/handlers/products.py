@@ -1,4 +1,4 @@
-"""Matrix products whose meta kernels refuse good arguments."""
+"""Matrix products whose meta or composite kernels refuse good arguments."""
 
 from typing import Any
 
@@ -41,3 +41,14 @@ def add_product_in_dtype(
 ) -> torch.Tensor:
     total = call(aten.mm.dtype if x.dim() == 2 else aten.bmm.dtype, x, y, dtype).mul_(alpha)
     return total.add_(bias, alpha=beta) if beta else total
+
+
+@handler(aten.matmul.out)
+def matmul_into(x: torch.Tensor, y: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    """PyTorch's kernel asks C++ whether a view shares the memory of `out`, and C++ cannot tell."""
+    product = aten.matmul.default.decompose(x, y)
+    if product.dtype != out.dtype:
+        raise RuntimeError(
+            f"Expected out tensor to have dtype {product.dtype}, but got {out.dtype} instead"
+        )
+    return call(aten.clone.out, product, out=out)
