@@ -45,4 +45,5 @@ $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
+	scripts/install-libtpu $(BIN)/python --constraint constraints.txt
 	touch $@ $(VENV)/.core

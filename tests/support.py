@@ -17,7 +17,7 @@ DEVICE = "lazytpu"
 ROOT = Path(__file__).parent.parent
 
 needs_libtpu = pytest.mark.skipif(
-    not tpu_compiler.installed(), reason="libtpu has no wheel for this platform"
+    not tpu_compiler.installed(), reason="needs the TPU compiler: pip install 'jax[tpu]'"
 )
 
 
