@@ -44,6 +44,10 @@ from keras.src.random import seed_generator  # noqa: E402
 from keras.src.utils import python_utils  # noqa: E402
 from keras.src.utils.python_utils import is_default  # noqa: E402
 
+from lazytpu.integrations import keras_reads  # noqa: E402
+
+keras_reads.patch()
+
 Function = Callable[..., Any]
 
 #: Each seed generator's copy on the CPU, and the version of the state that it copies.

@@ -11,7 +11,7 @@ from keras import layers
 
 import lazytpu
 from lazytpu import LazyTPUTensor
-from tests.support import DEVICE, output_of
+from tests.support import DEVICE, assert_same, output_of
 
 INTERPOLATIONS = ["nearest", "bilinear", "bicubic", "lanczos3", "lanczos5"]
 
@@ -90,6 +90,36 @@ def test_fit_evaluate_predict_match_cpu(build, optimizer, dtype, tolerance):
         _, output, _, expected = run()
     assert output.is_cpu
     np.testing.assert_allclose(results, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_keras_own_branches_and_counts_need_no_read():
+    def run():
+        keras.utils.set_random_seed(0)
+        model = dense(layers.SpectralNormalization(layers.Dense(4)))
+        rate = keras.optimizers.schedules.CosineDecay(0.01, 4, warmup_target=0.1, warmup_steps=2)
+        metric = keras.metrics.AUC(from_logits=True)
+        model.compile(keras.optimizers.Nadam(rate), "hinge", metrics=[metric])
+        counts, (x, y) = Counts(), data(4)
+        history = model.fit(x, np.eye(3, dtype="float32")[y], 4, 1, 0, [counts]).history
+        return counts, [*np.ravel(list(history.values())), *model.get_weights()[0].flat]
+
+    counts, results = run()
+    assert counts.per_step() == (0, 1, 0) and lazytpu.metrics().fallbacks == {}
+    with keras.device("cpu"):
+        np.testing.assert_allclose(results, run()[1], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("segments", [3, None])
+def test_segment_sum_drops_ids_out_of_range(segments):
+    values, ids = torch.arange(12).view(6, 2), torch.tensor([2, -1, 0, 3, 2, 7])
+    actual = keras.ops.segment_sum(values.to(DEVICE), ids.to(DEVICE), segments)
+    with keras.device("cpu"):
+        assert_same(actual, keras.ops.segment_sum(values, ids, segments))
+
+
+def test_a_users_cond_runs_one_branch():
+    pred = torch.ones((), device=DEVICE) > 0
+    assert keras.ops.cond(pred, lambda: "taken", lambda: pytest.fail("not to be taken")) == "taken"
 
 
 def test_random_layers_need_no_read_and_the_progress_bar_one():

@@ -1,0 +1,84 @@
+"""Removes the host reads that Keras's own losses, metrics and optimizers would make on each step.
+
+These only save time, so a function that this version of Keras lacks is passed over.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import torch
+from torch.utils import _pytree as pytree
+
+from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.integrations.patching import around
+
+Function = Callable[..., Any]
+
+_TORCH_BACKEND = "keras.src.backend.torch"
+#: Their branches have no effects and cannot fail, which nobody has promised of a user's.
+_PURE_BRANCHES = {
+    "keras.src.layers.normalization.spectral_normalization",
+    "keras.src.losses.losses",
+    "keras.src.optimizers.schedules.learning_rate_schedule",
+}
+
+
+def patch() -> None:
+    _around_backend("cond", _choose_on_device)
+    _around_backend("segment_sum", _segment_sum)
+
+    def update_by_variable(original: Function, optimizer: Any, grads: Any, *args: Any) -> None:
+        """Keras's Nadam for torch reads two factors. The one for other back ends does not."""
+        on_device = any(isinstance(grad, LazyTPUTensor) for grad in grads)
+        update = keras.optimizers.Nadam._backend_update_step if on_device else original
+        with torch.no_grad():
+            update(optimizer, grads, *args)
+
+    if "_backend_update_step" in vars(keras.optimizers.Nadam):
+        from keras.src.backend.torch.optimizers.torch_nadam import Nadam
+
+        around(Nadam, "_backend_update_step")(update_by_variable)
+
+
+def _around_backend(name: str, replacement: Function) -> None:
+    """Keras offers a back end's function under several modules, which differ between versions."""
+    for path, module in list(sys.modules.items()):
+        function = vars(module).get(name) if path.startswith("keras.src.backend") else None
+        if getattr(function, "__module__", "").startswith(_TORCH_BACKEND):
+            around(module, name)(replacement)
+
+
+def _choose_on_device(original: Function, pred: Any, true_fn: Function, false_fn: Function) -> Any:
+    homes = {getattr(branch, "__module__", None) for branch in (true_fn, false_fn)}
+    if not (isinstance(pred, LazyTPUTensor) and pred.dim() == 0 and homes <= _PURE_BRANCHES):
+        return original(pred, true_fn, false_fn)
+
+    def choose(if_true: Any, if_false: Any) -> Any:
+        kinds = [(x.shape, x.dtype) for x in (if_true, if_false) if isinstance(x, LazyTPUTensor)]
+        if len(kinds) == 2 and kinds[0] == kinds[1]:
+            return torch.where(pred, if_true, if_false)
+        return if_true if pred else if_false
+
+    return pytree.tree_map(choose, true_fn(), false_fn())
+
+
+def _segment_sum(
+    original: Function, data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False
+) -> Any:
+    """`AUC` and its kin count with this, and Keras reads the size of a row from the device."""
+    data = keras.ops.convert_to_tensor(data)
+    is_usual = (
+        isinstance(data, LazyTPUTensor)
+        and isinstance(segment_ids, LazyTPUTensor)
+        and (data.dim() > 0 and segment_ids.shape == data.shape[:1])
+        and (type(num_segments) is int and num_segments > 0)
+    )
+    if not is_usual:
+        return original(data, segment_ids, num_segments, sorted)
+    ids = segment_ids.long()
+    # Ids out of range go to a spare row. Keras adds in float32, whatever the dtype.
+    rows = ids.masked_fill((ids < 0) | (ids > num_segments), num_segments)
+    sums = data.new_zeros((num_segments + 1, *data.shape[1:]), dtype=torch.float32)
+    return sums.index_add(0, rows, data.float())[:num_segments].to(data.dtype)
