@@ -92,13 +92,18 @@ class Mode:
         return self.dtype in entry.supported_dtypes("cpu") and self.suits(entry)
 
 
-def _is_differentiable(entry: OpInfo) -> bool:
-    return entry.supports_autograd and torch.float32 in entry.supported_backward_dtypes("cpu")
+def _gradients_in(dtype: torch.dtype) -> Mode:
+    def is_differentiable(entry: OpInfo) -> bool:
+        return entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
+
+    return Mode(dtype, gradients, is_differentiable, _with_gradients)
 
 
 _DTYPES = "float32 int64 bool bfloat16 float16 float64 complex64 int32 uint8"
 MODES = {name: Mode(getattr(torch, name)) for name in _DTYPES.split()} | {
-    "gradients": Mode(torch.float32, gradients, _is_differentiable, _with_gradients),
+    "gradients": _gradients_in(torch.float32),
+    "bfloat16_gradients": _gradients_in(torch.bfloat16),
+    "float16_gradients": _gradients_in(torch.float16),
     "in_place": Mode(torch.float32, in_place, lambda entry: entry.inplace_variant is not None),
     "out": Mode(torch.float32, with_out, lambda entry: entry.supports_out),
     "large": Mode(torch.float32, probes_cpu=False),

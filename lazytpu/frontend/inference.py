@@ -76,9 +76,15 @@ def infer(plan: Plan, args: Args, kwargs: Kwargs) -> tuple[Any, tuple[Layout, ..
         elif _KEEPS_CHANNELS_LAST.match(plan.name):
             layouts = _following_channels_last(plan, args, layouts)
     except Exception as error:
-        if not _CUDA_ACCEPTS.search(str(error)) and (small or _ABOUT_DTYPES.search(str(error))):
+        is_accepted = _CUDA_ACCEPTS.search(str(error)) or _is_about_statistics(plan, error)
+        if not is_accepted and (small or _ABOUT_DTYPES.search(str(error))):
             raise
     return returns, layouts
+
+
+def _is_about_statistics(plan: Plan, error: Exception) -> bool:
+    """In half precision, a norm saves them in another dtype than the CPU's backward expects."""
+    return "_norm" in plan.name and "backward" in plan.name and "scalar type" in str(error)
 
 
 def _in_order_of(layout: Layout, shrunk: Layout) -> Layout:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import lazytpu
 from lazytpu.frontend.inference import SMALL_ELEMENTS
@@ -87,3 +88,18 @@ def test_matmul_of_a_batch_into_out(second):
         torch.matmul(x, y, out=x.new_empty(0, dtype=torch.float64))
     with pytest.raises(RuntimeError, match="automatic differentiation"):
         torch.matmul(x.requires_grad_(), y, out=x.new_empty(0))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_gradients_of_small_norms_in_half_precision(dtype):
+    def norms(x, weight, running):
+        return (
+            F.layer_norm(x, (6,)),
+            F.layer_norm(x, (6,), weight, weight),
+            F.batch_norm(x, None, None, weight, training=True),
+            F.batch_norm(x, running, running, weight),
+            torch._weight_norm(x, weight[:, None], 0),
+        )
+
+    x, weight = (torch.randn(shape).to(dtype).requires_grad_() for shape in ((6, 6), 6))
+    assert_matches_cpu(norms, x, weight, torch.ones(6, dtype=dtype), rtol=0.03, atol=0.06)
