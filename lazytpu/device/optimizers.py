@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from lazytpu.frontend import missing_barrier
-from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor
 
 
 def patch() -> None:
@@ -13,6 +13,15 @@ def patch() -> None:
         module._foreach_supported_types.append(LazyTPUTensor)
     optimizer.register_optimizer_step_post_hook(missing_barrier.after_optimizer_step)
     _load_step_counts_to_host(optimizer.Optimizer)
+    _average_weights_as_on_cpu(import_module("torch.optim.swa_utils"))
+
+
+def _average_weights_as_on_cpu(swa_utils: Any) -> None:
+    """The foreach path of `AveragedModel` fails on integer buffers, such as batch norm's count."""
+    devices = swa_utils._get_foreach_kernels_supported_devices
+    swa_utils._get_foreach_kernels_supported_devices = lambda: [
+        device for device in devices() if device != DEVICE_TYPE
+    ]
 
 
 def _load_step_counts_to_host(optimizer: Any) -> None:

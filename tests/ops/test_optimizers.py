@@ -118,3 +118,15 @@ def test_a_step_of_adam_between_forward_and_backward_raises():
     optim.Adam([param]).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_averaging_a_model_with_integer_buffers():
+    def run(device):
+        norm = torch.nn.BatchNorm1d(2).to(device)
+        averaged = torch.optim.swa_utils.AveragedModel(norm, use_buffers=True)
+        for step in range(4):
+            norm(torch.arange(6.0, device=device).view(3, 2) * step)
+            averaged.update_parameters(norm)
+        return dict(averaged.state_dict())
+
+    assert_same(run(DEVICE), run("cpu"))
