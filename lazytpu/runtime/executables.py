@@ -29,12 +29,13 @@ class RefusedError(Exception):
 
 
 def key_of(text: str) -> str:
-    return hashlib.sha256((_environment() + text).encode()).hexdigest()
+    chosen = options.overrides(client.get().platform, text)
+    return hashlib.sha256(f"{_environment()}{chosen}{text}".encode()).hexdigest()
 
 
 @functools.cache
 def _environment() -> str:
-    """All that an executable depends on besides its program."""
+    """All that an executable depends on besides its program and the compile options."""
     import jaxlib
 
     target = client.get()
@@ -44,7 +45,6 @@ def _environment() -> str:
         target.backend.platform_version,
         target.device.device_kind,
         (target.device.id, target.backend.device_count(), client.host_count()),
-        options.overrides(target.platform),
         os.environ.get("XLA_FLAGS"),
         os.environ.get("LIBTPU_INIT_ARGS"),
         _processor() if target.platform == "cpu" else None,

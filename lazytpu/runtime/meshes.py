@@ -32,7 +32,7 @@ def placement(text: str, devices: Sequence[Any], platform: str) -> tuple[Any, An
     """The device list and compile options for a program, given the devices that it may use."""
     from jaxlib import xla_client
 
-    axes, settings = axes_of(text), options.compile_options(platform)
+    axes, settings = axes_of(text), options.compile_options(platform, text)
     chosen = _arranged(axes, devices)
     if platform == "tpu":
         header = text[text.find("@main(") :].partition("\n")[0]

@@ -1,5 +1,6 @@
 """XLA's compile options for each platform."""
 
+import re
 from typing import Any
 
 # Left on, XLA drops a round trip through bfloat16, which eager PyTorch performs.
@@ -17,15 +18,21 @@ _BY_PLATFORM: dict[str, dict[str, Any]] = {
     "cuda": {"xla_gpu_enable_fast_min_max": False},
     "tpu": {},
 }
+_BFLOAT16_DOT = re.compile(r"stablehlo\.dot_general .*bf16>")
 
 
-def overrides(platform: str) -> list[tuple[str, Any]]:
-    return sorted({**_COMMON, **_BY_PLATFORM[platform]}.items())
+def overrides(platform: str, text: str) -> list[tuple[str, Any]]:
+    chosen = _COMMON | _BY_PLATFORM[platform]
+    if platform == "cpu" and _BFLOAT16_DOT.search(text):
+        # XLA leaves such a dot in bfloat16 for YNNPACK, and may then fold a transpose into it.
+        # YNNPACK declines that form, and XLA's own kernel fails on bfloat16 when it is run.
+        chosen["xla_cpu_experimental_ynn_fusion_type"] = ""
+    return sorted(chosen.items())
 
 
-def compile_options(platform: str) -> Any:
+def compile_options(platform: str, text: str) -> Any:
     from jaxlib import xla_client
 
     options = xla_client.CompileOptions()
-    options.env_option_overrides = overrides(platform)
+    options.env_option_overrides = overrides(platform, text)
     return options

@@ -103,3 +103,8 @@ def test_gradients_of_small_norms_in_half_precision(dtype):
 
     x, weight = (torch.randn(shape).to(dtype).requires_grad_() for shape in ((6, 6), 6))
     assert_matches_cpu(norms, x, weight, torch.ones(6, dtype=dtype), rtol=0.03, atol=0.06)
+
+
+def test_bfloat16_product_of_a_transposed_batch_of_one():
+    x, y = (torch.randn(1, 16, size).bfloat16().requires_grad_() for size in (8, 12))
+    assert_matches_cpu(lambda x, y: x.mT @ y, x, y)
