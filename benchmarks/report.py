@@ -40,7 +40,7 @@ def tables(results):
         if name in results and {ours, rival} <= set(runtimes):
             ratio = results[name][ours]["ms"] / results[name][rival]["ms"]
             met = "yes" if ratio <= most else "**no**"
-            rows.append([name, f"{ours} / {rival}", f"{ratio:.2f}", str(most), met])
+            rows.append([name, f"{ours} / {rival}", f"{ratio:.3f}", str(most), met])
     parts += ["Ratios of step times:", _table(["", "Ratio", "Measured", "Target", "Met"], rows)]
     parts.append(
         f"Measured on {os.cpu_count()} {platform.machine()} cores with Python "

@@ -75,7 +75,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=STEPS_PER_ROUND)
     parser.add_argument("--runtimes", nargs="+", choices=RUNTIMES)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--xla-python", default=ROOT / ".venv-xla/bin/python", type=Path)
     options = parser.parse_args()
     runtimes = options.runtimes or list(RUNTIMES)
