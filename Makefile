@@ -8,7 +8,7 @@ PYTEST := -n 2 --dist worksteal
 # tests' many processes would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-xla conformance test-versions
+.PHONY: demo test lint bench bench-xla conformance snapshots test-versions
 
 demo: $(VENV)/.core
 	$(BIN)/python -m lazytpu demo
@@ -32,6 +32,9 @@ bench-xla:
 
 conformance: $(VENV)/.dev
 	$(BIN)/python -m conformance $(ARGS)
+
+snapshots: $(VENV)/.dev
+	$(BIN)/python -m snapshots $(ARGS)
 
 test-versions:
 	OMP_NUM_THREADS=1 scripts/test-versions $(PYTEST) $(ARGS)
