@@ -69,5 +69,6 @@ def wait(buffer: Buffer) -> None:
 def download(buffer: Buffer, into: np.ndarray) -> None:
     wait(buffer)
     with counters.timed("download"):
-        np.copyto(into, np.asarray(buffer))
+        # An array keeps its host copy for life. A clone is a second handle on the same memory.
+        np.copyto(into, np.asarray(buffer.clone()))
         counters.totals.bytes["download"] += into.nbytes

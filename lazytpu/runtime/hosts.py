@@ -78,7 +78,8 @@ def exchange(message: str) -> list[str]:
     folder = f"lazytpu/{turn}"
     try:
         job.messages.key_value_set(f"{folder}/{job.rank}", message)
-        job.messages.wait_at_barrier(folder, job.timeout * 1000)
+        # One name for all turns: the service keeps each barrier that it has ever seen.
+        job.messages.wait_at_barrier("lazytpu", job.timeout * 1000)
         found = dict(job.messages.key_value_dir_get(folder))
         if job.rank == 0 and turn:  # all have passed this barrier, so all have read the last
             job.messages.key_value_delete(f"lazytpu/{turn - 1}")

@@ -1,0 +1,40 @@
+import gc
+import tracemalloc
+from types import SimpleNamespace
+
+import numpy as np
+
+from lazytpu.runtime import buffers, hosts
+
+
+def test_a_download_leaves_no_copy_on_the_host():
+    # The CPU back end lends its memory for whole bytes. It copies int4, as a TPU copies all.
+    values = (np.arange(2**20) % 8).astype(buffers.numpy_dtype("int4"))
+    held, into = [buffers.upload(values) for _ in range(8)], np.empty_like(values)
+    tracemalloc.start()
+    try:
+        for buffer in held * 2:
+            buffers.download(buffer, into)
+        gc.collect(0)  # jaxlib lets go of a copy at its next call, or at a collection
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(into, values)
+    assert peak >= 2**20 and kept < 3 * 2**20
+
+
+def test_meetings_leave_nothing_in_the_coordination_service(monkeypatch):
+    keys, barriers = {}, set()  # XLA's service forgets no barrier's name
+
+    def inside(folder):
+        return [(key, value) for key, value in keys.items() if key.startswith(f"{folder}/")]
+
+    service = SimpleNamespace(
+        key_value_set=keys.__setitem__,
+        key_value_dir_get=inside,
+        key_value_delete=lambda folder: [keys.pop(key) for key, _ in inside(folder)],
+        wait_at_barrier=lambda name, timeout: barriers.add(name),
+    )
+    monkeypatch.setattr(hosts, "job", hosts._Job(0, 1, 1, None, service))
+    assert [hosts.exchange(str(turn)) for turn in range(20)] == [[str(n)] for n in range(20)]
+    assert len(keys) == len(barriers) == 1
