@@ -12,10 +12,18 @@ import torch.nn.functional as F
 from torch import nn
 
 import lazytpu
-from lazytpu.parallel import fully_shard, join_hosts, load_checkpoint, save_checkpoint, shard_batch
+from lazytpu.parallel import (
+    data_group,
+    fully_shard,
+    join_hosts,
+    load_checkpoint,
+    save_checkpoint,
+    shard_batch,
+)
 
-rank, hosts = join_hosts()
+rank, _ = join_hosts()
 mesh = lazytpu.Mesh({"data": -1})
+group, groups = data_group(mesh)
 torch.manual_seed(0)  # the same on every host
 with torch.device("lazytpu"):
     model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
@@ -28,7 +36,7 @@ with contextlib.suppress(FileNotFoundError):
 
 for step in range(state["step"], state["step"] + 20):
     everyone = torch.randn(64, 16, generator=torch.Generator().manual_seed(step))
-    x = shard_batch(everyone.chunk(hosts)[rank], mesh)
+    x = shard_batch(everyone.chunk(groups)[group], mesh)
     loss = F.mse_loss(model(x), x.sin())
     loss.backward()
     optimizer.step()

@@ -14,7 +14,7 @@ import numpy as np
 
 from lazytpu.errors import LazyTPUError
 from lazytpu.frontend.placed import Placed, checksum
-from lazytpu.runtime import hosts
+from lazytpu.runtime import buffers, hosts
 
 _PROGRAM, _NUMBERS, _LEAVING = "program", "numbers", "leaving"
 _ADVICE = {
@@ -63,7 +63,7 @@ def check(
     claims: dict[str, object] = {_PROGRAM: _digest(text), _NUMBERS: list(map(checksum, numbers))}
     for position, held in enumerate(inputs):
         if not held.is_shared:
-            held.claim, held.is_shared = ("", checksum(np.asarray(held.parts[0]))), True
+            held.claim, held.is_shared = ("", _checksum_on_device(held.parts[0])), True
         if held.claim is not None:
             claims[f"{list(held.shape)}/{position}/{held.claim[0]}"] = held.claim[1]
 
@@ -106,14 +106,29 @@ def graphs_differ() -> HostsDisagreeError:
     return HostsDisagreeError(f"the hosts cannot run this step together: {_ADVICE[_PROGRAM]}")
 
 
+def _checksum_on_device(part: buffers.Buffer) -> int:
+    values = np.empty(part.shape, part.dtype)
+    buffers.download(part, values)
+    return checksum(values)
+
+
 @functools.lru_cache(maxsize=32)
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _advice(name: str) -> str:
-    return _ADVICE.get(name) or (
-        f"they hold different values for one tensor of shape {name.partition('/')[0]}. Build the "
-        "model from the same seed on every host, and pass each host's own data through "
+    if name in _ADVICE:
+        return _ADVICE[name]
+    shape, _, share = name.split("/")
+    if share:
+        return (
+            f"they are both in {share}, but gave different rows for a batch of shape {shape}. Give "
+            "the sampler the rank and size of lazytpu.parallel.data_group(mesh), and draw any "
+            "random augmentation from a seed that the group shares."
+        )
+    return (
+        f"they hold different values for one tensor of shape {shape}. Build the model from the "
+        "same seed on every host, and pass each host's own data through "
         "lazytpu.parallel.shard_batch()."
     )

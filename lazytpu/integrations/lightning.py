@@ -18,7 +18,7 @@ from lazytpu.frontend.step import mark_step
 from lazytpu.frontend.tensor import DEVICE, DEVICE_TYPE
 from lazytpu.integrations import barriers, batches
 from lazytpu.integrations.patching import around
-from lazytpu.runtime import client
+from lazytpu.runtime import client, platforms
 
 if TYPE_CHECKING:
     from lazytpu.parallel import Mesh
@@ -237,4 +237,4 @@ if not _installed:
     raise ModuleNotFoundError("Lightning is not installed: pip install 'lazytpu[lightning]'")
 for _package in _installed:
     _register(_package, is_fabric=_PACKAGES[_package])
-client.survive_libtpus_profiler()  # libtpu may first load inside `fit`
+platforms.survive_libtpus_profiler()  # libtpu may first load inside `fit`

@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from lazytpu.parallel.batches import shard_batch
+from lazytpu.parallel.batches import data_group, shard_batch
 from lazytpu.parallel.joining import join_hosts
 from lazytpu.parallel.marking import shard, spec_of
 from lazytpu.parallel.mesh import Mesh
@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:
 
 __all__ = [
     "Mesh",
+    "data_group",
     "data_parallel",
     "fully_shard",
     "join_hosts",

@@ -1,8 +1,9 @@
 """Splits batches over a mesh. With several hosts, each gives its own rows."""
 
 import copy
+import functools
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
@@ -12,7 +13,7 @@ from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor, whole
 from lazytpu.frontend.untraced import untraced
 from lazytpu.ir import Layout
-from lazytpu.ir.sharding import Axes, Sharding
+from lazytpu.ir.sharding import Axes, Sharding, describe_mesh
 from lazytpu.parallel import marking
 from lazytpu.parallel.mesh import Mesh, usable_axes
 from lazytpu.runtime import meshes
@@ -20,13 +21,18 @@ from lazytpu.runtime import meshes
 BatchAxis = str | Sequence[str] | None
 
 
+class DataGroup(NamedTuple):
+    rank: int
+    size: int
+
+
 @untraced
 def shard_batch(batch: Any, mesh: Mesh, axis: BatchAxis = None) -> Any:
     """The batch on the device, with the first dimension of each tensor split over `axis`.
 
     `batch` is a tensor, or nested lists, tuples and mappings. `axis` is by default "data", or else
-    the mesh's first. With several hosts each passes its own rows, and gets the tensors that hold
-    the rows of all.
+    the mesh's first. With several hosts each passes the rows of its `data_group`, and gets the
+    tensors that hold the rows of all.
     """
     axes = usable_axes(mesh)
     names = batch_axes(axes, axis)
@@ -41,6 +47,30 @@ def shard_batch(batch: Any, mesh: Mesh, axis: BatchAxis = None) -> Any:
         return _shard_rows(leaf, axes, names) if isinstance(leaf, torch.Tensor) else leaf
 
     return pytree.tree_map(place, batch)
+
+
+def data_group(mesh: Mesh, axis: BatchAxis = None) -> DataGroup:
+    """Which share of each batch this host loads, and of how many: `(rank, size)` for a sampler.
+
+    Hosts that differ only along other axes than `axis` get the same rank, and must load the same
+    rows. With one host it is `(0, 1)`.
+    """
+    axes = usable_axes(mesh)
+    names = batch_axes(axes, axis)
+    return _data_group(meshes.grid(axes), names) if placed.host_count() > 1 else DataGroup(0, 1)
+
+
+@functools.cache
+def _data_group(grid: meshes.Grid, names: tuple[str, ...]) -> DataGroup:
+    groups, ways = sorted(grid.parts_by_host(names)), Sharding(grid.axes, (names,)).ways
+    if any(len(group) * len(groups) != ways for group in groups):
+        raise ValueError(
+            f"on {describe_mesh(grid.axes)}, the hosts cannot take equal and separate shares of a "
+            f"batch that is split over {', '.join(names)}. Choose sizes for the other axes whose "
+            f"product divides a host's {len(grid.own)} devices, or is a multiple of them."
+        )
+    own = {corner[0] for corner in grid.corners((names,), (ways,))}
+    return DataGroup(groups.index(tuple(sorted(own))), len(groups))
 
 
 def batch_axes(mesh: Axes, axis: BatchAxis) -> tuple[str, ...]:
@@ -72,6 +102,7 @@ def _shard_rows(tensor: torch.Tensor, mesh: Axes, names: tuple[str, ...]) -> tor
 def _from_own_rows(rows: torch.Tensor, mesh: Axes, names: tuple[str, ...]) -> LazyTPUTensor:
     transfers.refuse_unsupported(rows)
     grid, ways = meshes.grid(mesh), Sharding(mesh, (names,)).ways
+    group = _data_group(grid, names)
     slots = [corner[0] for corner in grid.corners((names,), (ways,))]
     own = sorted(set(slots))
     if len(rows) % len(own):
@@ -86,7 +117,7 @@ def _from_own_rows(rows: torch.Tensor, mesh: Axes, names: tuple[str, ...]) -> La
     sharding = by_rows(layout.shape, mesh, names)
     parts = [array[start : start + height] for start in starts]
     # Hosts that differ only along another axis hold the same rows, and must be given the same.
-    claim = (str(own), placed.checksum(array))
+    claim = (f"data group {group.rank}", placed.checksum(array))
     held = placed.Placed(
         grid.upload(parts, sharding.spec, layout.shape), sharding, layout.shape, claim
     )

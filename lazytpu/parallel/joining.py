@@ -27,7 +27,8 @@ def join_hosts(timeout: float = 300) -> Hosts:
 
     Call it first, in each process. Outside `torchrun` there is one host and it does nothing. A
     host that waits `timeout` seconds for another ends with an error. It also starts
-    `torch.distributed` on the CPU, for samplers and checkpoints, unless that is running.
+    `torch.distributed` on the CPU, unless that is running. Samplers take their rank from
+    `data_group`.
     """
     if not 1 <= timeout < math.inf:
         raise ValueError(f"timeout must be a number of seconds, 1 or more, not {timeout!r}")

@@ -1,22 +1,12 @@
-"""Chooses the platform and starts its XLA client."""
+"""The XLA client of this process, started on first use."""
 
-import logging
 import os
-import signal
 import threading
 from dataclasses import dataclass
 from typing import Any
 
-from lazytpu import settings
 from lazytpu.errors import LazyTPUError, PlatformError
-from lazytpu.runtime import hosts
-
-log = logging.getLogger("lazytpu")
-
-_HOW_TO_GET = {
-    "tpu": "It needs a TPU VM and lazytpu's `tpu` extra.",
-    "cuda": "It needs an NVIDIA GPU and lazytpu's `cuda` extra.",
-}
+from lazytpu.runtime import hosts, platforms
 
 
 @dataclass(frozen=True)
@@ -65,69 +55,29 @@ def get() -> Client:
     return _client
 
 
-def has_tpu_chips() -> bool:
-    from jax._src import hardware_utils
-
-    return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
-
-
-def survive_libtpus_profiler() -> None:
-    """Call it before libtpu loads, and before anything saves the process's signal handlers.
-
-    libtpu sends itself SIGPROF, behind Python's back. Lightning restores every handler that Python
-    knows of after a run, and the default one for that signal ends the process.
-    """
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if on_main_thread and signal.getsignal(signal.SIGPROF) == signal.SIG_DFL:
-        signal.signal(signal.SIGPROF, signal.SIG_IGN)
-
-
-def keep_libtpu_offline() -> None:
-    """Off a TPU VM, stops libtpu from asking a cloud metadata server about its host."""
-    if not has_tpu_chips():
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-        os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
-        os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
-
-
 def _start() -> Client:
-    asked = settings.platform()
-    problems = []
-    for platform in [asked] if asked else settings.PLATFORMS:
-        try:
-            backend = _backend(platform)
-            break
-        except RuntimeError as error:
-            if asked:
-                advice = _HOW_TO_GET.get(asked, "")
-                raise PlatformError(f"LAZYTPU_PLATFORM={asked}, but {error}. {advice}") from error
-            problems.append(str(error))
-    else:
-        raise PlatformError(f"no platform can be used: {'; '.join(problems)}")
-    if platform == "cpu" and not asked:
-        log.warning(
-            "lazytpu: no TPU or GPU can be used, so programs run on XLA's CPU back end. "
-            "Set LAZYTPU_PLATFORM=cpu to hide this message."
-        )
-
-    reason = "LAZYTPU_PLATFORM asks for it" if asked else "; ".join(problems) or "the best present"
+    platform, reason = platforms.choose()
+    backend = platforms.start(platform)
+    _check_hosts(backend)
     device = backend.local_devices()[0]
     return Client(platform, reason, backend, device, sharding_on(device))
 
 
-def _backend(platform: str) -> Any:
-    from jax._src import hardware_utils, xla_bridge
-
-    if platform == "cpu":
-        # A client of our own: JAX's would load every plugin, and fix the user's JAX settings.
-        return xla_bridge.make_cpu_client(hosts.cpu_collectives())
-    if platform == "tpu" and not has_tpu_chips():
-        raise RuntimeError("no TPU was found")
-    if platform == "cuda" and not hardware_utils.has_visible_nvidia_gpu():
-        raise RuntimeError("no NVIDIA GPU was found")
-    survive_libtpus_profiler()
-    keep_libtpu_offline()
-    return xla_bridge.get_backend(platform)
+def _check_hosts(backend: Any) -> None:
+    """libtpu joins the hosts of a slice by itself, and each would take its rows for the batch."""
+    found = len({device.process_index for device in backend.devices()})
+    if found == host_count():
+        return
+    if hosts.job:
+        raise PlatformError(
+            f"join_hosts() joined {host_count()} processes, but the devices belong to {found}. "
+            "Start one process on each host of the slice."
+        )
+    raise PlatformError(
+        f"these devices belong to {found} hosts, which have not been joined. Call "
+        "lazytpu.parallel.join_hosts() before any use of the device, and start the script on each "
+        f"host with: torchrun --nnodes {found} --node-rank RANK --master-addr HOST_0 script.py"
+    )
 
 
 def _after_fork() -> None:

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lazytpu import counters, settings
 from lazytpu.lru import LRU
 from lazytpu.runtime import client, disk_cache, meshes, options
@@ -29,8 +31,8 @@ class RefusedError(Exception):
 
 
 def key_of(text: str) -> str:
-    chosen = options.overrides(client.get().platform, text)
-    return hashlib.sha256(f"{_environment()}{chosen}{text}".encode()).hexdigest()
+    chosen = options.compile_options(client.get().platform, text).SerializeAsString()
+    return hashlib.sha256(chosen + f"{_environment()}{text}".encode()).hexdigest()
 
 
 @functools.cache
@@ -44,12 +46,24 @@ def _environment() -> str:
         target.platform,
         target.backend.platform_version,
         target.device.device_kind,
-        (target.device.id, target.backend.device_count(), client.host_count()),
+        target.device.id,
+        _topology(target.backend.devices()),
         os.environ.get("XLA_FLAGS"),
         os.environ.get("LIBTPU_INIT_ARGS"),
         _processor() if target.platform == "cpu" else None,
     ]
     return repr(parts)
+
+
+def _topology(devices: Sequence[Any]) -> str:
+    """Slices of one size can differ in their shape and links, and in who holds each chip."""
+    from jax._src import cache_key
+
+    facts = ("id", "process_index", "slice_index", "coords", "core_on_chip")
+    places = [[getattr(device, fact, None) for fact in facts] for device in devices]
+    digest = hashlib.sha256(repr(places).encode())
+    cache_key._hash_accelerator_config(digest, np.array(devices))
+    return digest.hexdigest()
 
 
 def _processor() -> list[str]:

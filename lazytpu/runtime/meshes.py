@@ -1,5 +1,7 @@
 """Lays a mesh over devices, and moves the parts of an array to and from them."""
 
+import collections
+import contextlib
 import functools
 import math
 import re
@@ -32,18 +34,15 @@ def placement(text: str, devices: Sequence[Any], platform: str) -> tuple[Any, An
     """The device list and compile options for a program, given the devices that it may use."""
     from jaxlib import xla_client
 
-    axes, settings = axes_of(text), options.compile_options(platform, text)
+    axes = axes_of(text)
     chosen = _arranged(axes, devices)
+    settings = options.compile_options(platform, text, [device.id for device in chosen])
     if platform == "tpu":
         header = text[text.find("@main(") :].partition("\n")[0]
         settings.parameter_is_tupled_arguments = header.count("%") > _MOST_SEPARATE_TPU_ARGUMENTS
-    if axes or client.host_count() > 1:
-        ids = np.array([[device.id for device in chosen]])
-        settings.device_assignment = xla_client.DeviceAssignment.create(ids)
     if axes:
-        settings.num_partitions = len(chosen)
         build = settings.executable_build_options
-        build.use_spmd_partitioning = build.use_shardy_partitioner = True
+        build.use_shardy_partitioner = True  # whatever JAX is set to use
         build.allow_spmd_sharding_propagation_to_output = [True]
     return xla_client.DeviceList(tuple(chosen)), settings
 
@@ -55,15 +54,25 @@ def _arranged(axes: Axes, devices: Sequence[Any]) -> list[Any]:
     if count > len(devices):
         raise ValueError(f"the program is for {count} devices, and there are {len(devices)}")
     if 1 < count == len(devices) and devices[0].platform == "tpu":
-        from jax.experimental import mesh_utils
-
-        try:
-            return list(
-                mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True).flat
-            )
-        except (AssertionError, NotImplementedError):  # the devices are no whole block of chips
-            pass
+        with contextlib.suppress(AssertionError, NotImplementedError):  # no whole block of chips
+            return list(_along_links(shape, devices).flat)
     return list(devices[:count])
+
+
+def _along_links(shape: Sequence[int], chips: Sequence[Any]) -> np.ndarray:
+    """Slices are joined by a slower network, which only the first axes cross."""
+    from jax.experimental import mesh_utils
+
+    slices = len({getattr(chip, "slice_index", 0) for chip in chips})
+    if slices == 1:
+        return mesh_utils.create_device_mesh(shape, chips, allow_split_physical_axes=True)
+    across: list[int] = []
+    for size in shape:
+        across.append(math.gcd(size, slices // math.prod(across)))
+    within = [size // ways for size, ways in zip(shape, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, across, chips, allow_split_physical_axes=True
+    )
 
 
 def devices_for(axes: Axes) -> list[Any]:
@@ -121,6 +130,7 @@ class Grid:
         in_mesh_order = [device for device in devices if device in here]
         self.own = sorted(in_mesh_order, key=lambda device: device.id)
         self._positions = [devices.index(device) for device in self.own]
+        self._hosts = [device.process_index for device in devices]
         self._to_mesh_order = [self.own.index(device) for device in in_mesh_order]
         array = np.array(devices).reshape([size for _, size in axes])
         self._mesh = jax.sharding.Mesh(array, [name for name, _ in axes])
@@ -128,6 +138,15 @@ class Grid:
 
     def corners(self, spec: Spec, shape: Sequence[int]) -> list[Corner]:
         return corners(self.axes, spec, shape, self._positions)
+
+    def parts_by_host(self, names: tuple[str, ...]) -> set[tuple[int, ...]]:
+        """Of a dimension that is split over these axes, each set of parts that some host holds."""
+        ways = math.prod(size for name, size in self.axes if name in names)
+        starts = corners(self.axes, (names,), (ways,), range(len(self._hosts)))
+        held = collections.defaultdict(set)
+        for host, (part,) in zip(self._hosts, starts, strict=True):
+            held[host].add(part)
+        return {tuple(sorted(parts)) for parts in held.values()}
 
     def place(self, spec: Spec) -> Any:
         """JAX's sharding."""

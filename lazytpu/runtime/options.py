@@ -1,6 +1,10 @@
 """XLA's compile options for each platform."""
 
+import contextlib
+import os
 import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 # Left on, XLA drops a round trip through bfloat16, which eager PyTorch performs.
@@ -27,12 +31,27 @@ def overrides(platform: str, text: str) -> list[tuple[str, Any]]:
         # XLA leaves such a dot in bfloat16 for YNNPACK, and may then fold a transpose into it.
         # YNNPACK declines that form, and XLA's own kernel fails on bfloat16 when it is run.
         chosen["xla_cpu_experimental_ynn_fusion_type"] = ""
-    return sorted(chosen.items())
+    users = _users_flags()
+    return sorted((name, value) for name, value in chosen.items() if name not in users)
 
 
-def compile_options(platform: str, text: str) -> Any:
-    from jaxlib import xla_client
+def _users_flags() -> set[str]:
+    """The names of the options that the user has set. Ours would win, so they are left out."""
+    flags = os.environ.get("XLA_FLAGS", "").strip()
+    if flags and not flags.startswith("-"):  # XLA takes that for the name of a file of flags
+        with contextlib.suppress(OSError):
+            flags = Path(flags).read_text()
+    return set(re.findall(r"--(\w+)", f"{flags} {os.environ.get('LIBTPU_INIT_ARGS', '')}"))
 
-    options = xla_client.CompileOptions()
-    options.env_option_overrides = overrides(platform, text)
-    return options
+
+def compile_options(platform: str, text: str, device_ids: Sequence[int] = (0,)) -> Any:
+    """What JAX would compile with, and our overrides."""
+    from jax._src import compiler
+
+    return compiler.get_compile_options(
+        num_replicas=1,
+        num_partitions=len(device_ids),
+        device_assignment=[device_ids],
+        env_options_overrides=dict(overrides(platform, text)),
+        detailed_logging=False,
+    )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazytpu.errors import PlatformError
-from lazytpu.runtime import client, meshes
+from lazytpu.runtime import meshes, platforms
 from lazytpu.runtime.executables import RefusedError
 
 
@@ -74,9 +74,9 @@ def devices(topology: str) -> list[Any]:
             "compiling for a TPU needs libtpu, which runs on x86-64 Linux and needs no TPU: "
             "pip install 'jax[tpu]'"
         )
-    client.survive_libtpus_profiler()
-    client.keep_libtpu_offline()
-    if not client.has_tpu_chips():
+    platforms.survive_libtpus_profiler()
+    platforms.keep_libtpu_offline()
+    if not platforms.has_tpu_chips():
         # libtpu's lock keeps two processes from driving one chip, and here there is none.
         os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     from jax.experimental import topologies

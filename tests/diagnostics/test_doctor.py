@@ -1,7 +1,7 @@
 import pytest
 
 from lazytpu.diagnostics import doctor
-from lazytpu.runtime import client
+from lazytpu.runtime import client, platforms
 
 
 def report(capsys):
@@ -29,7 +29,7 @@ def test_an_unusable_cache_is_only_a_note(capsys, monkeypatch, tmp_path):
 
 
 def test_an_absent_platform_fails_with_advice(capsys, monkeypatch):
-    if client.has_tpu_chips():
+    if platforms.has_tpu_chips():
         pytest.skip("this machine has a TPU")
     monkeypatch.setattr(client, "_client", None)
     monkeypatch.setenv("LAZYTPU_PLATFORM", "tpu")

@@ -10,7 +10,7 @@ from torch import nn
 
 import lazytpu
 from lazytpu.errors import LazyTPUError
-from lazytpu.parallel import fully_shard, join_hosts, save_checkpoint, shard_batch
+from lazytpu.parallel import data_group, fully_shard, join_hosts, save_checkpoint, shard_batch
 
 STEPS = 4
 
@@ -77,7 +77,11 @@ def main(folder, timeout):
         gathered=lazytpu.shard(rows.clone(), mesh, (None, None)).tolist(),
         split=error_of(rows.cpu),
     )
+    tall, wide = lazytpu.Mesh({"data": 2, "model": 2}), lazytpu.Mesh({"model": 2, "data": 2})
+    say(groups=[data_group(each) for each in (mesh, tall, wide)])
+    say(shared=shard_batch(batch(0), wide).sum().item())
     for name, make in [
+        ("rows", lambda: shard_batch(batch(rank), wide).sum()),
         ("graphs", lambda: rows.sin() if rank else rows.cos()),
         ("data", lambda: rows + torch.full((4,), float(rank)).to("lazytpu")),
         ("numbers", lambda: rows * (rank + 1.5)),

@@ -64,7 +64,10 @@ def test_two_hosts_train_as_one_and_a_lost_host_is_an_error(tmp_path):
     expected = train(host_script.build(), host_script.STEPS + 2)
     assert seen[0]["losses"] == pytest.approx(expected[:-2], abs=1e-5)
     assert seen[0]["total"] == seen[0]["losses"][2]
-    for facts in seen:
+    for rank, facts in enumerate(seen):
+        assert facts["groups"] == [[rank, 2], [rank, 2], [0, 1]]
+        assert facts["shared"] == pytest.approx(host_script.batch(0).sum().item(), abs=1e-5)
+        assert "both in data group 0, but gave different rows" in facts["rows"]
         assert torch.tensor(facts["gathered"]).equal(host_script.batch(host_script.STEPS))
         assert "other hosts hold parts" in facts["split"]
         assert "graphs differ" in facts["graphs"]
