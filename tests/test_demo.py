@@ -1,11 +1,12 @@
 import re
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 
 from lazytpu import __main__ as cli
-from lazytpu.demo.corpus import read_text
+from lazytpu.demo.corpus import Corpus, read_pieces
 from tests.support import ROOT
 
 
@@ -17,6 +18,7 @@ from tests.support import ROOT
         (b"\xef\xbb\xbf \n", "is empty"),
         (b"caf\xe9 " * 20, "not UTF-8"),
         (("text " * 20).encode("utf-16-le"), "not UTF-8"),
+        pytest.param(b"text " * 2**18 + b"\xe9 ", "not UTF-8", id="late-bad-byte"),
         (b"short", "it needs over"),
     ],
 )
@@ -32,7 +34,30 @@ def test_a_bad_file_gets_one_line(content, complaint, tmp_path, monkeypatch, cap
 
 def test_windows_text_reads_as_any_other(tmp_path):
     (tmp_path / "text").write_bytes("\ufeffcafé\r\nnoir\r\n".encode())
-    assert read_text(tmp_path / "text") == "café\nnoir\n"
+    assert "".join(read_pieces(tmp_path / "text")) == "café\nnoir\n"
+
+
+def test_batches_are_stretches_of_the_text_as_its_alphabet_grows():
+    pieces = ["cab", "abc\U0001f600", "".join(map(chr, range(0x4E00, 0x4F10))), "zab"]
+    text = "".join(pieces)
+    corpus = Corpus(pieces, len(text) - 1)
+    (inputs,), (targets,) = corpus.batch(1)
+    assert (corpus.decode(inputs.tolist()), corpus.decode(targets.tolist())) == (
+        text[:-1],
+        text[1:],
+    )
+    assert sorted(corpus.alphabet) == sorted(set(text))
+
+
+def test_a_large_text_takes_little_more_than_its_size(tmp_path):
+    (tmp_path / "text").write_bytes(("words " * 165 + "\U0001f600\r\n").encode() * 32_000)
+    tracemalloc.start()
+    try:
+        corpus = Corpus(read_pieces(tmp_path / "text"), 32)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert corpus.length == 992 * 32_000 and peak < 3 * corpus.length
 
 
 def test_the_demo_learns_when_installed_from_a_wheel(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 import lazytpu
-from lazytpu.demo.corpus import Corpus, read_text
+from lazytpu.demo.corpus import Corpus, read_pieces
 from lazytpu.demo.model import GPT
 
 DEVICE = "lazytpu"
@@ -21,10 +21,10 @@ STEPS_PER_READ = 10
 def main(text: Path | None, steps: int) -> None:
     start, console = time.perf_counter(), Console(highlight=False, markup=False, emoji=False)
     torch.manual_seed(0)
-    corpus = Corpus(read_text(text), CONTEXT)
+    corpus = Corpus(read_pieces(text), CONTEXT)
     model = GPT(len(corpus.alphabet), CONTEXT, width=96, heads=4, layers=2).to(DEVICE)
     size = sum(parameter.numel() for parameter in model.parameters())
-    console.print(f"Training a GPT of {size:,} parameters on {len(corpus.windows):,} characters.")
+    console.print(f"Training a GPT of {size:,} parameters on {corpus.length:,} characters.")
 
     losses = train(model, corpus, steps, console)
     training = lazytpu.metrics()
