@@ -48,5 +48,5 @@ $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
-	scripts/install-libtpu $(BIN)/python --constraint constraints.txt
+	@scripts/install-libtpu $(BIN)/python --constraint constraints.txt
 	touch $@ $(VENV)/.core

@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import os
 import tempfile
@@ -31,3 +32,12 @@ def clean_device():
             lazytpu.mark_step(wait=True)
     lazytpu.reset_metrics()
     torch.manual_seed(0)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for all skipped tests. `-rs` lists each."""
+    skipped = terminalreporter.stats.get("skipped", ())
+    reasons = collections.Counter(each.longrepr[2].removeprefix("Skipped: ") for each in skipped)
+    counts = [f"{n} test{'s' * (n > 1)} ({reason})" for reason, n in reasons.most_common()]
+    if counts:
+        terminalreporter.write_line(f"Skipped: {', '.join(counts)}.")

@@ -17,7 +17,7 @@ DEVICE = "lazytpu"
 ROOT = Path(__file__).parent.parent
 
 needs_libtpu = pytest.mark.skipif(
-    not tpu_compiler.installed(), reason="needs the TPU compiler: pip install 'jax[tpu]'"
+    not tpu_compiler.installed(), reason="libtpu, the TPU compiler, is not installed"
 )
 
 

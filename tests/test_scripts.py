@@ -1,0 +1,70 @@
+"""The scripts behind `make`, run against a Python that only notes what it is asked."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.support import ROOT
+
+
+def executable(path, script):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("#!/usr/bin/env bash\n" + textwrap.dedent(script))
+    path.chmod(0o755)
+    return path
+
+
+def run(*command, **environment):
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    "machine, status", [("Linux x86_64", 0), ("Linux x86_64", 1), ("Darwin arm64", 1)]
+)
+def test_installing_libtpu_is_silent_and_may_fail(machine, status, tmp_path):
+    executable(tmp_path / "bin/uname", f"echo {machine}")
+    python = executable(
+        tmp_path / "bin/python",
+        f"""
+        [[ $1 == -c ]] && echo 0.10.2 && exit
+        echo "asked: $*"
+        echo "ERROR: no such package" >&2
+        exit {status}
+        """,
+    )
+    path = f"{python.parent}:{os.environ['PATH']}"
+    done = run(ROOT / "scripts/install-libtpu", python, "--constraint", "pins.txt", PATH=path)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    log = tmp_path / "install-libtpu.log"
+    if machine.startswith("Linux"):
+        assert "--constraint pins.txt jax[tpu]==0.10.2\nERROR" in log.read_text()
+    else:
+        assert not log.exists()
+
+
+def test_skipped_tests_take_one_line(tmp_path):
+    code = """
+        import pytest
+
+        @pytest.mark.skip(reason="no compiler")
+        @pytest.mark.parametrize("case", range(3))
+        def test_first(case): ...
+
+        @pytest.mark.skip(reason="no compiler")
+        def test_second(): ...
+
+        @pytest.mark.skip(reason="too old")
+        def test_third(): ...
+    """
+    (tmp_path / "test_it.py").write_text(textwrap.dedent(code))
+    options = ["-q", "-c", "pyproject.toml", "-p", "tests.conftest", "-p", "no:cacheprovider"]
+    done = run(
+        sys.executable, "-m", "pytest", *options, tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
+    )
+    _, line, total = done.stdout.splitlines()
+    assert line == "Skipped: 4 tests (no compiler), 1 test (too old)."
+    assert total.startswith("5 skipped")
