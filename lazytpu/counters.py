@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -42,6 +43,7 @@ class Clock:
 
 
 totals, clock = Metrics(), Clock()
+_thread = threading.local()
 #: Each is called by `reset_metrics`.
 on_reset: list[Callable[[], None]] = []
 
@@ -64,10 +66,16 @@ def reset_metrics() -> None:
         callback()
 
 
+def time_this_thread_apart() -> None:
+    """For a thread that works beside the others, whose phases its own are then no part of."""
+    _thread.clock = Clock()
+
+
 @contextlib.contextmanager
 def timed(phase: str) -> Iterator[None]:
     """Adds the block's time to a phase, and shows it as a range in `torch.profiler`."""
-    start = time.perf_counter() - clock.accounted
+    own = getattr(_thread, "clock", clock)
+    start = time.perf_counter() - own.accounted
     try:
         if torch.autograd._profiler_enabled():
             with torch.profiler.record_function(f"lazytpu::{phase}"):
@@ -75,6 +83,6 @@ def timed(phase: str) -> Iterator[None]:
         else:
             yield
     finally:
-        spent = time.perf_counter() - clock.accounted - start
+        spent = time.perf_counter() - own.accounted - start
         totals.seconds[phase] += spent
-        clock.accounted += spent
+        own.accounted += spent

@@ -11,7 +11,7 @@ from lazytpu import counters
 from lazytpu.errors import LazyTPUError
 from lazytpu.frontend import in_flight, journal, placed, step
 from lazytpu.frontend.storage import Ref, Storage
-from lazytpu.frontend.tape import UntraceableError, state
+from lazytpu.frontend.tape import Tape, UntraceableError, state
 from lazytpu.frontend.tensor import LazyTPUTensor, lay_out, whole
 from lazytpu.ir import Layout, primitives
 from lazytpu.ir.sharding import Sharding
@@ -41,13 +41,19 @@ def unsupported(kind: str) -> NotImplementedError:
 def upload(
     tensor: torch.Tensor, layout: Layout | None = None, sharding: Sharding | None = None
 ) -> LazyTPUTensor:
-    """A copy on the device. The tensor is converted and broadcast to the plain `layout`."""
+    """A copy on the device. The tensor is converted and broadcast to the plain `layout`.
+
+    The caller need not hold the lock.
+    """
     refuse_unsupported(tensor)
     layout = layout or Layout.of(tensor).packed()
     host, tape = tensor.detach(), state.tape
+    if tape.tracing and not state.lock._is_owned():  # type: ignore[attr-defined]
+        tape = Tape()  # the trace is another thread's
     if placed.modes.rehearsal and not tape.tracing:
         phantom = placed.Placed(None, sharding, layout.shape) if sharding else placed.PHANTOM
-        placed.modes.rehearsal.storages.add(storage := Storage(layout, phantom))
+        with state.lock:
+            placed.modes.rehearsal.storages.add(storage := Storage(layout, phantom))
         return whole(storage)
     ready = host.is_cpu and host.is_contiguous() and not (host.is_conj() or host.is_neg())
     if tape.tracing or not ready or (host.shape, host.dtype) != layout.type:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from lazytpu.frontend import copying
 from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
 
 if TYPE_CHECKING:
@@ -52,9 +53,16 @@ def to_device(batch: Any, mesh: Mesh | None = None, must_divide: bool = False) -
     def move(leaf: Any) -> Any:
         if mesh is not None and isinstance(leaf, torch.Tensor):
             return _split(leaf, mesh, must_divide)
-        return leaf.to(DEVICE) if callable(getattr(leaf, "to", None)) else leaf
+        return _upload(leaf) if callable(getattr(leaf, "to", None)) else leaf
 
     return map_leaves(move, batch)
+
+
+def _upload(leaf: Any) -> Any:
+    """`to` holds the tape's lock, and would stop the step that is being recorded meanwhile."""
+    if type(leaf) is torch.Tensor and not leaf.requires_grad:
+        return copying.to_copy(leaf)
+    return leaf.to(DEVICE)
 
 
 def _split(tensor: torch.Tensor, mesh: Mesh, must_divide: bool) -> torch.Tensor:
@@ -64,5 +72,5 @@ def _split(tensor: torch.Tensor, mesh: Mesh, must_divide: bool) -> torch.Tensor:
     ways = mesh.shape.get("data", next(iter(mesh.shape.values())))
     # Hosts hold different rows, so they have nothing to replicate.
     if tensor.dim() and len(tensor) % ways and not must_divide and host_count() == 1:
-        return tensor.to(DEVICE)
+        return _upload(tensor)
     return shard_batch(tensor, mesh)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from lazytpu.frontend.tape import state
+from lazytpu import counters
 from lazytpu.integrations import barriers, batches
 
 if TYPE_CHECKING:
@@ -67,8 +67,7 @@ class DeviceLoader:
             yield from rest
 
     def _move(self, batch: Any, must_divide: bool = False) -> Any:
-        with state.lock:
-            return batches.to_device(batch, self._mesh, must_divide)
+        return batches.to_device(batch, self._mesh, must_divide)
 
 
 @contextlib.contextmanager
@@ -78,6 +77,7 @@ def _ahead(source: Iterator[Any], count: int) -> Iterator[Any]:
     room, stopped = threading.Semaphore(count), threading.Event()
 
     def produce() -> None:
+        counters.time_this_thread_apart()
         try:
             while room.acquire() and not stopped.is_set():
                 ready.put((next(source), None))

@@ -10,6 +10,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lazytpu
 from lazytpu import DeviceLoader, LazyTPUTensor
+from lazytpu.frontend import tracing
+from lazytpu.frontend.tape import state
+from lazytpu.runtime import buffers
 from tests.support import DEVICE, assert_same
 
 Pair = collections.namedtuple("Pair", "x name")
@@ -93,6 +96,57 @@ def test_loads_ahead_and_stops_on_break():
         assert third_is_loaded.wait(60)
         break
     assert loaded == [0, 1, 2] and not loader_threads()
+
+
+@pytest.mark.parametrize("axes", [None, {"data": 2}])
+def test_ops_are_recorded_during_an_upload(axes, monkeypatch):
+    uploading, recorded, waits = threading.Event(), threading.Event(), []
+    uploader = buffers._uploader
+
+    def slow_uploader(*args):
+        if threading.current_thread() in loader_threads():
+            uploading.set()
+            waits.append(recorded.wait(20))
+        return uploader(*args)
+
+    monkeypatch.setattr(buffers, "_uploader", slow_uploader)
+    source, results = [torch.ones(4), torch.arange(4.0)], []
+    for x in DeviceLoader(source, mesh=axes and lazytpu.Mesh(axes)):
+        assert uploading.wait(20)
+        results.append(x + 1)
+        recorded.set()
+    assert waits and all(waits)
+    assert_same(results, [x + 1 for x in source])
+
+
+def test_an_upload_is_no_part_of_the_trace_that_it_overlaps():
+    is_tracing, is_uploaded = threading.Event(), threading.Event()
+
+    def source():
+        yield torch.tensor([0])
+        assert is_tracing.wait(20)
+        yield torch.tensor([1])
+        is_uploaded.set()
+
+    def body(_):
+        is_tracing.set()
+        assert is_uploaded.wait(20)
+
+    batches = iter(DeviceLoader(source(), prefetch=3))
+    next(batches)
+    with state.lock:
+        tracing.trace(body, [])
+    assert [batch.tolist() for batch in batches] == [[1]]
+
+
+def test_batches_arrive_as_to_would_move_them():
+    image = torch.rand(2, 3, 4, 5)
+    batch = [image.contiguous(memory_format=torch.channels_last), image.mT[..., ::2], image[:0]]
+    batch += [torch.ones(2, dtype=torch.cfloat).conj(), image.clone().requires_grad_()]
+    for moved in DeviceLoader([batch, batch]):
+        assert_same(moved, batch)
+        for actual, expected in zip(moved, (x.to(DEVICE) for x in batch), strict=True):
+            assert (actual.stride(), actual.is_leaf) == (expected.stride(), expected.is_leaf)
 
 
 def test_source_on_the_device_is_read_in_step():
