@@ -13,6 +13,7 @@ from lazytpu.device import (
     backward,
     compiling,
     ctc,
+    foreign_autocast,
     kernels,
     libraries,
     linear,
@@ -57,6 +58,7 @@ def register() -> None:
     ctc.register()
     refusals.register()
     libraries.register()
+    foreign_autocast.register()
     torchscript.register()
     parts = (accelerator, autocast, moving, randomness, saving, storages, subclasses)
     for part in parts:

@@ -1,12 +1,15 @@
 import copy
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import nn
 
 import lazytpu
-from lazytpu.device import autocast
+from lazytpu.device import autocast, foreign_autocast, torch_module
+from lazytpu.errors import LazyTPUWarning
 from tests.support import DEVICE, assert_same
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -69,3 +72,66 @@ def test_grad_scaler_skips_overflows_and_grows_like_cpu():
 
     assert_same(run(DEVICE), run("cpu"))
     assert lazytpu.metrics().fallbacks == {}
+
+
+@pytest.fixture
+def warned(monkeypatch):
+    """Gives lazytpu's warnings so far, in a process that has used the device and had none."""
+    torch_module.init()
+    monkeypatch.setattr(foreign_autocast, "_warned", set())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield lambda: [each for each in caught if each.category is LazyTPUWarning]
+
+
+@pytest.mark.parametrize(
+    "leftover, name",
+    [
+        (lambda: torch.autocast("xla", torch.bfloat16), "xla"),
+        (lambda: torch.autocast(device_type="cuda"), "cuda"),
+        (lambda: torch.cuda.amp.autocast(), "cuda"),
+    ],
+)
+def test_autocast_for_another_accelerator_warns_once(leftover, name, warned):
+    x = torch.ones(2, 2, device=DEVICE)
+    for _ in range(2):
+        with leftover():
+            assert (x @ x).dtype == torch.float32
+    (warning,) = warned()
+    assert warning.filename == __file__
+    assert f'autocast("{name}")' in str(warning.message)
+    assert 'autocast("lazytpu")' in str(warning.message)
+
+
+def test_a_decorator_warns_only_once_the_device_is_chosen(warned, monkeypatch):
+    with monkeypatch.context() as before:
+        before.setattr(torch_module, "_initialized", False)
+        square = torch.autocast("cuda")(lambda x: x @ x)
+        square(torch.ones(2, 2))
+    assert not warned()
+    square(torch.ones(2, 2, device=DEVICE))
+    assert len(warned()) == 1
+
+
+def test_other_uses_of_autocast_do_not_warn(warned):
+    x = torch.ones(2, 2, device=DEVICE, requires_grad=True)
+    with torch.autocast("cuda", enabled=False), torch.autocast("xla", None, False):
+        x @ x
+    with torch.cuda.amp.autocast(False), torch.autocast("cpu"):
+        x.cpu() @ x.cpu()
+    with torch.autocast(DEVICE), torch.autocast("xla"):
+        y = torch.utils.checkpoint.checkpoint(torch.mm, x, x, use_reentrant=True)
+    y.sum().backward()
+    assert y.dtype == torch.bfloat16 and not warned()
+
+
+def test_scripted_and_compiled_code_can_still_use_autocast(warned):
+    def square(x):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            return torch.mm(x, x)
+
+    decorated = torch.autocast("cpu")(lambda x: x @ x)
+    functions = [torch.compile(f, backend="eager", fullgraph=True) for f in (square, decorated)]
+    for function in (*functions, torch.jit.script(square)):
+        assert function(torch.ones(2, 2)).dtype == torch.bfloat16
+    assert not warned()
