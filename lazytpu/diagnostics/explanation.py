@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,13 +13,16 @@ from rich.text import Text
 from lazytpu import counters
 from lazytpu.diagnostics import styles, units
 from lazytpu.frontend import journal
-from lazytpu.frontend.recompiles.causes import ADVICE, HARMLESS
+from lazytpu.frontend.recompiles import advice
+from lazytpu.frontend.recompiles.causes import ADVICE, HARMLESS, Change
 from lazytpu.frontend.tape import state
-from lazytpu.ir import Source, places
+from lazytpu.ir import Source, places, source
 from lazytpu.ir.places import counted
 
 _LINES_ON_A_SCREEN = 36
 _WIDTH = 100
+#: This many of the costliest findings get a line each, before any is told in full.
+_MOST_LISTED = 12
 _INDENT = " " * 11
 _TIME_HUES = {
     "recording": styles.HUES["forward"],
@@ -35,11 +39,13 @@ _READ_THAT_LAUNCHES = (
 )
 _READ_THAT_WAITS = "Read less often, so that the host can record the next step as this one runs."
 _FALLBACK = "Use an op that runs on the device, or move this one out of the loop."
+_FALLBACK_IN_LIBRARY = "Look for an option of this call that avoids the op, or call it less often."
+_FEW_PATHS = "The loop has a few kinds of step, and each compiles once."
 
 
 @dataclass(frozen=True)
 class Finding:
-    """All the events of one kind at one line."""
+    """All the events of one kind and cause at one line of the user's."""
 
     kind: str
     """`recompile`, `host read`, `fallback`, or `compile` for a program's first."""
@@ -73,8 +79,11 @@ class Explanation:
             *map(Text, _wrapped(f"Time: {times}", "", "      ")),
         ]
         shown = self._shown()
-        for finding in shown:
-            lines += [Text(), *_terminal_lines(finding)]
+        was_full = True
+        for finding, is_full in shown.items():
+            told = list(_terminal_lines(finding))
+            lines += [Text()] * (is_full or was_full) + (told if is_full else told[:1])
+            was_full = is_full
         if note := self._footnote(shown):
             lines += [Text(), Text(note, "dim")]
         return Text("\n").join(lines)
@@ -107,22 +116,26 @@ class Explanation:
         seconds["launching"] = seconds["executing"]
         return sorted(((phase, seconds[phase]) for phase in _TIME_HUES), key=lambda item: -item[1])
 
-    def _shown(self) -> list[Finding]:
-        """As many as fit one screen."""
-        shown: list[Finding] = []
-        room = _LINES_ON_A_SCREEN - 5
+    def _shown(self) -> dict[Finding, bool]:
+        """What fits one screen, and whether each is told in full or by its title alone."""
+        by_cost = sorted(self.findings, key=lambda finding: -finding.seconds)
+        shown = dict.fromkeys(by_cost[:_MOST_LISTED], False)
+        room = _LINES_ON_A_SCREEN - 5 - len(shown)
         for finding in self.findings:
-            room -= 1 + len(list(_terminal_lines(finding)))
-            if room < 0 and shown:
+            room -= len(list(_terminal_lines(finding))) + (finding not in shown)
+            if room < 0 and finding is not self.findings[0]:
                 break
-            shown.append(finding)
-        return shown
+            shown[finding] = True
+        return {finding: shown[finding] for finding in self.findings if finding in shown}
 
-    def _footnote(self, shown: list[Finding]) -> str:
-        rest = self.findings[len(shown) :]
-        if rest:
+    def _footnote(self, shown: dict[Finding, bool]) -> str:
+        if rest := [finding for finding in self.findings if finding not in shown]:
+            counts: Counter[str] = Counter()
+            for finding in rest:
+                counts[finding.kind] += finding.count
+            kinds = ", ".join(counted(count, kind) for kind, count in counts.items())
             spent = units.duration(sum(finding.seconds for finding in rest))
-            return f"And {len(rest):,} more, costing {spent}. They are in explain().findings."
+            return f"And {len(rest):,} more ({kinds}), costing {spent}. See explain().findings."
         if not any(finding.advice for finding in shown):
             return "Nothing needs fixing."
         return ""
@@ -140,38 +153,66 @@ def explain() -> Explanation:
 
 
 def _finding(tally: journal.Tally) -> Finding:
-    causes, advice = _diagnosis(tally)
+    causes, fix = _diagnosis(tally)
     file, number, place, code = None, None, "an unknown line", ""
     if tally.site is not None:
-        source = Source.resolve(tally.site)
-        file, number = source.line.file, source.line.number
-        place, code = places.short(source.line), places.printable(source.line.text)
-        if source.library_line:
-            place += f", inside {places.short(source.library_line)}"
+        line = Source.resolve(tally.site).line
+        file, number = line.file, line.number
+        if source.is_users(tally.site[0]):
+            place, code = places.short(line), places.printable(line.text)
+            place += f", inside {_inner_place(tally)}" if tally.library else ""
+        else:
+            place = f"{_inner_place(tally)}, which no line of yours called"
     return Finding(
-        tally.kind, tally.count, tally.seconds, file, number, place, code, tuple(causes), advice
+        tally.kind, tally.count, tally.seconds, file, number, place, code, tuple(causes), fix
     )
+
+
+def _inner_place(tally: journal.Tally) -> str:
+    first, *others = dict.fromkeys(map(places.innermost, tally.inner_sites.values()))
+    return first + f" and {counted(len(others), 'other line')}" * bool(others)
 
 
 def _diagnosis(tally: journal.Tally) -> tuple[list[str], str]:
     """What happened, and what to do. There is no advice where nothing needs doing."""
     if tally.kind == journal.COMPILE:
-        return [f"the first run of a new graph, launched by {tally.detail}"], ""
+        return [f"the first run of a new graph, launched by {places.printable(tally.detail)}"], ""
     if tally.kind == journal.FALLBACK:
-        return [f"{tally.detail} ran on the CPU, because {tally.reason}"], _FALLBACK
+        cause = f"{tally.detail} ran on the CPU, because {tally.reason}"
+        return [cause], _FALLBACK_IN_LIBRARY if tally.library else _FALLBACK
     if tally.kind == journal.READ:
-        often = tally.count > 1
-        if not tally.launches:
-            return ["waited for the device to finish"], _READ_THAT_WAITS * often
-        which = "each" if tally.launches == tally.count else f"{tally.launches:,} of them"
-        cause = f"{which if often else 'it'} launched the pending work early, and waited for it"
-        return [cause], _READ_THAT_LAUNCHES * often
-    causes = ["; also, ".join([first.text, *map(str, rest)]) for first, *rest in tally.changes]
+        return _of_reads(tally)
+    causes = [
+        "; also, ".join([first.text, *(_placed(change, tally) for change in rest)])
+        for first, *rest in tally.changes
+    ]
     if tally.count > len(causes):
         causes.insert(1, f"... {tally.count - len(causes):,} more ...")
-    if tally.detail in HARMLESS:
-        return [*causes[:-1], f"{causes[-1]}. {ADVICE[tally.detail]}"], ""
-    return causes, ADVICE[tally.detail]
+    fix = tally.advice_on_recompiles()
+    if not fix:
+        causes[-1] += f". {ADVICE[tally.detail] if tally.detail in HARMLESS else _FEW_PATHS}"
+    return causes, places.printable(fix)
+
+
+def _of_reads(tally: journal.Tally) -> tuple[list[str], str]:
+    often = tally.count > 1
+    cause, fix = "waited for the device to finish", _READ_THAT_WAITS
+    if tally.launches:
+        which = "each" if tally.launches == tally.count else f"{tally.launches:,} of them"
+        cause = f"{which if often else 'it'} launched the pending work early, and waited for it"
+        fix = _READ_THAT_LAUNCHES
+    if tally.site and tally.library:
+        fix = advice.for_reads(tally.library, tally.loop, source.is_users(tally.site[0]))
+    if tally.loop and not fix:
+        cause += f". {tally.loop.name} needs these reads, and has no setting to spare them."
+    return [cause], places.printable(fix) * often
+
+
+def _placed(change: Change, tally: journal.Tally) -> str:
+    """Without the user's line, where the finding has already quoted it."""
+    if change.source and places.users_key_of(change.source) == places.users_key_of(tally.site):
+        return f"{change.text}, at {places.innermost(change.source)}"
+    return str(change)
 
 
 def _wrapped(text: str, first: str, later: str) -> list[str]:

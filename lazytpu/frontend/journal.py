@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import time
 import warnings
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 
 from lazytpu import counters
 from lazytpu.errors import PerformanceWarning
 from lazytpu.frontend.programs import Variant
-from lazytpu.frontend.recompiles import comparing, outlines
-from lazytpu.frontend.recompiles.causes import ADVICE, HARMLESS, Change
+from lazytpu.frontend.recompiles import advice, comparing, outlines
+from lazytpu.frontend.recompiles.causes import Change
 from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import Tape
 from lazytpu.ir import Graph, Recording, Source, places, source
@@ -72,12 +70,17 @@ class Launch:
 
 @dataclass
 class Tally:
-    """All the events of one kind at one place."""
+    """All the events of one kind and cause that one call in the user's code led to."""
 
     kind: str
     site: RawSource | None
     detail: str = ""
-    """An op's name for a fallback, what launched a compile, or a key of `ADVICE`."""
+    """An op's name for a fallback, what launched a compile, or a kind of change."""
+    library: str | None = None
+    """The installed package that they happened in."""
+    loop: advice.Loop | None = None
+    inner_sites: dict[Hashable, RawSource] = field(default_factory=dict)
+    """The places in that package."""
     reason: str = ""
     count: int = 0
     launches: int = 0
@@ -85,6 +88,9 @@ class Tally:
     seconds: float = 0.0
     changes: list[list[Change]] = field(default_factory=list)
     """The causes of the first recompile and of the latest few."""
+
+    def advice_on_recompiles(self) -> str:
+        return advice.for_recompiles(self.detail, self.count, self.library, self.loop)
 
 
 #: The latest launches. A step may have several, and each may be what the next compile resembles.
@@ -111,13 +117,18 @@ def paused() -> Iterator[None]:
         _Latest.paused = before
 
 
-def _tally(kind: str, site: RawSource | None, detail: str, seconds: float) -> Tally:
-    key = (kind, places.key_of(site), detail)
+def _tally(
+    kind: str, site: RawSource | None, detail: str, seconds: float, loop: advice.Loop | None = None
+) -> Tally:
+    library = source.library_of(site)
+    key = (kind, places.users_key_of(site), library, loop, detail)
     tally = tallies.get(key)
     if tally is None:
         if len(tallies) >= MOST_TALLIES:
             del tallies[min(tallies, key=lambda key: tallies[key].seconds)]
-        tally = tallies[key] = Tally(kind, site, detail)
+        tally = tallies[key] = Tally(kind, site, detail, library, loop)
+    if site and library:
+        tally.inner_sites[places.key_of(site)] = site
     tally.count += 1
     tally.seconds += seconds
     return tally
@@ -131,18 +142,17 @@ def launched(launch: Launch) -> None:
     last_launch.append(launch)
     new_programs.append(launch)
     if not changes:
-        _tally(COMPILE, launch.site, launch.cause, launch.seconds)
+        launcher = source.library_of(launch.site) or launch.cause
+        _tally(COMPILE, launch.site, launcher, launch.seconds)
         return
-    cause = changes[0]
-    family = "shape" if cause.kind == "growth" else cause.kind
-    tally = _tally(RECOMPILE, cause.source or launch.site, family, launch.seconds)
-    tally.detail = family
-    if cause.kind == "growth" and _inside_generate():
-        tally.detail = "generate"
-    elif cause.kind == "growth" and tally.changes and tally.changes[-1][0].kind == "growth":
-        tally.detail = "growth"
+    cause, loop = changes[0], advice.running_loop()
+    site = cause.source or launch.site
+    family = advice.family(cause.kind, source.library_of(site), loop)
+    tally = _tally(RECOMPILE, site, family, launch.seconds, loop)
+    keeps_growing = tally.changes and cause.kind == tally.changes[-1][0].kind == "growth"
+    tally.detail = "growth" if keeps_growing else family
     tally.changes = [*tally.changes[:1], *tally.changes[1:][2 - _CHANGES_KEPT :], changes]
-    if tally.count >= RECOMPILES_TO_WARN and cause.kind not in HARMLESS:
+    if tally.count >= RECOMPILES_TO_WARN and tally.advice_on_recompiles():
         _warn_of_recompiles(launch, tally)
 
 
@@ -156,16 +166,6 @@ def _causes(launch: Launch) -> list[Change]:
         return [Change("unknown", f"the graphs could not be compared: {error!r}", None)]
 
 
-def _inside_generate() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if frame.f_code.co_name == "generate" and module.startswith("transformers."):
-            return True
-        frame = frame.f_back
-    return False
-
-
 def _warn_of_recompiles(launch: Launch, tally: Tally) -> None:
     # Once for a function, since one cause can recompile each of a loop's several launches.
     function = launch.site and (launch.site[0].co_filename, launch.site[0].co_firstlineno)
@@ -173,7 +173,7 @@ def _warn_of_recompiles(launch: Launch, tally: Tally) -> None:
         _warned.add(function)
         warn(
             f"this loop keeps recompiling ({tally.count} times so far): {tally.changes[-1][0]}. "
-            f"{ADVICE[tally.detail]} lazytpu.explain() tells more.",
+            f"{tally.advice_on_recompiles()} lazytpu.explain() tells more.",
             PerformanceWarning,
         )
 
@@ -183,7 +183,7 @@ def host_read(flushed: bool, seconds: float) -> None:
         return
     if flushed and last_launch and last_launch[-1].is_new:
         seconds = max(0.0, seconds - last_launch[-1].seconds)  # the compile has its own tally
-    tally = _tally(READ, source.here(), "", seconds)
+    tally = _tally(READ, source.here(), "", seconds, advice.reading_loop())
     tally.launches += flushed
     _Latest.read = (time.perf_counter(), tally, flushed, seconds)
 

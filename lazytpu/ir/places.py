@@ -6,7 +6,8 @@ import sys
 from collections.abc import Hashable
 from types import CodeType
 
-from lazytpu.ir.source import BACKWARD, Line, RawSource, Source
+from lazytpu.ir import installed
+from lazytpu.ir.source import BACKWARD, Line, RawSource, Source, is_users
 
 
 def key_of(raw: RawSource | None) -> Hashable:
@@ -17,6 +18,11 @@ def key_of(raw: RawSource | None) -> Hashable:
     inner = library and (library.co_filename, library.co_firstlineno, library_offset)
     # A notebook compiles each statement of a cell alone, and only their line tables differ.
     return code.co_filename, code.co_firstlineno, code.co_linetable, offset, inner
+
+
+def users_key_of(raw: RawSource | None) -> Hashable:
+    """Equal for all that one call in the user's code leads to."""
+    return key_of((*raw[:2], None, 0, *raw[4:])) if raw and is_users(raw[0]) else None
 
 
 class Resolver:
@@ -52,14 +58,28 @@ def short(line: Line) -> str:
     return printable(f"{cell_name(line.file) or os.path.basename(line.file)}:{line.number}")
 
 
+def in_library(line: Line) -> str:
+    """With the package, because `utils.py` alone could be anyone's."""
+    return printable(f"{installed.library_path(line.file) or line.file}:{line.number}")
+
+
+def innermost(raw: RawSource) -> str:
+    source = Source.resolve(raw)
+    if source.library_line is None and is_users(raw[0]):
+        return short(source.line)
+    return in_library(source.library_line or source.line)
+
+
 def quoted(raw: RawSource | None) -> str:
     """The place and its text, as a phrase for a message."""
     if raw is None:
         return "an unknown line"
     source = Source.resolve(raw)
     text = short(source.line) + (f" (`{printable(source.line.text)}`)" if source.line.text else "")
-    if source.library_line:
-        text += f", inside {short(source.library_line)}"
+    if not is_users(raw[0]):
+        text = in_library(source.line)
+    elif source.library_line:
+        text += f", inside {in_library(source.library_line)}"
     return text + (", in backward" if source.phase == BACKWARD else "")
 
 

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import linecache
 import os
-import site
 import sys
-import sysconfig
 import weakref
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
+
+from lazytpu.ir import installed
 
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
 
@@ -28,10 +28,7 @@ _MOST_REMEMBERED = 50_000
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = tuple(
-    path + os.sep
-    for path in (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-)
+_PLUMBING = (_TORCH, _OWN, "<frozen", "<eval_with_key")
 # Not `_call_impl`: before Python 3.13, `f_locals` is slow for a frame with unset variables.
 _MODULE_ENTRY = torch.nn.Module._wrapped_call_impl.__code__
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
@@ -47,10 +44,10 @@ class _FileKinds(dict[str, int]):
             kind = _OPTIMIZER
         elif filename.startswith(os.path.join(_OWN, "demo", "")):
             kind = _USER
-        elif filename.startswith((_TORCH, _OWN, "<frozen", "<eval_with_key")):
+        elif filename.startswith(_PLUMBING) or installed.is_launcher(filename):
             kind = _HIDDEN
         else:
-            kind = _LIBRARY if filename.startswith(_LIBRARIES) else _USER
+            kind = _LIBRARY if installed.library_path(filename) else _USER
         self[filename] = kind
         return kind
 
@@ -127,6 +124,17 @@ def _calling_module(line: FrameType) -> weakref.ref[torch.nn.Module] | None:
     return None
 
 
+def is_users(code: CodeType) -> bool:
+    return _kinds[code.co_filename] == _USER
+
+
+def library_of(raw: RawSource | None) -> str | None:
+    """The installed package that made the call, if the user's code did not make it itself."""
+    if raw is None or (raw[2] is None and is_users(raw[0])):
+        return None
+    return installed.package_of((raw[2] or raw[0]).co_filename)
+
+
 def here() -> RawSource | None:
     """The user's line that led to the caller."""
     return _walk(sys._getframe(1), FORWARD if _autograd_node() is None else BACKWARD)
@@ -154,7 +162,7 @@ class Line:
 @dataclass(frozen=True)
 class Source:
     line: Line
-    """The innermost line of the user's own code."""
+    """The innermost line of the user's own code, or a library's if the stack had none."""
     library_line: Line | None
     """The line that called the op, where that is in an installed package."""
     module: torch.nn.Module | None

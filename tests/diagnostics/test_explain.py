@@ -222,16 +222,15 @@ def test_a_loop_that_keeps_recompiling_warns_once():
     assert f"was 15 and is now 18, at test_explain.py:{line()}" in str(warning.message)
 
 
-def test_generate_is_told_of_the_static_cache():
-    transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1, n_positions=32)
-    model = transformers.GPT2LMHeadModel(config).eval().to(DEVICE)
-    prompt = torch.tensor([[1, 2, 3]]).to(DEVICE)
-    with pytest.warns(PerformanceWarning, match='cache_implementation="static"') as caught:
-        model.generate(prompt, max_new_tokens=8, do_sample=False, pad_token_id=0)  # here
-    (warning,) = (w for w in caught if w.category is PerformanceWarning)
-    assert warning.lineno == line()
-    assert "static" in lazytpu.explain().findings[0].advice
+def test_a_costly_finding_is_not_hidden_by_cheap_ones_that_have_advice():
+    x = data(1)
+    for index in range(20):
+        exec(compile("for _ in 'ab': x.item()", f"script{index}.py", "exec"), {"x": x})
+    _held = x.erfc()
+    lazytpu.mark_step()  # here
+    text = str(lazytpu.explain())
+    assert f"1 compile at test_explain.py:{line()}" in text
+    assert "And 9 more (18 host reads)" in text
 
 
 def test_history_is_bounded_and_the_costliest_fit_one_screen():

@@ -168,3 +168,13 @@ def test_accelerator_matches_cpu(tmp_path):
     assert kinds == {(LazyTPUTensor, torch.bfloat16)} and lazytpu.metrics().fallbacks == {}
     assert growth(counts[5], counts[11]) == [0, 6, 0]
     assert_same(results, run(cpu=True)[2], rtol=2e-2, atol=2e-2)
+
+
+def test_explain_advises_the_trainers_own_settings(tmp_path):
+    runner = trainer(bert(), tmp_path, max_steps=4, logging_steps=1)
+    runner.train_dataset = samples(7)
+    runner.train()
+    advised = [finding for finding in lazytpu.explain().findings if finding.advice]
+    assert {finding.code for finding in advised} == {"runner.train()"}
+    advice = {finding.kind: finding.advice for finding in advised}
+    assert "dataloader_drop_last" in advice["recompile"] and "logging_steps" in advice["host read"]

@@ -12,10 +12,6 @@ ADVICE = {
         "A tensor that grows needs a new program at each size. Pad it to a few fixed sizes, or "
         "allocate it once at its full size and write into it, as a static cache does."
     ),
-    "generate": (
-        "generate() grows its cache by one token a step, and each size needs its own program. "
-        'Use the static cache: model.generate(..., cache_implementation="static").'
-    ),
     "dtype": "Convert to one dtype before the step, and use the same autocast on each step.",
     "layout": "The same values lie in memory in another order. Call .contiguous() on the source.",
     "argument": "It is built into the program. Keep it fixed, or use only a few values.",

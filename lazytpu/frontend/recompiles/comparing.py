@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from lazytpu.frontend.recompiles import calls, outlines
 from lazytpu.frontend.recompiles.causes import HARMLESS, Change
 from lazytpu.frontend.recompiles.outlines import GLUE, Outline, Pairs
-from lazytpu.ir import Node, NumberRef, Source, places, primitives
+from lazytpu.ir import Node, NumberRef, places, primitives
 from lazytpu.ir.printing import arguments_of, constant_text, op_name, phase_of
 from lazytpu.ir.sharding import Sharding, describe_mesh
 from lazytpu.ir.source import OPTIMIZER
@@ -53,7 +53,7 @@ def _structure(old: Outline, new: Outline, pairs: Pairs) -> Iterator[tuple[int, 
         was, now = (places.counted(side.places[place], "time") for side in (old, new))
         kind, text = "loop", f"{op_name(node.op)} ran {was} and now runs {now}"
     elif added and gone:
-        line = places.short(Source.resolve(gone[0].source).line) if gone[0].source else "before"
+        line = places.innermost(gone[0].source) if gone[0].source else "before"
         kind, text = "branch", f"in place of {_some(gone)} from {line}, it runs {_some(added)}"
     elif added:
         kind, text = "branch", f"it now also runs {_some(added)}"
