@@ -29,6 +29,16 @@ def memory_over_a_long_run():
     print(f"Resident memory over 2,000 steps of mlp: {resident_mb() - before:+.1f} MiB")
 
 
+def memory_of_uploads_with_no_barrier():
+    total = torch.zeros(2**20).to("lazytpu")
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(1200):
+            total += torch.ones(2**20).to("lazytpu")
+    assert total[0].item() == 1200
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    print(f"Peak resident memory over 1,200 uploads of 4 MiB with no mark_step(): {peak:,.0f} MiB")
+
+
 def time_with_no_barrier():
     def seconds(steps):
         step = torch_step(*build("mlp"), "lazytpu")
@@ -70,6 +80,7 @@ def time_by_graph_size():
 
 if __name__ == "__main__":
     os.environ["LAZYTPU_CACHE_MB"] = "0"
+    memory_of_uploads_with_no_barrier()  # first, because the peak is the whole process's
     memory_over_a_long_run()
     time_with_no_barrier()
     time_by_graph_size()

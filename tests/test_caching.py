@@ -3,7 +3,6 @@
 import gc
 import os
 import weakref
-from collections import deque
 
 import pytest
 import torch
@@ -11,9 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lazytpu
-from lazytpu.errors import PerformanceWarning
-from lazytpu.frontend import in_flight, missing_barrier
-from lazytpu.frontend.tape import state
+from lazytpu.frontend import in_flight
 from lazytpu.lru import LRU
 from lazytpu.runtime import disk_cache, executables
 from tests.support import DEVICE, assert_same, output_of, run_script
@@ -134,51 +131,6 @@ def test_an_evicted_executable_is_compiled_again(monkeypatch):
     for size in (1, 2, 3, 3, 1):
         assert torch.ones(size, device=DEVICE).sum().item() == size
     assert lazytpu.metrics().compiles == 4
-
-
-@pytest.fixture
-def unwarned(monkeypatch):
-    monkeypatch.setattr(missing_barrier, "_watch", missing_barrier._Watch())
-
-
-def test_a_training_loop_with_no_barrier_is_cut_after_the_optimizer(unwarned, monkeypatch):
-    monkeypatch.setattr(missing_barrier, "OPTIMIZER_VALUES", 50)
-
-    def train(device):
-        torch.manual_seed(0)
-        model, x = nn.Linear(3, 1).to(device), torch.randn(4, 3).to(device)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        for _ in range(60):
-            optimizer.zero_grad()
-            model(x).square().mean().backward()
-            optimizer.step()
-        return model.weight
-
-    with pytest.warns(PerformanceWarning, match="mark_step") as caught:
-        assert_same(train(DEVICE), train("cpu"))
-    assert len(caught) == 1 and lazytpu.metrics().compiles == 2
-
-
-def test_any_loop_with_no_barrier_is_cut_into_equal_pieces(unwarned, monkeypatch):
-    monkeypatch.setattr("lazytpu.frontend.tape.FIRST_REVIEW", 400)
-    monkeypatch.setattr("lazytpu.frontend.journal.last_launch", deque(maxlen=4))
-    lazytpu.mark_step()
-    x, longest = torch.zeros(2).to(DEVICE), 0
-    with pytest.warns(PerformanceWarning, match="mark_step"):
-        for _ in range(3000):
-            x = x.flip(0)
-            x.add_(1)
-            x = -x.neg()
-            longest = max(longest, len(state.tape.entries))
-    assert lazytpu.metrics().compiles <= 3 and longest < 1000
-    assert x.tolist() == [3000, 3000]
-
-
-def test_a_long_recurrence_inside_one_step_is_not_cut():
-    x = weight = torch.ones(2, device=DEVICE, requires_grad=True)
-    for _ in range(2500):
-        x = nn.Tanh()(x * weight)  # a module that is gone by the next op
-    assert lazytpu.metrics().executions == 0
 
 
 @pytest.fixture

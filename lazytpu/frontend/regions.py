@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lazytpu.frontend import bundles, precision, recording
+from lazytpu.frontend import bundles, missing_barrier, precision, recording
 from lazytpu.frontend.bundles import Contents, Window
 from lazytpu.frontend.storage import Ref, Storage
 from lazytpu.frontend.tape import UntraceableError, covers, state
@@ -54,11 +54,13 @@ class Region:
         self.signatures: LRU[_Traced] = LRU(capacity=64)
         #: Such ops see past a tensor into its storage, which a placeholder does not have.
         self.addresses_storage = any("as_strided" in str(n.target) for n in module.graph.nodes)
+        self.epoch: object = None
 
     def __call__(self, args: list[Any]) -> Any:
         call = _Call(args)
         with state.lock:
             state.source = capture(sys._getframe())
+            self._watch_for_missing_barrier()
             traced = self._signature(call)
             if traced.op is None:
                 return self.module(*call.with_operands(call.bundled, call.tensors))
@@ -70,6 +72,14 @@ class Region:
         outputs = _made(traced.outputs[: self.saved_from], bases)
         outputs += traced.saved.pack(bases, call.tensors + outputs)
         return outputs + _made(traced.outputs[len(outputs) :], bases)
+
+    def _watch_for_missing_barrier(self) -> None:
+        tape = state.tape
+        if self.epoch is tape.epoch:
+            tape.count_folded(len(self.module.graph.nodes))
+        if len(tape.entries) >= tape.review_at:
+            missing_barrier.review_region(self.name, is_followed=self.saved_from is not None)
+        self.epoch = state.tape.epoch
 
     def _signature(self, call: _Call) -> _Traced:
         others = [arg for arg in call.args if not isinstance(arg, LazyTPUTensor)]

@@ -13,6 +13,7 @@ from lazytpu.ir.op import PyNumber
 from lazytpu.ir.source import RawSource
 
 FIRST_REVIEW = 4096
+BYTES_BETWEEN_REVIEWS = 64 * 2**20
 _allocate = object.__new__
 
 
@@ -29,7 +30,17 @@ class RoomyStorage(Storage):
 class Tape(Recording):
     """Only one list append commits an op, so an interrupt cannot leave one half recorded."""
 
-    __slots__ = ("checks", "epoch", "inputs", "owners", "review_at", "touched", "tracing")
+    __slots__ = (
+        "checks",
+        "epoch",
+        "folded",
+        "inputs",
+        "owners",
+        "review_at",
+        "touched",
+        "tracing",
+        "uploaded",
+    )
 
     def __init__(self, tracing: bool = False) -> None:
         super().__init__()
@@ -45,6 +56,19 @@ class Tape(Recording):
         self.checks: list[int] = []
         #: The length at which to look for a forgotten barrier.
         self.review_at = FIRST_REVIEW
+        #: The ops inside compiled regions that have been recorded more than once.
+        self.folded = 0
+        #: The bytes uploaded since the inputs were last reviewed.
+        self.uploaded = 0
+
+    def count_folded(self, ops: int) -> None:
+        self.folded += ops
+        self.review_at -= ops
+
+    def count_upload(self, nbytes: int) -> None:
+        self.uploaded += nbytes
+        if self.uploaded >= BYTES_BETWEEN_REVIEWS:
+            self.review_at = 0
 
     def append(self, op: Op, operands: Sequence[int], numbers: Sequence[PyNumber] = ()) -> int:
         entries = self.entries

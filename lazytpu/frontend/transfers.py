@@ -63,6 +63,7 @@ def upload(
             tape.new_storage(layout, tape.append(primitives.constant_op(host, layout), ()))
         )
     array = to_numpy(host)
+    tape.count_upload(array.nbytes)
     buffer = placed.scatter(array, sharding) if sharding else buffers.upload(array)
     return whole(Storage(layout, buffer))
 
