@@ -29,7 +29,7 @@ def test_the_checks_catch_wrong_rules():
         """
         import dataclasses, torch
         from conformance import checking
-        from lazytpu.lowering import hlo
+        from lazytpu import hlo
         from lazytpu.lowering.registry import aten, rules
 
         def spoil(op, change):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
+from lazytpu import hlo
 from lazytpu.errors import (
     CompileError,
     ExecutionError,
@@ -16,7 +17,6 @@ from lazytpu.errors import (
     LazyTPUError,
 )
 from lazytpu.frontend import fallback, in_flight
-from lazytpu.lowering import hlo
 from lazytpu.runtime import executables
 from tests.support import DEVICE, output_of, run_script
 

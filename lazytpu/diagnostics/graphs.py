@@ -22,10 +22,10 @@ from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import Tape, state
 from lazytpu.frontend.tensor import LazyTPUTensor
 from lazytpu.ir import primitives
+from lazytpu.ir.numbers import Slot
 from lazytpu.ir.printing import Labels, Listing
 from lazytpu.ir.sharding import Sharding, describe_mesh
 from lazytpu.ir.source import describe
-from lazytpu.lowering.numbers import Slot
 from lazytpu.lowering.partitioning import MeshConflictError, SeveralMeshesError
 from lazytpu.lowering.program import LoweringError, Program
 from lazytpu.runtime import executables

@@ -10,8 +10,8 @@ from lazytpu.frontend.host import cpu_dispatch
 from lazytpu.frontend.plans import handler
 from lazytpu.frontend.tape import covers, state
 from lazytpu.frontend.tensor import DEVICE, DEVICE_TYPE, LazyTPUTensor, whole, wrap
+from lazytpu.hlo.builder import broadcast_shapes
 from lazytpu.ir import Layout, primitives
-from lazytpu.lowering.builder import broadcast_shapes
 from lazytpu.lowering.registry import aten
 
 

@@ -9,8 +9,8 @@ from collections.abc import Hashable, Sequence
 
 from lazytpu.frontend.tracing import Trace
 from lazytpu.ir import Graph, Op
+from lazytpu.ir.numbers import Slot, same_number
 from lazytpu.ir.op import PyNumber, passed_number
-from lazytpu.lowering.numbers import Slot, same_number
 
 
 def outline(traced: Trace) -> Hashable:

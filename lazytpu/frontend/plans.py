@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload
 
-from lazytpu.lowering.registry import Rule, Target, import_all, overloads, rules
+from lazytpu.lowering.registry import Rule, Selector, import_all, overloads, rules
 
 F = TypeVar("F", bound=Callable[..., Any])
 Args = tuple[Any, ...]
@@ -21,7 +21,7 @@ _SIGNATURES_PER_OP = 4096
 handlers: dict[OpOverload | str, Callable[..., Any]] = {}
 
 
-def handler(*targets: Target) -> Callable[[F], F]:
+def handler(*targets: Selector) -> Callable[[F], F]:
     """Registers a function that runs at the user's call, on tensors, in place of recording.
 
     It gets the op's own arguments. If it returns `NotImplemented`, the op is recorded as usual.

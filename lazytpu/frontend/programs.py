@@ -8,12 +8,13 @@ from lazytpu import counters
 from lazytpu.frontend import placed
 from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import Tape
+from lazytpu.ir.numbers import Slot
 from lazytpu.ir.sharding import Sharding
-from lazytpu.lowering.numbers import Slot
 from lazytpu.lowering.partitioning import Placement
 from lazytpu.lowering.program import Program, lower
+from lazytpu.lowering.target import Target
 from lazytpu.lru import LRU
-from lazytpu.runtime import buffers, executables
+from lazytpu.runtime import buffers, client, executables
 
 _VARIANTS_PER_RECORDING = 16
 _SPARE_OUTPUT_BYTES = 2**20
@@ -134,7 +135,13 @@ def lower_demand(tape: Tape, demand: Demand, moving: frozenset[Slot]) -> Program
             )
             if donor is not None and types.get(donor) == types[output]
         }
-        return lower(graph, donations, moving, demand.placement, placed.host_count())
+        return lower(
+            graph,
+            donations,
+            moving,
+            demand.placement,
+            Target(client.get().platform, hosts=placed.host_count()),
+        )
 
 
 def _positions_within(known: Demand, wanted: Demand, tape: Tape) -> list[int] | None:

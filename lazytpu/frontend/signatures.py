@@ -16,6 +16,7 @@ from lazytpu.frontend.tape import UntraceableError, state
 from lazytpu.frontend.tensor import LazyTPUTensor
 from lazytpu.frontend.tracing import Trace, trace
 from lazytpu.ir import Layout, Op, ResultRef
+from lazytpu.ir.numbers import kind_of
 from lazytpu.ir.op import PassedNumber, PyNumber
 from lazytpu.lowering.nodes import rehearse
 from lazytpu.lowering.registry import Unsupported, own_decompositions
@@ -70,7 +71,7 @@ def signature(
 ) -> Op:
     positional, keywords = arguments.template(plan, args, kwargs, fixed)
     return Op(
-        name=plan.name,
+        name=(plan.rule and plan.rule.name) or plan.name,
         target=plan.func,
         operands=tuple(ref[1].type for ref in refs),
         args=positional,
@@ -99,11 +100,13 @@ def _by_rule(
         raise LazyTPUError(f"cannot lower {op!r}: {error}") from error
     op.results += tuple(refs[index][1].packed() for index in op.writes)
     # Calls that differ only in their operands' strides lower alike, and so must be one key.
-    return plan.cache.get(key := _as_lowered(op)) or plan.remember(key, op)
+    return plan.cache.get(key := _as_lowered(op, numbers)) or plan.remember(key, op)
 
 
-def _as_lowered(op: Op) -> Hashable:
-    return op.operands, op.results, repr((op.args, op.kwargs)), op.precision, op.default_dtype
+def _as_lowered(op: Op, numbers: Sequence[PyNumber]) -> Hashable:
+    """All that a rule can see without leaving a guard."""
+    static = repr((op.args, op.kwargs, op.returns)), *map(kind_of, numbers)
+    return op.operands, op.results, static, op.precision, op.default_dtype
 
 
 @functools.cache

@@ -14,8 +14,8 @@ from lazytpu.frontend.storage import Ref, Storage
 from lazytpu.frontend.tape import Tape, UntraceableError, state
 from lazytpu.frontend.tensor import LazyTPUTensor, lay_out, whole
 from lazytpu.ir import Layout, primitives
+from lazytpu.ir.dtypes import SIGNED
 from lazytpu.ir.sharding import Sharding
-from lazytpu.lowering.dtypes import SIGNED
 from lazytpu.runtime import buffers, client
 
 _NOT_IN_NUMPY = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)

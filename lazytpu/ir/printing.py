@@ -22,7 +22,7 @@ _COMMENT_COLUMN = 60
 #: Arguments that say nothing which the result's type does not.
 _UNSHOWN = {"device", "layout", "pin_memory", "memory_format", "generator", "dtype"}
 #: PyTorch names these after the kernel that it would run, and none of those runs here.
-_PLAIN_NAMES = re.compile(r"^_+(thnn_fused_)?|^native_|_for_cpu|(?<=_)flash_")
+_PLAIN_NAMES = re.compile(r"^_+(thnn_fused_)?|^native_")
 
 
 class Name(NamedTuple):

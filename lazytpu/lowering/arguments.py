@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from lazytpu.lowering import dtypes
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir import dtypes
+from lazytpu.ir.numbers import apply
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import apply
-from lazytpu.lowering.value import Operand, Value
 
 
 def axis(dim: int, rank: int) -> int:

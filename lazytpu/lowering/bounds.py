@@ -2,9 +2,10 @@
 
 import torch
 
-from lazytpu.lowering import dtypes, hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.ir import dtypes
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.value import Value
 
 
 def checked_index(

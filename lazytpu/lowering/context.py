@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from lazytpu.ir import Op, TensorType
-from lazytpu.lowering import dtypes, hlo
-from lazytpu.lowering.builder import Builder
-from lazytpu.lowering.numbers import Number, StepNumbers
-from lazytpu.lowering.value import Scalar, Value
+from lazytpu import hlo
+from lazytpu.hlo.builder import Builder
+from lazytpu.hlo.value import Scalar, Value
+from lazytpu.ir import Op, TensorType, dtypes
+from lazytpu.ir.numbers import Number, StepNumbers
+from lazytpu.lowering.target import ANY_PLATFORM, Target
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,9 @@ class Check:
 class Context(Builder):
     """The `b` that every rule gets."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target = ANY_PLATFORM) -> None:
         super().__init__()
+        self.target = target
         self.op: Op
         """The signature being lowered."""
         self.node: tuple[int, str] = (0, "")

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from lazytpu.lowering.registry import F, Target, overloads
+from lazytpu.lowering.registry import F, Selector, overloads
 
 _library = torch.library.Library("aten", "IMPL")
 
 
-def meta_kernel(*targets: Target) -> Callable[[F], F]:
+def meta_kernel(*targets: Selector) -> Callable[[F], F]:
     """Registers a function that gives the ops' result types, where PyTorch has no such kernel."""
 
     def register(fn: F) -> F:

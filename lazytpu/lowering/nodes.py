@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazytpu.hlo.value import Value
 from lazytpu.ir import Graph, Literal, NumberRef, Op, OperandRef, ResultRef
+from lazytpu.ir.numbers import Ledger, Number, StepNumbers
 from lazytpu.ir.op import PassedNumber, PyNumber, substitute
 from lazytpu.ir.primitives import INPUT
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Ledger, Number, StepNumbers
 from lazytpu.lowering.registry import rules
-from lazytpu.lowering.value import Value
 
 
 def lower_op(b: Context, op: Op, operands: list[Value], numbers: Sequence[Number]) -> list[Value]:
@@ -57,7 +57,11 @@ def _call_rule(
     rule = rules()[op.target]
     keywords = {key: substitute(op.kwargs[key], fill) for key in rule.keywords & op.kwargs.keys()}
     b.op, b.written = op, []
-    returned = rule.lower(b, *substitute(op.args, fill), **keywords)
+    args, returned = substitute(op.args, fill), NotImplemented
+    if b.target.platform in rule.by_platform:
+        returned = rule.by_platform[b.target.platform](b, *args, **keywords)
+    if returned is NotImplemented:
+        returned = rule.lower(b, *args, **keywords)
     results: list[Value] = []
     _collect(op, op.returns, returned, results)
     positions = {id(operand): index for index, operand in enumerate(operands)}
@@ -65,7 +69,7 @@ def _call_rule(
 
 
 def _twin(value: Value) -> Value:
-    twin = Value(value.builder, value.name, value.type)
+    twin = Value(value.builder, value.id, value.type)
     twin.made_by = value.made_by
     return twin
 

@@ -1,23 +1,25 @@
-"""Lowers a whole graph to the text of a StableHLO module."""
+"""Lowers a whole graph to a module of instructions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from lazytpu import hlo
+from lazytpu.hlo.packing import Pack
+from lazytpu.hlo.value import Value
 from lazytpu.ir import Graph, Node, TensorType
+from lazytpu.ir.instructions import Module
+from lazytpu.ir.numbers import Guard, Ledger, Slot, StepNumbers, same_number
 from lazytpu.ir.op import PyNumber
 from lazytpu.ir.primitives import INPUT, SHARD
 from lazytpu.ir.sharding import Sharding, split_alike
-from lazytpu.lowering import hlo
-from lazytpu.lowering.builder import mlir_type, names, type_list
 from lazytpu.lowering.context import Check, Context
-from lazytpu.lowering.hlo import sdy
 from lazytpu.lowering.nodes import lower_op
-from lazytpu.lowering.numbers import Guard, Ledger, Slot, StepNumbers, same_number
-from lazytpu.lowering.packing import Pack
 from lazytpu.lowering.partitioning import Partitioning, Placement, partition
-from lazytpu.lowering.value import Value
+from lazytpu.lowering.target import ANY_PLATFORM, Target
+from lazytpu.passes import printer
 
 
 class LoweringError(Exception):
@@ -36,6 +38,7 @@ class Program:
     status is never donated, so it also serves to wait on.
     """
 
+    module: Module
     text: str
     inputs: tuple[int, ...]
     packs: tuple[Pack, ...]
@@ -66,41 +69,32 @@ def lower(
     donations: Mapping[int, int] | None = None,
     moving: frozenset[Slot] = frozenset(),
     placement: Placement | None = None,
-    hosts: int = 1,
+    target: Target = ANY_PLATFORM,
 ) -> Program:
     """`donations` maps an input's value to the position of the output that may take its memory."""
-    b, donations = Context(), donations or {}
-    plan = partition(graph, placement, donations, hosts)
+    b, donations = Context(target), donations or {}
+    plan = partition(graph, placement, donations, target.hosts)
     ledger = Ledger({node.value: node.numbers for node in graph.nodes}, moving)
     values: dict[int, Value] = {}
-    arguments = []
     for position, node in enumerate(graph.nodes):
         if node.op.target == INPUT:
             values[node.value] = b.fresh(node.op.results[0].type, "input")
-            arguments.append(_argument(values[node.value], plan, node.value, donations))
             continue
         if node.op.target == SHARD and not (plan and plan.is_split):
             values[node.value] = values[node.operands[0]]
             continue
         # The text holds no file or line, so that editing a script keeps its cached programs.
-        b.location = f' loc("{node.op.name}.{position}")'
+        b.location = f"{node.op.name}.{position}"
         results = _lower_node(b, ledger, node, [values[operand] for operand in node.operands])
         values.update(zip(node.results, results, strict=True))
     b.location = ""
     outputs = [*(values[output] for output in graph.outputs), _status(b)]
-
-    unpacking = []
-    for dtype, pack in b.packer.packs.items():
-        vector = b.fresh(pack.type, "numbers")
-        arguments.append(_argument(vector, plan, -1, {}))
-        unpacking += _unpack(vector, b.packer.scalars[dtype])
-    body = [*unpacking, *b.lines, f"return {names(outputs)} : {type_list(outputs)}"]
-    header = f"func.func @main({', '.join(arguments)}) -> ({_result_types(outputs, plan)})"
-    opening = sdy.module_opening(plan.program_mesh) if plan else "module @lazytpu {"
-    text = f"{opening}\n{header} {{\n  " + "\n  ".join(body) + "\n}\n}\n"
+    inputs = {node.value: values[node.value] for node in graph.inputs}
+    module = b.module([*inputs.values()], outputs, **_placed(inputs, donations, plan))
     return Program(
-        text,
-        inputs=tuple(node.value for node in graph.inputs),
+        module,
+        printer.to_text(module),
+        inputs=tuple(inputs),
         packs=tuple(b.packer.packs.values()),
         checks=tuple(b.checks),
         settled=ledger.settled,
@@ -128,36 +122,20 @@ def _status(b: Context) -> Value:
     return hlo.concatenate([hlo.reshape(part, (1,)) for part in b.status], 0)
 
 
-def _argument(
-    argument: Value, plan: Partitioning | None, value: int, donations: Mapping[int, int]
-) -> str:
-    attributes, heir = [], donations.get(value)
-    if plan is not None:
-        sharding = plan.inputs.get(value)
-        attributes.append(sdy.attribute(sharding, argument.rank))
-        if heir is not None and not split_alike(sharding, plan.outputs[heir]):
-            heir = None
-    if heir is not None:
-        attributes.append(f"tf.aliasing_output = {heir} : i32")
-    text = f"{argument.name}: {mlir_type(argument.type)}"
-    return f"{text} {{{', '.join(attributes)}}}" if attributes else text
-
-
-def _result_types(outputs: Sequence[Value], plan: Partitioning | None) -> str:
+def _placed(
+    inputs: Mapping[int, Value], donations: Mapping[int, int], plan: Partitioning | None
+) -> dict[str, Any]:
+    """The fields of a module that say where its arguments and results lie."""
+    donated = {
+        inputs[value].id: position
+        for value, position in donations.items()
+        if plan is None or split_alike(plan.inputs[value], plan.outputs[position])
+    }
     if plan is None:
-        return type_list(outputs)
-    shardings = [*plan.outputs, Sharding(plan.mesh)]
-    return ", ".join(
-        mlir_type(x.type) + (f" {{{sdy.attribute(sharding, x.rank)}}}" if sharding else "")
-        for x, sharding in zip(outputs, shardings, strict=True)
-    )
-
-
-def _unpack(vector: Value, scalars: Sequence[Value]) -> list[str]:
-    whole, one = mlir_type(vector.type), mlir_type(TensorType((1,), vector.dtype))
-    lines = []
-    for index, scalar in enumerate(scalars):
-        name, span = scalar.name, f"[{index}:{index + 1}]"
-        lines.append(f"{name}_ = stablehlo.slice {vector.name} {span} : ({whole}) -> {one}")
-        lines.append(f"{name} = stablehlo.reshape {name}_ : ({one}) -> {mlir_type(scalar.type)}")
-    return lines
+        return {"donations": donated}
+    return {
+        "donations": donated,
+        "mesh": plan.program_mesh,
+        "argument_shardings": {x.id: plan.inputs[value] for value, x in inputs.items()},
+        "result_shardings": (*plan.outputs, Sharding(plan.mesh)),
+    }

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from lazytpu.lowering import dtypes
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir import dtypes
+from lazytpu.ir.numbers import Number
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number
-from lazytpu.lowering.value import Operand, Value
 
 
 def common_dtype(b: Context, *operands: Operand) -> torch.dtype:

@@ -5,7 +5,7 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 aten: Any = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
-Target = OpOverload | OpOverloadPacket | str
+Selector = OpOverload | OpOverloadPacket | str
 
 
 class Unsupported(Exception):  # noqa: N818
@@ -33,13 +33,17 @@ class Rule:
     precision: str | None
     """`"matmul"` or `"conv"`, if it follows that float32 precision setting."""
     example: Callable[[], tuple[Any, ...]] | None
+    name: str | None = None
+    """The op's name in the IR, where aten's speaks of a kernel that does not run here."""
+    by_platform: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    """What takes the place of `lower` on some platforms."""
 
 
 _rules: dict[OpOverload | str, Rule] = {}
 _decompositions: dict[OpOverload | str, Callable[..., Any]] = {}
 
 
-def overloads(targets: tuple[Target, ...]) -> Iterator[OpOverload | str]:
+def overloads(targets: tuple[Selector, ...]) -> Iterator[OpOverload | str]:
     """A packet stands for its overloads that the dispatcher knows, but for the `out=` ones."""
     for target in targets:
         if not isinstance(target, OpOverloadPacket):
@@ -51,7 +55,7 @@ def overloads(targets: tuple[Target, ...]) -> Iterator[OpOverload | str]:
                 yield overload
 
 
-def _register(table: dict[Any, Any], targets: tuple[Target, ...], entry: Any) -> None:
+def _register(table: dict[Any, Any], targets: tuple[Selector, ...], entry: Any) -> None:
     for target in overloads(targets):
         if target in table:
             raise ValueError(f"{target} is registered twice")
@@ -59,10 +63,11 @@ def _register(table: dict[Any, Any], targets: tuple[Target, ...], entry: Any) ->
 
 
 def rule(
-    *targets: Target,
+    *targets: Selector,
     moving: tuple[str, ...] = (),
     precision: str | None = None,
     example: Callable[[], tuple[Any, ...]] | None = None,
+    name: str | None = None,
 ) -> Callable[[F], F]:
     """Registers `fn(b, *args, **keywords)` as the lowering of these ops.
 
@@ -74,13 +79,28 @@ def rule(
         parameters = inspect.signature(fn, follow_wrapped=False).parameters.values()
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         keywords = getattr(fn, "keywords", keywords)
-        _register(_rules, targets, Rule(fn, keywords, moving, precision, example))
+        _register(_rules, targets, Rule(fn, keywords, moving, precision, example, name))
         return fn
 
     return register
 
 
-def decomposition(*targets: Target) -> Callable[[F], F]:
+def override(platform: str, *targets: Selector) -> Callable[[F], F]:
+    """Registers another lowering of ops that have a rule, for one platform.
+
+    It takes the rule's arguments, and must write, draw and check as the rule does. If it returns
+    `NotImplemented`, the rule is used.
+    """
+
+    def register(fn: F) -> F:
+        for target in overloads(targets):
+            _rules[target].by_platform[platform] = fn
+        return fn
+
+    return register
+
+
+def decomposition(*targets: Selector) -> Callable[[F], F]:
     """Registers a function of torch ops, used in place of PyTorch's own decomposition.
 
     It is traced once per signature, with its numbers fixed. It may return `NotImplemented`.

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 import torch
 
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
 from lazytpu.ir import Layout
+from lazytpu.ir.numbers import Number, apply
 from lazytpu.ir.types import Shape
-from lazytpu.lowering import hlo
-from lazytpu.lowering.numbers import Number, apply
-from lazytpu.lowering.value import Value
 
 
 def in_memory_order(value: Value, layout: Layout) -> Value:

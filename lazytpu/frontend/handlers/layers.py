@@ -6,7 +6,7 @@ import torch
 
 from lazytpu.frontend.dispatch import call
 from lazytpu.frontend.plans import handler
-from lazytpu.lowering import dtypes
+from lazytpu.ir import dtypes
 from lazytpu.lowering.registry import aten
 
 

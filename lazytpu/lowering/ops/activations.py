@@ -2,13 +2,13 @@
 
 import math
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.ir.numbers import Number
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.ops.random import uniform
 from lazytpu.lowering.promotion import pointwise, wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
 from lazytpu.ir.types import Shape
-from lazytpu.lowering import hlo
-from lazytpu.lowering.banded import Band, apply_band
 from lazytpu.lowering.bounds import checked_index
 from lazytpu.lowering.context import Context
+from lazytpu.lowering.math.banded import Band, apply_band
 from lazytpu.lowering.missing_meta import meta_kernel
 from lazytpu.lowering.ops.pooling import (
     Windows,
@@ -22,7 +23,6 @@ from lazytpu.lowering.ops.pooling import (
 )
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 
 def _bins(inputs: int, outputs: int) -> tuple[torch.Tensor, torch.Tensor]:

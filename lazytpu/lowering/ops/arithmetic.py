@@ -4,12 +4,13 @@ import math
 
 import torch
 
-from lazytpu.lowering import dtypes, hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Operand, Scalar, Value
+from lazytpu.ir import dtypes
+from lazytpu.ir.numbers import Number
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.promotion import pointwise, wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Operand, Scalar, Value
 
 
 def scaled(x: Value, factor: Operand) -> Value:

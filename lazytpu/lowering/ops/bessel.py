@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import special
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.lowering.math.series import Approximation, polynomial
 from lazytpu.lowering.promotion import pointwise
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.series import Approximation, polynomial
-from lazytpu.lowering.value import Value
 
 Formula = Callable[[Value], Value]
 Exact = Callable[[torch.Tensor], torch.Tensor]

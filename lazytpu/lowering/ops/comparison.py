@@ -5,12 +5,12 @@ import operator
 
 import torch
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Operand, Value
 from lazytpu.lowering.arguments import fill_value
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.promotion import pointwise
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Operand, Value
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _compare = getattr(operator, _name)

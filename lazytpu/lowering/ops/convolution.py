@@ -7,13 +7,14 @@ They work with channels last, which is what XLA's back ends want.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.ir import dtypes
 from lazytpu.ir.types import Shape
-from lazytpu.lowering import dtypes, hlo
 from lazytpu.lowering.arguments import per_dimension
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import Unsupported, aten, rule
-from lazytpu.lowering.value import Value
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 
-from lazytpu.lowering import dtypes, hlo, private_ops
+from lazytpu import hlo
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir import dtypes
+from lazytpu.ir.numbers import Number, apply
+from lazytpu.lowering import private_ops
 from lazytpu.lowering.arguments import fill_value
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number, apply
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Operand, Value
 
 
 def filled(b: Context, fill: Operand) -> Value:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import torch
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.missing_meta import meta_kernel
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 _NEVER = -math.inf
 

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.ir.numbers import Number
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.ops.reductions import vector_norm
 from lazytpu.lowering.ops.selection import triangle
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 
 def _differences(x: Value, y: Value) -> Value:

@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
-from lazytpu.lowering import hlo, lines
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.ir.numbers import Number
 from lazytpu.lowering.bounds import checked_along, checked_index
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number
+from lazytpu.lowering.math import lines
 from lazytpu.lowering.ops.reductions import vector_norm
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 _SUM, _MEAN, _MAX = range(3)
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from lazytpu.lowering import hlo, lines
+from lazytpu import hlo
+from lazytpu.hlo.linalg import fft
+from lazytpu.hlo.value import Value
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.hlo.linalg import fft
+from lazytpu.lowering.math import lines
 from lazytpu.lowering.registry import Unsupported, aten, rule
-from lazytpu.lowering.value import Value
 
 
 def _along(x: Value, dim: int, kind: str, length: int) -> Value:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
 from lazytpu.lowering.context import Context
+from lazytpu.lowering.math.series import iterate, polynomial
 from lazytpu.lowering.promotion import pointwise, wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.series import iterate, polynomial
-from lazytpu.lowering.value import Value
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 """The even Bernoulli numbers from the second on, for series that are used beyond `_FAR`."""

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 import torch
 
-from lazytpu.lowering import hlo, lines
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
 from lazytpu.lowering.context import Context
+from lazytpu.lowering.math import lines
 from lazytpu.lowering.private_ops import define
 from lazytpu.lowering.registry import rule
-from lazytpu.lowering.value import Value
 
 
 def result_shape(x: Sequence[int], y: Sequence[int], groups: int) -> tuple[int, ...]:

@@ -2,12 +2,12 @@
 
 import torch
 
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
 from lazytpu.ir import growing
-from lazytpu.lowering import hlo
+from lazytpu.ir.numbers import Number
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.registry import rule
-from lazytpu.lowering.value import Value
 
 
 @rule(growing.WINDOW)

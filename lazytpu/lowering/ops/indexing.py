@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 
-from lazytpu.lowering import hlo, lines, selection_ops
+from lazytpu import hlo
+from lazytpu.hlo.builder import broadcast_shapes
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir.numbers import Number, apply
+from lazytpu.lowering import selection_ops
 from lazytpu.lowering.arguments import fill_value
 from lazytpu.lowering.bounds import checked_along, checked_index
-from lazytpu.lowering.builder import broadcast_shapes
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number, apply
+from lazytpu.lowering.math import lines
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import Unsupported, aten, rule
-from lazytpu.lowering.value import Operand, Value
 
 Indices = Sequence[Value | None]
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lazytpu.lowering.banded import Band, apply_band
+from lazytpu.hlo.value import Value
 from lazytpu.lowering.context import Context
+from lazytpu.lowering.math.banded import Band, apply_band
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import Unsupported, aten, rule
-from lazytpu.lowering.value import Value
 
 _MODES = (
     *(f"upsample_nearest{rank}d" for rank in (1, 2, 3)),

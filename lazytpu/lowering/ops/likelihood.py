@@ -2,11 +2,11 @@
 
 import torch
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 NONE, MEAN, SUM = range(3)
 

@@ -8,19 +8,21 @@ from typing import Any
 
 import torch
 
-from lazytpu.lowering import dtypes, hlo, lines
-from lazytpu.lowering import factorizations as matrices
-from lazytpu.lowering.builder import broadcast_shapes
+from lazytpu import hlo
+from lazytpu.hlo.builder import broadcast_shapes
+from lazytpu.hlo.value import Value
+from lazytpu.ir import dtypes
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.factorizations import adjoint, transposed
+from lazytpu.lowering.math import factorizations as matrices
+from lazytpu.lowering.math import lines
+from lazytpu.lowering.math.factorizations import adjoint, transposed
 from lazytpu.lowering.promotion import wide
-from lazytpu.lowering.registry import Target, aten, rule
-from lazytpu.lowering.value import Value
+from lazytpu.lowering.registry import Selector, aten, rule
 
 _TAYLOR_TERMS = {torch.float32: 10, torch.float64: 18}
 
 
-def _matrix_rule(*targets: Target) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _matrix_rule(*targets: Selector) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """For a rule that works on one batch dimension. Results get their shapes back here."""
 
     def register(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,15 +2,16 @@
 
 import torch
 
-from lazytpu.lowering import dtypes, hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.ir import dtypes
+from lazytpu.ir.numbers import Number
 from lazytpu.lowering.bounds import checked_index
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.missing_meta import meta_kernel
-from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.ops.likelihood import MEAN, NONE
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 Optional = Value | None
 

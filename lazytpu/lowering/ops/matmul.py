@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import torch
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.ir.numbers import Number
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.ops.arithmetic import scaled
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 
 @rule(aten.mm.default, aten.bmm.default, aten.mv, aten.dot, precision="matmul")

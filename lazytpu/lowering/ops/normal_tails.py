@@ -4,11 +4,11 @@ import math
 
 import torch
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.lowering.math.series import Approximation
 from lazytpu.lowering.promotion import pointwise
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.series import Approximation
-from lazytpu.lowering.value import Value
 
 _ERFCX = Approximation(lambda t: torch.special.erfcx(2 / t - 2) / t, 0, 1)
 """By `t = 2 / (2 + x)`."""

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from lazytpu.lowering import dtypes, hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.ir import dtypes
+from lazytpu.ir.numbers import Number
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 Optional = Value | None
 

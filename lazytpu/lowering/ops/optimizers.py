@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir.numbers import Number, apply
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.missing_meta import meta_kernel
-from lazytpu.lowering.numbers import Number, apply
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Operand, Value
 
 Values = Sequence[Value]
 Optional = Value | None

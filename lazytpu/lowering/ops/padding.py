@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from lazytpu.lowering import hlo
-from lazytpu.lowering.banded import repeat
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
 from lazytpu.lowering.context import Context
+from lazytpu.lowering.math.banded import repeat
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 _NAMES = [f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)]
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
 from lazytpu.lowering.arguments import axis, per_dimension
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 _MOST_SHIFTS = 64
 """Patches that overlap more often than this take a gather or a scatter."""

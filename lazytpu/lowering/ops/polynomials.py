@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.lowering.math.series import iterate
 from lazytpu.lowering.promotion import pointwise
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.series import iterate
-from lazytpu.lowering.value import Value
 
 Recurrence = Callable[[Value, Value, Value], Value]
 """From `k` and the polynomials of degrees `k` and `k - 1`, the next one."""

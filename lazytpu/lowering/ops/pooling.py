@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 
+from lazytpu import hlo
+from lazytpu.hlo.builder import Builder
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir import dtypes
 from lazytpu.ir.types import Shape, contiguous_strides
-from lazytpu.lowering import dtypes, hlo
 from lazytpu.lowering.arguments import per_dimension
-from lazytpu.lowering.banded import repeat
-from lazytpu.lowering.builder import Builder
 from lazytpu.lowering.context import Context
+from lazytpu.lowering.math.banded import repeat
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Operand, Value
 
 Ints = Sequence[int]
 

@@ -2,14 +2,15 @@
 
 import torch
 
+from lazytpu import hlo
+from lazytpu.hlo import sdy
+from lazytpu.hlo.value import Value
 from lazytpu.ir import Layout, primitives
+from lazytpu.ir.numbers import Number
 from lazytpu.ir.sharding import Sharding
-from lazytpu.lowering import hlo, strided
+from lazytpu.lowering import strided
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.hlo import sdy
-from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.registry import rule
-from lazytpu.lowering.value import Value
 
 
 @rule(primitives.CONSTANT)

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from lazytpu.lowering import dtypes, hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir import dtypes
+from lazytpu.ir.numbers import Number, apply
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number, apply
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Operand, Value
 
 
 def uniform(b: Context, shape: tuple[int, ...], dtype: torch.dtype) -> Value:

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from lazytpu.lowering import hlo, lines
+from lazytpu import hlo
+from lazytpu.hlo.value import Scalar, Value
+from lazytpu.ir.numbers import Number, apply
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number, apply
+from lazytpu.lowering.math import lines
 from lazytpu.lowering.ops.random import open_uniform
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Scalar, Value
 
 
 def _exact_up_to(dtype: torch.dtype) -> int:

@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 import torch
 
-from lazytpu.lowering import dtypes, hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.ir import dtypes
+from lazytpu.ir.numbers import Number, apply
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number, apply
 from lazytpu.lowering.ops.random import normal, open_uniform
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 #: Each round accepts most proposals, so only a NaN parameter lasts this long.
 _MOST_ROUNDS = 64

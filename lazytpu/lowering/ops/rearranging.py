@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.ir.numbers import Number, apply
 from lazytpu.lowering.arguments import axis, fill_value
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number, apply
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 
 @rule(aten.cat.default)

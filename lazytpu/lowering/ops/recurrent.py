@@ -5,12 +5,12 @@ They get the gates after the matrix products. The workspace holds what the backw
 
 import torch
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.missing_meta import meta_kernel
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 Optional = Value | None
 

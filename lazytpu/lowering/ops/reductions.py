@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from lazytpu.lowering import dtypes, hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Scalar, Value
+from lazytpu.ir import dtypes
+from lazytpu.ir.numbers import Number, apply
 from lazytpu.lowering.arguments import axes
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number, apply
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Scalar, Value
 
 Dims = int | Sequence[int] | None
 

@@ -4,11 +4,13 @@ import math
 
 import torch
 
-from lazytpu.lowering import dtypes, hlo, lines
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.ir import dtypes
 from lazytpu.lowering.context import Context
+from lazytpu.lowering.math import lines
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 
 def _accumulate(b: Context, x: Value, dim: int, init: float, combine: hlo.Combine) -> Value:

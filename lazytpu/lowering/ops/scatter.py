@@ -4,15 +4,17 @@ from collections.abc import Callable
 
 import torch
 
-from lazytpu.lowering import dtypes, hlo, lines
+from lazytpu import hlo
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir import dtypes
+from lazytpu.ir.numbers import Number
 from lazytpu.lowering.arguments import fill_value
 from lazytpu.lowering.bounds import checked_along
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number
+from lazytpu.lowering.math import lines
 from lazytpu.lowering.ops.indexing import add
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Operand, Value
 
 Writer = Callable[[Value, Value, hlo.Combine | None], Value]
 """Puts updates into a target, at places that it knows."""

@@ -2,13 +2,15 @@
 
 import torch
 
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.ir.numbers import Number
 from lazytpu.ir.types import contiguous_strides
-from lazytpu.lowering import hlo, lines, selection_ops
+from lazytpu.lowering import selection_ops
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number
+from lazytpu.lowering.math import lines
 from lazytpu.lowering.ops.reductions import amax, amin
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 
 @rule(aten.nonzero_static.default)

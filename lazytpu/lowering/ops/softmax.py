@@ -4,13 +4,13 @@ import math
 
 import torch
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Scalar, Value
+from lazytpu.ir.numbers import Number
 from lazytpu.lowering.arguments import axes
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Scalar, Value
 
 
 def _shifted(x: Value, dims: list[int]) -> Value:
@@ -91,7 +91,7 @@ class _Attention:
         return hlo.sum(hlo.reshape(grad, (batch, shared, self.heads // shared, *rest)), [2])
 
 
-@rule(aten._scaled_dot_product_flash_attention_for_cpu, precision="matmul")
+@rule(aten._scaled_dot_product_flash_attention_for_cpu, precision="matmul", name="attention")
 def attention(
     b: Context,
     q: Value,
@@ -108,7 +108,11 @@ def attention(
     return a.dot(a.weights, a.for_each_head(v), 3, 2), hlo.reshape(a.log_total, q.shape[:3])
 
 
-@rule(aten._scaled_dot_product_flash_attention_for_cpu_backward, precision="matmul")
+@rule(
+    aten._scaled_dot_product_flash_attention_for_cpu_backward,
+    precision="matmul",
+    name="attention_backward",
+)
 def attention_backward(
     b: Context,
     grad: Value,

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 
 import torch
 
-from lazytpu.lowering import dtypes, hlo, lines
+from lazytpu import hlo
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir import dtypes
+from lazytpu.ir.numbers import Number
 from lazytpu.lowering.bounds import checked_index
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.numbers import Number
+from lazytpu.lowering.math import lines
 from lazytpu.lowering.ops.reductions import extreme_with_index
 from lazytpu.lowering.promotion import common_dtype
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Operand, Value
 
 #: Up to this many candidates, comparing with each is cheaper than a bisection's gathers.
 _FEW = 64

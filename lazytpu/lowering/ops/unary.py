@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 import torch
 
-from lazytpu.lowering import dtypes, hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
+from lazytpu.ir import dtypes
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.promotion import pointwise, wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 _FORMULAS: dict[str, Callable[[Value], Value]] = {
     "neg": lambda x: -x,

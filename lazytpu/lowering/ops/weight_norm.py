@@ -1,11 +1,11 @@
 """Weight normalization, forward and backward."""
 
-from lazytpu.lowering import hlo
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
 from lazytpu.lowering.arguments import axis
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
-from lazytpu.lowering.value import Value
 
 
 def _dot(x: Value, y: Value, dim: int) -> Value:

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from lazytpu.ir import TensorType
-from lazytpu.lowering import dtypes
-from lazytpu.lowering.builder import int_array, int_list
-from lazytpu.lowering.hlo import reductions
-from lazytpu.lowering.hlo.reductions import padding_attribute, window_count
-from lazytpu.lowering.value import Value
+from lazytpu.hlo import reductions
+from lazytpu.hlo.reductions import window_count
+from lazytpu.hlo.value import Value
+from lazytpu.ir import TensorType, dtypes
 
 _PRECISIONS = {"highest": "HIGHEST", "high": "HIGH", "medium": "DEFAULT"}
 
@@ -39,15 +37,14 @@ def dot_general(
     if a.dtype in (torch.int64, torch.bool):
         return _multiply_and_sum((a, b), contract, batch, free, shape)
 
-    def pairs(dims: tuple[Sequence[int], Sequence[int]]) -> str:
-        return f"{int_list(dims[0])} x {int_list(dims[1])}"
-
-    level = _precision(a.dtype, precision)
-    head = (
-        f"stablehlo.dot_general {a.name}, {b.name}, batching_dims = {pairs(batch)}, "
-        f"contracting_dims = {pairs(contract)}, precision = [{level}, {level}]"
+    return a.builder.emit(
+        "stablehlo.dot_general",
+        [a, b],
+        TensorType(shape, dtypes.widened(a.dtype)),
+        batch=tuple(map(tuple, batch)),
+        contract=tuple(map(tuple, contract)),
+        precision=_precision(a.dtype, precision),
     )
-    return a.builder.emit(head, [a, b], TensorType(shape, dtypes.widened(a.dtype)))
 
 
 def _multiply_and_sum(
@@ -93,17 +90,15 @@ def convolution(
     ]
     space = map(window_count, dilated, kernel.shape[:-2], strides, padding, kernel_dilation)
     shape = (x.shape[0] // batch_groups, *space, kernel.shape[-1])
-    axes, level = ", ".join(map(str, range(x.rank - 2))), _precision(x.dtype, precision)
-    return x.builder.generic(
+    return x.builder.emit(
         "stablehlo.convolution",
         [x, kernel],
-        [TensorType(shape, dtypes.widened(x.dtype))],
-        dimension_numbers=f"#stablehlo.conv<[b, {axes}, f]x[{axes}, i, o]->[b, {axes}, f]>",
-        window_strides=int_array(strides),
-        padding=padding_attribute(padding),
-        lhs_dilation=int_array(input_dilation),
-        rhs_dilation=int_array(kernel_dilation),
-        feature_group_count=f"{feature_groups} : i64",
-        batch_group_count=f"{batch_groups} : i64",
-        precision_config=f"[#stablehlo<precision {level}>, #stablehlo<precision {level}>]",
-    )[0]
+        TensorType(shape, dtypes.widened(x.dtype)),
+        strides=tuple(strides),
+        padding=tuple(map(tuple, padding)),
+        input_dilation=tuple(input_dilation),
+        kernel_dilation=tuple(kernel_dilation),
+        feature_groups=feature_groups,
+        batch_groups=batch_groups,
+        precision=_precision(x.dtype, precision),
+    )

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from lazytpu.lowering import hlo
-from lazytpu.lowering.value import Value
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
 
 _LARGEST_DENSE_MATRIX = 2**20
 

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from lazytpu.ir import TensorType
-from lazytpu.lowering import dtypes
-from lazytpu.lowering.builder import int_array, int_list, mlir_type
-from lazytpu.lowering.hlo.shapes import reshape
-from lazytpu.lowering.value import Operand, Value
+from lazytpu.hlo.shapes import reshape
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir import TensorType, dtypes
+from lazytpu.ir.instructions import Block
 
 Combiner = Callable[..., Value | Sequence[Value]]
 
@@ -23,11 +22,8 @@ def _reduce_with(name: str, x: Value, init: Operand, dims: Iterable[int], keepdi
     if not dims:
         return x
     start = x.builder.value(init, x.dtype)
-    head = (
-        f"stablehlo.reduce({x.name} init: {start.name}) applies stablehlo.{name} "
-        f"across dimensions = {int_list(dims)}"
-    )
-    result = x.builder.emit(head, [x, start], TensorType(_without(x, dims), x.dtype))
+    type_, applies = TensorType(_without(x, dims), x.dtype), f"stablehlo.{name}"
+    result = x.builder.emit("stablehlo.reduce", [x, start], type_, dims=(*dims,), applies=applies)
     kept = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
     return reshape(result, kept) if keepdim else result
 
@@ -58,7 +54,7 @@ def all(x: Value, dims: Iterable[int], keepdim: bool = False) -> Value:
 
 def _operands_and_region(
     xs: Sequence[Value], inits: Sequence[Operand], combine: Combiner
-) -> tuple[list[Value], list[str]]:
+) -> tuple[list[Value], list[Block]]:
     b = xs[0].builder
     starts = [b.value(init, x.dtype) for x, init in zip(xs, inits, strict=True)]
     return [*xs, *starts], [b.region([start.type for start in starts] * 2, combine)]
@@ -71,19 +67,12 @@ def reduce(
     dims = sorted(dims)
     operands, regions = _operands_and_region(xs, inits, combine)
     results = [TensorType(_without(x, dims), x.dtype) for x in xs]
-    return xs[0].builder.generic(
-        "stablehlo.reduce", operands, results, regions, dimensions=int_array(dims)
-    )
+    return xs[0].builder.add("stablehlo.reduce", operands, results, regions, dims=tuple(dims))
 
 
 def window_count(size: int, window: int, stride: int, padding: Sequence[int], dilation: int) -> int:
     """How many times a window fits along a dimension."""
     return max((size + builtins.sum(padding) - (window - 1) * dilation - 1) // stride + 1, 0)
-
-
-def padding_attribute(padding: Sequence[tuple[int, int]]) -> str:
-    rows = ", ".join(map(int_list, padding))
-    return f"dense<[{rows}]> : {mlir_type(TensorType((len(padding), 2), torch.int64))}"
 
 
 def reduce_window(
@@ -101,13 +90,13 @@ def reduce_window(
     padding = padding or [(0, 0)] * rank
     shape = tuple(map(window_count, xs[0].shape, window, strides, padding, dilations))
     operands, regions = _operands_and_region(xs, inits, combine)
-    return xs[0].builder.generic(
+    return xs[0].builder.add(
         "stablehlo.reduce_window",
         operands,
         [TensorType(shape, x.dtype) for x in xs],
         regions,
-        window_dimensions=int_array(window),
-        window_strides=int_array(strides),
-        window_dilations=int_array(dilations),
-        padding=padding_attribute(padding),
+        window=tuple(window),
+        strides=tuple(strides),
+        dilations=tuple(dilations),
+        padding=tuple(map(tuple, padding)),
     )

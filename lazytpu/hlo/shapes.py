@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from lazytpu.hlo.elementwise import bitcast, imag, make_complex, real
+from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import TensorType
-from lazytpu.lowering.builder import int_list, names
-from lazytpu.lowering.hlo.elementwise import bitcast, imag, make_complex, real
-from lazytpu.lowering.numbers import Number
-from lazytpu.lowering.value import Operand, Value
+from lazytpu.ir.numbers import Number
 
 
 def index_dtype(limit: int) -> torch.dtype:
@@ -30,7 +29,7 @@ def reshape(x: Value, shape: Iterable[int]) -> Value:
         x = x.made_by[1]
     if x.shape == shape:
         return x
-    result = x.builder.emit(f"stablehlo.reshape {x.name}", [x], TensorType(shape, x.dtype))
+    result = x.builder.emit("stablehlo.reshape", [x], TensorType(shape, x.dtype))
     result.made_by = ("reshape", x, ())
     return result
 
@@ -44,8 +43,7 @@ def transpose(x: Value, permutation: Iterable[int]) -> Value:
     moved = [dim for dim in dims if x.shape[dim] != 1]
     if moved == sorted(moved):
         return reshape(x, shape)
-    head = f"stablehlo.transpose {x.name}, dims = {int_list(dims)}"
-    result = x.builder.emit(head, [x], TensorType(shape, x.dtype))
+    result = x.builder.emit("stablehlo.transpose", [x], TensorType(shape, x.dtype), dims=dims)
     result.made_by = ("transpose", x, dims)
     return result
 
@@ -70,12 +68,12 @@ def expand(x: Value, shape: Sequence[int], dims: Iterable[int] | None = None) ->
 def slice(
     x: Value, starts: Sequence[int], limits: Sequence[int], steps: Sequence[int] | None = None
 ) -> Value:
-    ranges = [range(*bounds) for bounds in zip(starts, limits, steps or [1] * x.rank, strict=True)]
-    shape = tuple(map(len, ranges))
+    starts, limits, steps = tuple(starts), tuple(limits), tuple(steps or [1] * x.rank)
+    shape = tuple([len(range(*bounds)) for bounds in zip(starts, limits, steps, strict=True)])
     if shape == x.shape:
         return x
-    bounds = ", ".join(f"{r.start}:{r.stop}" + f":{r.step}" * (r.step != 1) for r in ranges)
-    return x.builder.emit(f"stablehlo.slice {x.name} [{bounds}]", [x], TensorType(shape, x.dtype))
+    result = TensorType(shape, x.dtype)
+    return x.builder.emit("stablehlo.slice", [x], result, starts=starts, limits=limits, steps=steps)
 
 
 def narrow(x: Value, dim: int, start: int, limit: int, step: int = 1) -> Value:
@@ -105,15 +103,14 @@ def slice_at(x: Value, starts: Sequence[Operand], sizes: Sequence[int]) -> Value
     if known is not None:
         return slice(x, known, [start + size for start, size in zip(known, sizes, strict=True)])
     operands = [x, *_start_values(x, starts)]
-    head = f"stablehlo.dynamic_slice {names(operands)}, sizes = {int_list(sizes)}"
-    return x.builder.emit(head, operands, TensorType(tuple(sizes), x.dtype))
+    return x.builder.emit("stablehlo.dynamic_slice", operands, TensorType(tuple(sizes), x.dtype))
 
 
 def update_at(x: Value, update: Value, starts: Sequence[Operand]) -> Value:
     if update.shape == x.shape:
         return update
     operands = [x, update, *_start_values(x, starts)]
-    return x.builder.emit(f"stablehlo.dynamic_update_slice {names(operands)}", operands, x.type)
+    return x.builder.emit("stablehlo.dynamic_update_slice", operands, x.type)
 
 
 def concatenate(parts: Sequence[Value], dim: int) -> Value:
@@ -121,8 +118,8 @@ def concatenate(parts: Sequence[Value], dim: int) -> Value:
         return parts[0]
     shape = list(parts[0].shape)
     shape[dim] = builtins.sum(part.shape[dim] for part in parts)
-    head = f"stablehlo.concatenate {names(parts)}, dim = {dim}"
-    return parts[0].builder.emit(head, parts, TensorType(tuple(shape), parts[0].dtype))
+    result = TensorType(tuple(shape), parts[0].dtype)
+    return parts[0].builder.emit("stablehlo.concatenate", parts, result, dim=dim)
 
 
 def stack(parts: Sequence[Value], dim: int) -> Value:
@@ -137,10 +134,9 @@ def pad(x: Value, widths: Sequence[tuple[int, int, int]], fill: Operand = 0) -> 
         size + low + high + between * max(size - 1, 0)
         for size, (low, high, between) in zip(x.shape, widths, strict=True)
     )
-    low, high, between = map(int_list, zip(*widths, strict=True))
-    operands = [x, x.builder.value(fill, x.dtype)]
-    head = f"stablehlo.pad {names(operands)}, low = {low}, high = {high}, interior = {between}"
-    return x.builder.emit(head, operands, TensorType(shape, x.dtype))
+    low, high, between = zip(*widths, strict=True)
+    operands, result = [x, x.builder.value(fill, x.dtype)], TensorType(shape, x.dtype)
+    return x.builder.emit("stablehlo.pad", operands, result, low=low, high=high, between=between)
 
 
 def pad_dim(x: Value, dim: int, low: int, high: int, between: int = 0, fill: Operand = 0) -> Value:
@@ -151,7 +147,7 @@ def reverse(x: Value, dims: Iterable[int]) -> Value:
     dims = [dim for dim in dims if x.shape[dim] > 1]
     if not dims:
         return x
-    return x.builder.emit(f"stablehlo.reverse {x.name}, dims = {int_list(dims)}", [x], x.type)
+    return x.builder.emit("stablehlo.reverse", [x], x.type, dims=tuple(dims))
 
 
 def reinterpret(flat: Value, dtype: torch.dtype) -> Value:

@@ -7,20 +7,23 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
+from lazytpu.ir.instructions import Id
+from lazytpu.ir.numbers import Number
 from lazytpu.ir.op import PyNumber
 from lazytpu.ir.types import Shape, TensorType
-from lazytpu.lowering.numbers import Number
 
 if TYPE_CHECKING:
-    from lazytpu.lowering.builder import Builder
+    from lazytpu.hlo.builder import Builder
 
 Scalar: TypeAlias = Number | PyNumber
 
 
 def _arithmetic(name: str, reflected: bool = False) -> Callable[[Any, Any], Value]:
+    name = f"stablehlo.{name}"
+
     def method(self: Value, other: Operand) -> Value:
         pair = (other, self) if reflected else (self, other)
-        return self.builder.elementwise(f"stablehlo.{name}", *pair)
+        return self.builder.elementwise(name, *pair)
 
     return method
 
@@ -39,13 +42,13 @@ class Value:
     have one dtype.
     """
 
-    __slots__ = ("builder", "dtype", "made_by", "name", "shape", "type")
+    __slots__ = ("builder", "dtype", "id", "made_by", "shape", "type")
 
-    def __init__(self, builder: Builder, name: str, type_: TensorType) -> None:
-        self.builder, self.name, self.type = builder, name, type_
+    def __init__(self, builder: Builder, id_: Id, type_: TensorType) -> None:
+        self.builder, self.id, self.type = builder, id_, type_
         self.shape: Shape = type_.shape
         self.dtype: torch.dtype = type_.dtype
-        #: For a reshape, transpose or broadcast: (kind, operand, dims), so that chains can fold.
+        #: For a reshape or transpose: (kind, operand, dims), so that chains can fold.
         self.made_by: tuple[str, Value, Shape] | None = None
 
     @property
@@ -69,7 +72,7 @@ class Value:
         raise TypeError("a rule cannot branch on a tensor's values; use hlo.where")
 
     def __repr__(self) -> str:
-        return f"{self.name}: {self.type}"
+        return f"%{self.id}: {self.type}"
 
     __add__, __radd__ = _arithmetic("add"), _arithmetic("add", True)
     __sub__, __rsub__ = _arithmetic("subtract"), _arithmetic("subtract", True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lazytpu.lowering import hlo
-from lazytpu.lowering.value import Value
+from lazytpu import hlo
+from lazytpu.hlo.value import Value
 
 _NODES = 64
 _NOISE = 2e-15

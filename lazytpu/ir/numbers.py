@@ -27,6 +27,10 @@ def same_number(a: PyNumber, b: PyNumber) -> bool:
     return repr(a) == repr(b)
 
 
+def kind_of(number: PyNumber) -> type:
+    return next(kind for kind in (bool, int, float, complex) if isinstance(number, kind))
+
+
 @dataclass(frozen=True)
 class Guard:
     """What a program assumes about its numbers."""
@@ -91,7 +95,7 @@ class Number:
     @property
     def kind(self) -> type:
         """`bool`, `int`, `float` or `complex`. It is in the signature, so it needs no guard."""
-        return next(kind for kind in (bool, int, float, complex) if isinstance(self.peek(), kind))
+        return kind_of(self.peek())
 
     def peek(self) -> Any:
         """The value on this step. The emitted text must not depend on it."""

@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-from lazytpu.ir import TensorType
-from lazytpu.lowering import dtypes
-from lazytpu.lowering.builder import Builder, broadcast_shapes, names
-from lazytpu.lowering.value import Operand, Value
+from lazytpu.hlo.builder import Builder, broadcast_shapes
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir import TensorType, dtypes
 
 
 def _builder(*operands: Operand) -> Builder:
@@ -55,7 +54,7 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     choices = b.align(if_true, if_false)
     shape = broadcast_shapes(condition.shape, choices[0].shape)
     values = [b.broadcast(value, shape) for value in (condition, *choices)]
-    return b.emit(f"stablehlo.select {names(values)}", values, values[1].type)
+    return b.emit("stablehlo.select", values, values[1].type)
 
 
 def clamp(x: Value, low: Operand, high: Operand) -> Value:
@@ -109,7 +108,7 @@ def bitcast(x: Value, dtype: torch.dtype) -> Value:
         return x
     ratio, shape = x.dtype.itemsize // dtype.itemsize, x.shape
     shape = shape[:-1] if ratio == 0 else shape if ratio == 1 else (*shape, ratio)
-    return x.builder.emit(f"stablehlo.bitcast_convert {x.name}", [x], TensorType(shape, dtype))
+    return x.builder.emit("stablehlo.bitcast_convert", [x], TensorType(shape, dtype))
 
 
 def sign_bit(x: Value) -> Value:

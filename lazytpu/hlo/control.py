@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from lazytpu.hlo.value import Value
 from lazytpu.ir import TensorType
-from lazytpu.lowering.value import Value
 
 
 def while_loop(
@@ -14,7 +14,7 @@ def while_loop(
     """Both functions take the state's values, and may use values from outside."""
     b, types = state[0].builder, [value.type for value in state]
     regions = [b.region(types, part, captures=True) for part in (condition, body)]
-    return b.generic("stablehlo.while", state, types, regions)
+    return b.add("stablehlo.while", state, types, regions)
 
 
 def for_loop(
@@ -31,19 +31,12 @@ def sort(xs: Sequence[Value], dim: int, before: Callable[..., Value]) -> list[Va
     """A stable sort of the values together. `before` gets a pair of scalars from each in turn."""
     b = xs[0].builder
     comparator = b.region([TensorType((), x.dtype) for x in xs for _ in range(2)], before)
-    return b.generic(
-        "stablehlo.sort",
-        xs,
-        [x.type for x in xs],
-        [comparator],
-        dimension=f"{dim} : i64",
-        is_stable="true",
-    )
+    return b.add("stablehlo.sort", xs, [x.type for x in xs], [comparator], dim=dim)
 
 
 def top_k(x: Value, k: int) -> tuple[Value, Value]:
     """The largest along the last dimension, and their int32 positions. NaN ranks by its sign."""
     shape = (*x.shape[:-1], k)
     types = [TensorType(shape, x.dtype), TensorType(shape, torch.int32)]
-    values, positions = x.builder.generic("chlo.top_k", [x], types, k=f"{k} : i64")
+    values, positions = x.builder.add("chlo.top_k", [x], types, k=k)
     return values, positions

@@ -4,8 +4,9 @@ import math
 
 import torch
 
-from lazytpu.lowering import dtypes, hlo
-from lazytpu.lowering.value import Operand, Value
+from lazytpu import hlo
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir import dtypes
 
 
 def flat(x: Value) -> Value:

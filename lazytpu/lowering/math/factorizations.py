@@ -5,10 +5,11 @@ The matrices here have one batch dimension, at least one element, and a 32-bit o
 
 import torch
 
-from lazytpu.lowering import hlo, lines
-from lazytpu.lowering.hlo import linalg
+from lazytpu import hlo
+from lazytpu.hlo import linalg
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.lowering.math import lines
 from lazytpu.lowering.ops.reductions import extreme_with_index
-from lazytpu.lowering.value import Operand, Value
 
 #: Up to this order a plain loop is as fast as XLA's blocked algorithms, and more exact.
 _SMALL = 64

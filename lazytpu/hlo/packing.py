@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from lazytpu.hlo.value import Value
+from lazytpu.ir import dtypes
+from lazytpu.ir.instructions import Instruction
+from lazytpu.ir.numbers import Evaluator, Number, StepNumbers, apply
 from lazytpu.ir.types import TensorType
-from lazytpu.lowering import dtypes
-from lazytpu.lowering.numbers import Evaluator, Number, StepNumbers, apply
-from lazytpu.lowering.value import Value
 
 if TYPE_CHECKING:
-    from lazytpu.lowering.builder import Builder
+    from lazytpu.hlo.builder import Builder
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Packer:
     def __init__(self) -> None:
         self.packs: dict[torch.dtype, Pack] = {}
         #: The scalar that stands for each element of each pack.
-        self.scalars: dict[torch.dtype, list[Value]] = {}
+        self._scalars: dict[torch.dtype, list[Value]] = {}
         self._known: dict[Hashable, Value] = {}
 
     def upload(self, builder: Builder, number: Number, dtype: torch.dtype) -> Value:
@@ -52,5 +53,17 @@ class Packer:
                 number = apply(lambda value: dtypes.converted(value, dtype), number)
             self.packs.setdefault(wide, Pack(wide)).evaluators.append(number.evaluate)
             self._known[key] = builder.fresh(TensorType((), wide), "number")
-            self.scalars.setdefault(wide, []).append(self._known[key])
+            self._scalars.setdefault(wide, []).append(self._known[key])
         return self._known[key]
+
+    def unpack(self, builder: Builder) -> list[Value]:
+        """Makes a vector for each pack, and defines the scalars as its elements."""
+        vectors = []
+        for dtype, pack in self.packs.items():
+            vectors.append(vector := builder.fresh(pack.type, "numbers"))
+            for index, scalar in enumerate(self._scalars[dtype]):
+                bounds = {"starts": (index,), "limits": (index + 1,), "steps": (1,)}
+                one = builder.emit("stablehlo.slice", [vector], TensorType((1,), dtype), **bounds)
+                reshape = Instruction("stablehlo.reshape", (one.id,), (scalar.id,), {})
+                builder.instructions.append(reshape)
+        return vectors

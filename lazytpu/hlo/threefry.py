@@ -6,8 +6,8 @@ platform, and each shard of a sharded tensor can compute its own part.
 
 import torch
 
+from lazytpu.hlo.value import Value
 from lazytpu.ir.types import Shape, contiguous_strides
-from lazytpu.lowering.value import Value
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA

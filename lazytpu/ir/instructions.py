@@ -1,0 +1,65 @@
+"""A StableHLO program as data. `hlo` builds it, and `passes` rewrite, check and print it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lazytpu.ir.sharding import Axes, Sharding
+from lazytpu.ir.types import TensorType
+
+Id = int
+"""A value of a module, as an index into its `types`. One place defines it."""
+
+CONSTANT, CALL = "stablehlo.constant", "func.call"
+
+
+class Instruction(NamedTuple):
+    name: str
+    """As in MLIR, such as `stablehlo.add`."""
+    operands: tuple[Id, ...]
+    results: tuple[Id, ...]
+    attributes: Mapping[str, Any]
+    """Hashable Python values, and never MLIR text. A constant's elements are bytes."""
+    regions: tuple[Block, ...] = ()
+    location: str = ""
+    has_effect: bool = False
+    """Whether it does more than give results. It is then never merged, dropped or reordered."""
+
+
+class Block(NamedTuple):
+    """The body of a function or a region. Only that of a loop may use values from outside."""
+
+    arguments: tuple[Id, ...]
+    instructions: Sequence[Instruction]
+    results: tuple[Id, ...]
+
+    def walk(self) -> Iterator[Instruction]:
+        """All instructions, those in regions too."""
+        for instruction in self.instructions:
+            yield instruction
+            for region in instruction.regions:
+                yield from region.walk()
+
+
+@dataclass(frozen=True)
+class Module:
+    main: Block
+    types: Sequence[TensorType]
+    functions: Mapping[str, Block] = field(default_factory=dict)
+    """What `func.call` can name."""
+    labels: Mapping[Id, str] = field(default_factory=dict)
+    """A word to put in the names of some values, for whoever reads the text."""
+    donations: Mapping[Id, int] = field(default_factory=dict)
+    """For an argument, the position of the result that takes its memory."""
+    mesh: Axes = ()
+    """Empty for a program on one device."""
+    argument_shardings: Mapping[Id, Sharding] = field(default_factory=dict)
+    """An argument that is left out is replicated."""
+    result_shardings: Sequence[Sharding | None] = ()
+    """By position, on a mesh. `None` leaves the choice to the compiler."""
+
+    def walk(self) -> Iterator[Instruction]:
+        for block in (self.main, *self.functions.values()):
+            yield from block.walk()

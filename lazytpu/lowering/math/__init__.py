@@ -1,0 +1,1 @@
+"""Mathematics on values, which several rules share. It knows nothing of aten."""

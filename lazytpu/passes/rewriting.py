@@ -1,0 +1,50 @@
+"""Applies a table of rules to a module, and leaves all other instructions as they are."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lazytpu.ir.instructions import Block, Id, Instruction, Module
+
+
+class Rewriter:
+    """What a rule can see and add."""
+
+    def __init__(self, module: Module, rules: Mapping[str, "Rule"]) -> None:
+        self.types = list(module.types)
+        #: The instruction that defines each value so far. Arguments have none.
+        self.producers: dict[Id, Instruction] = {}
+        self._rules = rules
+        self._added: list[Instruction] = []
+
+    def insert(self, name: str, operand: Id, user: Instruction, **attributes: Any) -> Id:
+        """Adds an op that keeps its operand's type, just before the instruction being rewritten."""
+        self.types.append(self.types[operand])
+        result = len(self.types) - 1
+        self.producers[result] = x = Instruction(name, (operand,), (result,), attributes)
+        self._added.append(x._replace(location=user.location))
+        return result
+
+    def block(self, block: Block) -> Block:
+        rules, producers, done = self._rules, self.producers, []
+        for x in block.instructions:
+            if x.regions:
+                x = x._replace(regions=tuple(map(self.block, x.regions)))
+            if x.name in rules:
+                self._added = done
+                x = rules[x.name](self, x)
+            done.append(x)
+            for result in x.results:
+                producers[result] = x
+        return block._replace(instructions=done)
+
+
+Rule = Callable[[Rewriter, Instruction], Instruction]
+"""Gives the instruction that defines the same results in the new module."""
+
+
+def rewrite(module: Module, rules: Mapping[str, Rule]) -> Module:
+    rewriter = Rewriter(module, rules)
+    functions = {name: rewriter.block(body) for name, body in module.functions.items()}
+    main = rewriter.block(module.main)
+    return dataclasses.replace(module, main=main, functions=functions, types=rewriter.types)
