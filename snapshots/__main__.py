@@ -48,10 +48,14 @@ def _lines(path: Path) -> list[str]:
     return re.sub(r"%\w+", "%", path.read_text()).splitlines() if path.exists() else []
 
 
-def _renumbered(path: Path) -> str:
-    names: dict[str, str] = {}
-    text = path.read_text() if path.exists() else ""
-    return re.sub(r"%\w+", lambda name: names.setdefault(name[0], f"%{len(names)}"), text)
+def _renumbered(path: Path) -> list[str]:
+    """Each module, with its values named in the order in which they appear."""
+
+    def renumber(module: str) -> str:
+        names: dict[str, str] = {}
+        return re.sub(r"%\w+", lambda name: names.setdefault(name[0], f"%{len(names)}"), module)
+
+    return list(map(renumber, path.read_text().split("module @"))) if path.exists() else []
 
 
 def compare(old: Path, new: Path) -> int:

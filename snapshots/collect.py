@@ -69,6 +69,8 @@ def _entry(name: str) -> list[str]:
 
 def _cases() -> Iterator[tuple[str, Case]]:
     for name, program in public_functions(programs).items():
+        if name.startswith("threads_"):  # its programs depend on the threads' timing
+            continue
         yield (
             f"program.{name}",
             lambda p=program: _compiled_by(lambda: p(DEVICE, lazytpu.mark_step)),
