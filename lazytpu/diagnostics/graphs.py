@@ -92,7 +92,7 @@ class Graph:
 
     def compile_for(self, topology: str) -> TPUReport:
         """The TPU compiler's verdict for a slice such as `"v5e:2x2"`. It needs no TPU."""
-        return TPUReport.compile(self.stablehlo(), topology)
+        return TPUReport.compile(self.stablehlo(), topology).with_passes_of(self._program.module)
 
 
 def graph(*tensors: torch.Tensor) -> Graph:

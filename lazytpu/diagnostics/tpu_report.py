@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from markupsafe import Markup
 from rich.text import Text
 
 from lazytpu.diagnostics import styles, units
 from lazytpu.errors import CompileError
+from lazytpu.frontend import precision
+from lazytpu.ir.instructions import Module
+from lazytpu.passes import products
 from lazytpu.runtime import executables, meshes, tpu_compiler
 from lazytpu.runtime.executables import RefusedError
 
@@ -44,6 +47,8 @@ class TPUReport:
     """What `peak_bytes` is made of. The compiler tells only for a program that fits."""
     devices: int = 1
     """How many of the slice's devices the program uses."""
+    passes: float = 1.0
+    """How many bfloat16 passes a flop takes on average. One in full float32 takes six."""
 
     @classmethod
     def compile(cls, text: str, topology: str) -> TPUReport:
@@ -84,6 +89,14 @@ class TPUReport:
         hbm = tpu_compiler.memory_bytes(topology)
         return cls(topology, False, needed, hbm, flops, devices=devices)
 
+    def with_passes_of(self, module: Module) -> Self:
+        """XLA counts a product's flops once, whatever its precision."""
+        flops = products.flops_by_passes(module)
+        repeated = sum((passes - 1) * count for passes, count in flops.items())
+        # The compiler may have dropped products, and then counts fewer than were written.
+        whole = max(self.flops * self.devices, flops.total(), 1)
+        return replace(self, passes=1 + repeated / whole)
+
     @property
     def min_step_seconds(self) -> float:
         """A lower bound from the chip's published peaks. Real steps are slower."""
@@ -92,7 +105,7 @@ class TPUReport:
     def _bounds(self) -> dict[str, float]:
         generation, _ = tpu_compiler.parse(self.topology)
         return {
-            "peak bfloat16 arithmetic": self.flops / generation.flops_per_second,
+            "peak bfloat16 arithmetic": self.flops * self.passes / generation.flops_per_second,
             "peak memory bandwidth": self.traffic_bytes / generation.bytes_per_second,
         }
 
@@ -117,6 +130,11 @@ class TPUReport:
             ("step time", f"at least {bound}: a lower bound from {limit}, not a measurement"),
             ("devices", f"{self.devices} of the slice's {present}"),
         ]
+        if self.passes >= 1.05:
+            text = f"{self.passes:.1f} bfloat16 passes for each flop, which the step time counts"
+            if self.passes > 3:
+                text += f". Full float32 takes six: {precision.ADVICE}"
+            rows.insert(-1, ("precision", text))
         if not self.fits:
             rows.append(("to make it fit", _ADVICE))
         return rows

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from lazytpu import counters
 from lazytpu.errors import PerformanceWarning
+from lazytpu.frontend import precision
 from lazytpu.frontend.programs import Variant
 from lazytpu.frontend.recompiles import advice, comparing, outlines
 from lazytpu.frontend.recompiles.causes import Change
@@ -20,6 +21,8 @@ from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import Tape
 from lazytpu.ir import Graph, Recording, Source, places, source
 from lazytpu.ir.source import RawSource
+from lazytpu.passes import products
+from lazytpu.runtime import client
 
 BARRIER, HOST_READ, NO_BARRIER = "mark_step()", "a host read", "a missing mark_step()"
 COMPILE, RECOMPILE, READ, FALLBACK = "compile", "recompile", "host read", "fallback"
@@ -98,6 +101,7 @@ last_launch: deque[Launch] = deque(maxlen=4)
 new_programs: deque[Launch] = deque(maxlen=32)
 tallies: dict[Hashable, Tally] = {}
 _warned: set[Hashable] = set()
+_SIX_PASSES = "six passes"
 counters.on_reset += [tallies.clear, _warned.clear]
 
 
@@ -141,6 +145,7 @@ def launched(launch: Launch) -> None:
     changes = _causes(launch)
     last_launch.append(launch)
     new_programs.append(launch)
+    _warn_of_six_passes(launch)
     if not changes:
         launcher = source.library_of(launch.site) or launch.cause
         _tally(COMPILE, launch.site, launcher, launch.seconds)
@@ -174,6 +179,20 @@ def _warn_of_recompiles(launch: Launch, tally: Tally) -> None:
         warn(
             f"this loop keeps recompiling ({tally.count} times so far): {tally.changes[-1][0]}. "
             f"{tally.advice_on_recompiles()} lazytpu.explain() tells more.",
+            PerformanceWarning,
+        )
+
+
+def _warn_of_six_passes(launch: Launch) -> None:
+    """Once, when full precision is most of the work of a TPU's matrix units."""
+    if _SIX_PASSES in _warned or client.get().platform != "tpu":
+        return
+    flops = products.flops_by_passes(launch.variant.program.module)
+    if 6 * flops[6] > flops[1] + 3 * flops[3] and precision.current("matmul") == "highest":
+        _warned.add(_SIX_PASSES)
+        warn(
+            "float32 matrix products and convolutions run at full precision, which takes six "
+            f"bfloat16 passes on a TPU. {precision.ADVICE}",
             PerformanceWarning,
         )
 

@@ -6,6 +6,13 @@ _setting = torch._C._get_fp32_precision_getter  # type: ignore[attr-defined]
 _NAMES = {"tf32": "high", "bf16": "medium", "ieee": "highest"}
 
 
+#: What to tell a user whose float32 products take six passes.
+ADVICE = (
+    'torch.set_float32_matmul_precision("high") makes that three and "medium" one, with fewer '
+    "bits. Products in bfloat16, as under torch.autocast, take one."
+)
+
+
 def current(kind: str) -> str:
     """For `"matmul"` or `"conv"`.
 

@@ -15,7 +15,9 @@ _PRECISIONS = {"highest": "HIGHEST", "high": "HIGH", "medium": "DEFAULT"}
 def _precision(dtype: torch.dtype, setting: str) -> str:
     if dtype == torch.bfloat16 or not dtypes.is_inexact(dtype):
         return "DEFAULT"
-    # A TPU's default is one bfloat16 pass, which would lose bits of a float16 too.
+    if dtype == torch.float16:
+        # A TPU's default of one bfloat16 pass keeps 8 of its 11 bits. Three passes take them all.
+        return "HIGH"
     return _PRECISIONS[setting] if dtype == torch.float32 else "HIGHEST"
 
 

@@ -93,7 +93,8 @@ class _Rehearsal:
             is_large = sum(type_.nbytes for type_ in types) > _LARGE_BYTES
             quick = is_large if self._quick is None else self._quick
             verdict = self._hopeless(tape, launch.variant)
-            self._compiled[key] = verdict or self._compile(program.text, quick)
+            compiled, specs = verdict or self._compile(program.text, quick)
+            self._compiled[key] = compiled.with_passes_of(program.module), specs
         compiled, specs = self._compiled[key]
         self.storages.update(tape.live_storages())
         idle = self._idle_bytes(tape, set(program.inputs))

@@ -81,6 +81,30 @@ def test_a_sharded_graph_is_reported_per_chip():
         graph.compile_for("v5e:1x1")
 
 
+@pytest.mark.parametrize(
+    ("dtype", "passes"), [(torch.float32, 6), (torch.float16, 3), (torch.bfloat16, 1)]
+)
+def test_the_time_bound_counts_each_pass(monkeypatch, dtype, passes):
+    def refuse(*args, **options):
+        raise RefusedError("RESOURCE_EXHAUSTED: Used 40.2G of 15.75G hbm")
+
+    monkeypatch.setattr(tpu_compiler, "compile_text", refuse)
+    monkeypatch.setattr(tpu_compiler, "memory_bytes", lambda topology: GIB)
+    monkeypatch.setattr(tpu_compiler, "devices", lambda topology: [None])
+
+    def square():
+        x = torch.empty(60_000, 60_000, dtype=dtype, device=DEVICE)
+        return x @ x
+
+    with lazytpu.preflight("v5e:1x1") as whole:
+        held = square()
+        report = lazytpu.graph(held).compile_for("v5e:1x1")
+    for each in (report, *whole.steps):
+        assert each.flops == pytest.approx(2 * 60_000**3, rel=0.01)
+        assert each.min_step_seconds == pytest.approx(passes * each.flops / 197e12, rel=0.01)
+        assert ("set_float32_matmul_precision" in str(each)) == (passes == 6)
+
+
 def test_another_refusal_is_an_error_and_no_verdict_on_size():
     refusal = RefusedError("RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem.")
     with pytest.raises(CompileError, match="memory space vmem"):

@@ -1,0 +1,50 @@
+"""Counts the arithmetic of matrix products and convolutions, which a TPU does in bfloat16."""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from lazytpu.ir.instructions import CALL, Block, Instruction, Module
+from lazytpu.ir.types import Shape
+
+_PASSES = {"DEFAULT": 1, "HIGH": 3, "HIGHEST": 6}
+
+
+def flops_by_passes(module: Module) -> Counter[int]:
+    """By how many bfloat16 passes each takes. A loop's body counts once, as it does for XLA."""
+    found: Counter[int] = Counter()
+
+    def count(block: Block) -> None:
+        for x in block.walk():
+            if x.name == CALL:
+                count(module.functions[x.attributes["callee"]])
+            elif x.name in _MULTIPLIES:
+                shapes = [module.types[id_].shape for id_ in (*x.operands, *x.results)]
+                found[_PASSES[x.attributes["precision"]]] += 2 * _MULTIPLIES[x.name](x, *shapes)
+
+    count(module.main)
+    return found
+
+
+def _of_dot(x: Instruction, left: Shape, right: Shape, result: Shape) -> int:
+    return math.prod(result) * math.prod(left[dim] for dim in x.attributes["contract"][0])
+
+
+def _of_convolution(x: Instruction, image: Shape, kernel: Shape, result: Shape) -> int:
+    """Leaves out the taps that fall on padding, or in the holes of a dilated image."""
+    total, window = result[0] * math.prod(kernel[-2:]), x.attributes
+    for dim, (size, taps, outputs) in enumerate(
+        zip(image[1:-1], kernel[:-2], result[1:-1], strict=True)
+    ):
+        starts = np.arange(outputs) * window["strides"][dim] - window["padding"][dim][0]
+        hits = 0
+        for tap in range(taps):
+            at = starts + tap * window["kernel_dilation"][dim]
+            index, hole = np.divmod(at, window["input_dilation"][dim])
+            hits += int(np.count_nonzero((hole == 0) & (index >= 0) & (index < size)))
+        total *= hits
+    return total
+
+
+_MULTIPLIES = {"stablehlo.dot_general": _of_dot, "stablehlo.convolution": _of_convolution}
