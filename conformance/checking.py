@@ -16,7 +16,7 @@ from conformance import ambiguity, comparing, distributions, entries, results
 from conformance.comparing import MismatchError
 from conformance.modes import COMPILED_FOR_TPU, MODES, Mode, error_type, gradients, strides
 from conformance.results import Result
-from lazytpu.frontend import dispatch, inference, journal
+from lazytpu.frontend import dispatch, journal, trials
 
 DEVICE = "lazytpu"
 Leaves = list[Any]
@@ -84,7 +84,7 @@ def _probing(enabled: bool) -> Iterator[None]:
     if enabled:
         yield
         return
-    with mock.patch.object(inference, "SMALL_ELEMENTS", -1):
+    with mock.patch.object(trials, "SMALL_ELEMENTS", -1):
         _forget_signatures()
         yield
     _forget_signatures()
@@ -93,6 +93,7 @@ def _probing(enabled: bool) -> Iterator[None]:
 def _forget_signatures() -> None:
     for plan in dispatch._plans.values():
         plan.cache.clear()
+        plan.older.clear()
 
 
 def _run(entry: OpInfo, mode: Mode, sample: SampleInput, device: str, wide: bool = False) -> Leaves:

@@ -12,11 +12,6 @@ def quantized(x):
     return torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
 
 
-def embedding_gradient(x):
-    index = torch.tensor([0], device=DEVICE)
-    torch.nn.functional.embedding(index, x.requires_grad_(), sparse=True).sum().backward()
-
-
 ATTEMPTS = {
     "sparse": [
         lambda x: x.to_sparse(),
@@ -28,7 +23,6 @@ ATTEMPTS = {
         lambda x: torch.sparse_coo_tensor([[0]], [1.0], (2,), device=DEVICE),
         lambda x: torch.sparse_coo_tensor(x.long(), x[0], (2, 2)),
         lambda x: torch.zeros(2, layout=torch.sparse_coo, device=DEVICE),
-        embedding_gradient,
     ],
     "nested": [
         lambda x: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]).to(DEVICE),

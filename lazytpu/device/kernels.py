@@ -15,7 +15,7 @@ _FACTORIES = (
     "full.default scalar_tensor arange eye linspace.default logspace.default rand.default "
     "rand.generator randn.default randn.generator randint randperm normal.float_float"
 )
-_COPIES = "_copy_from _local_scalar_dense"
+_COPIES = "_copy_from _local_scalar_dense set_.source_Storage"
 #: For a tensor subclass, the composite kernels skip a range check, and fail for a batch.
 _WHOLE = "one_hot matmul.out"
 

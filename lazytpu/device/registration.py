@@ -14,6 +14,7 @@ from lazytpu.device import (
     compiling,
     ctc,
     foreign_autocast,
+    fx_tracing,
     kernels,
     libraries,
     linear,
@@ -22,6 +23,7 @@ from lazytpu.device import (
     randomness,
     refusals,
     saving,
+    sparse_gradients,
     storages,
     subclasses,
     torch_module,
@@ -57,6 +59,7 @@ def register() -> None:
     linear.register()
     ctc.register()
     refusals.register()
+    sparse_gradients.register()
     libraries.register()
     foreign_autocast.register()
     torchscript.register()
@@ -65,5 +68,5 @@ def register() -> None:
         part.register()
     # Patches wait for the first device tensor, so that the import alone changes nothing.
     on_first_use.append(torch_module.init)
-    patched = (*parts, adam, backward, compiling, optimizers, transformer_encoder)
+    patched = (*parts, adam, backward, compiling, fx_tracing, optimizers, transformer_encoder)
     on_first_use.extend(part.patch for part in patched)

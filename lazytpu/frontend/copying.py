@@ -1,15 +1,14 @@
-"""`copy_`, `to`, `item` and `empty`: the ops that may cross between host and device."""
+"""`copy_`, `to` and `item`: the ops that may cross between host and device."""
 
-from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 
-from lazytpu.frontend import geometry, mutation, placed, transfers
-from lazytpu.frontend.host import cpu_dispatch
+from lazytpu.frontend import mutation, placed, transfers
+from lazytpu.frontend.host import cpu_dispatch, unobserved
 from lazytpu.frontend.plans import handler
 from lazytpu.frontend.tape import covers, state
-from lazytpu.frontend.tensor import DEVICE, DEVICE_TYPE, LazyTPUTensor, whole, wrap
+from lazytpu.frontend.tensor import DEVICE, DEVICE_TYPE, LazyTPUTensor, whole
 from lazytpu.hlo.builder import broadcast_shapes
 from lazytpu.ir import Layout, primitives
 from lazytpu.lowering.registry import aten
@@ -25,6 +24,9 @@ def is_ours(device: torch.device) -> bool:
 def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
         return target.fill_(source)
+    if torch._C._is_tracing():
+        with unobserved():
+            return copy(target, source)
     if not isinstance(target, LazyTPUTensor):
         with cpu_dispatch():
             if target.is_meta:
@@ -122,22 +124,3 @@ def _copied_layout(source: Layout, dtype: torch.dtype | None, memory_format: Any
 def _item(x: LazyTPUTensor) -> Any:
     with cpu_dispatch():
         return aten._local_scalar_dense(transfers.download(x))
-
-
-@handler(aten.empty.memory_format)
-def _empty(size: Sequence[int], **options: Any) -> LazyTPUTensor:
-    return _unset(aten.empty.memory_format(size, **_on_meta(options)))
-
-
-@handler(aten.empty_strided.default)
-def _empty_strided(size: Sequence[int], stride: Sequence[int], **options: Any) -> LazyTPUTensor:
-    return _unset(aten.empty_strided.default(size, stride, **_on_meta(options)))
-
-
-def _on_meta(options: dict[str, Any]) -> dict[str, Any]:
-    return options | {"device": torch.device("meta"), "pin_memory": None}
-
-
-def _unset(like: torch.Tensor) -> LazyTPUTensor:
-    layout = Layout.of(like)
-    return wrap((geometry.unset_storage(layout), layout, 0))

@@ -9,6 +9,7 @@ import torch
 
 from lazytpu.frontend import arguments, recording
 from lazytpu.frontend.plans import Args, Kwargs, Plan
+from lazytpu.frontend.ranges import range_of
 from lazytpu.frontend.signatures import Declined, with_body
 from lazytpu.frontend.storage import Ref
 from lazytpu.frontend.tape import UntraceableError, state
@@ -77,9 +78,12 @@ def record_loop(
     key, refs, numbers = arguments.split(plan, args, kwargs)
     op = Declined("it is inside a trace")
     if not state.tape.tracing:
-        op = plan.cache.get(key) or plan.remember(
-            key, _traced(loop, plan, args, kwargs, refs, numbers)
-        )
+        # A trace checks the numbers. It is made again for new ranges, but the first serves.
+        checked = (key, frozenset(range_of(number.real) for number in numbers))
+        op = plan.find(checked)
+        if op is None:
+            traced = _traced(loop, plan, args, kwargs, refs, numbers)
+            op = plan.remember(checked, plan.find(key) or plan.remember(key, traced))
     if isinstance(op, Declined) or (op.writes and _writes_alias(refs, written)):
         result = loop(args, kwargs)
     else:

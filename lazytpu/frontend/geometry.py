@@ -1,10 +1,12 @@
 """Ops that change only where a tensor looks: views, in-place views, `resize_` and `set_`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from lazytpu.frontend.host import unobserved
 from lazytpu.frontend.plans import Args, Kwargs, Plan, handler
 from lazytpu.frontend.storage import Ref, Storage
 from lazytpu.frontend.tape import state
@@ -41,7 +43,8 @@ def view(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
         key.append(tuple(arg) if type(arg) is list else arg)
     found = plan.cache.get((*key, *kwargs.items()) if kwargs else tuple(key))
     if found is None:
-        found = plan.remember((*key, *kwargs.items()), _on_meta(plan, args, kwargs, 0))
+        full = (*key, *kwargs.items())
+        found = plan.find(full) or plan.remember(full, _on_meta(plan, args, kwargs, 0))
     if type(found) is list:
         return [wrap((storage, part, offset + shift)) for part, shift in found]
     return wrap((storage, found[0], offset + found[1]))
@@ -67,8 +70,8 @@ def _outside_inference_mode(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
 
 def _on_meta(plan: Plan, args: Args, kwargs: Kwargs, offset: int) -> Any:
     """The layout and offset of the result, or a list of them."""
-    base = stand_in(args[0]._ref[1], offset)
-    result = plan.func(base, *args[1:], **kwargs)
+    with unobserved():
+        result = plan.func(stand_in(args[0]._ref[1], offset), *args[1:], **kwargs)
     if isinstance(result, torch.Tensor):
         return Layout.of(result), result.storage_offset()
     return [(Layout.of(part), part.storage_offset()) for part in result]
@@ -99,6 +102,22 @@ def unset_storage(layout: Layout) -> Storage:
     return tape.new_storage(layout, tape.append(primitives.unset_op(layout), ()))
 
 
+def marks_new_memory() -> bool:
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return deterministic and torch._C._get_deterministic_fill_uninitialized_memory()
+
+
+def mark_new_memory(tensor: LazyTPUTensor, old_bytes: int) -> None:
+    """Under deterministic algorithms, fills the storage's new end with NaN or the largest value."""
+    storage, dtype = tensor._ref[0], tensor.dtype
+    start, stop = old_bytes // dtype.itemsize, storage.nbytes // dtype.itemsize
+    if start < stop and marks_new_memory():
+        inexact = dtype.is_floating_point or dtype.is_complex
+        mark = math.nan if inexact else True if dtype == torch.bool else torch.iinfo(dtype).max
+        layout = Layout.contiguous((stop - start,), dtype) if start else storage.layout
+        wrap((storage, layout, start)).fill_(mark)
+
+
 def point_at(tensor: LazyTPUTensor, ref: Ref) -> None:
     """Repoints the tensor, and grows the storage if the window does not fit in it."""
     storage, layout, offset = ref
@@ -116,14 +135,18 @@ def resize(tensor: LazyTPUTensor, layout: Layout) -> None:
 
 
 @handler(aten.resize_.default)
+@unobserved()
 def _resize(x: LazyTPUTensor, size: Sequence[int], *, memory_format: Any = None) -> Any:
     if tuple(size) != x.shape or memory_format is not None:
         like = torch.empty(size, dtype=x.dtype, device="meta", memory_format=memory_format)
+        old_bytes = x._ref[0].nbytes
         resize(x, Layout.of(like))
+        mark_new_memory(x, old_bytes)
     return x
 
 
 @handler(aten.resize_as_.default)
+@unobserved()
 def _resize_as(x: LazyTPUTensor, like: torch.Tensor, *, memory_format: Any = None) -> Any:
     if memory_format == torch.preserve_format:
         memory_format = torch._prims_common.suggest_memory_format(like)

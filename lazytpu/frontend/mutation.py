@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from lazytpu.frontend import arguments, geometry, inference, recording
+from lazytpu.frontend import arguments, geometry, recording, trials
 from lazytpu.frontend.fallback import run_on_cpu
 from lazytpu.frontend.plans import Args, Kwargs, Plan
 from lazytpu.frontend.signatures import Declined, select
@@ -64,6 +64,7 @@ def record_in_place(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     ref = target._ref
     twin = plan.functional
     if twin.run is not recording.record:
+        _check_write(plan, args, kwargs, [target])
         return _assign(plan, target, twin.run(twin, args, kwargs))
     op, refs, numbers = select(twin, args, kwargs)
     if isinstance(op, Declined):
@@ -71,34 +72,34 @@ def record_in_place(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     result, layout = op.results[0].type, ref[1]
     if result != layout.type or layout.expanded:
         _check_fits(plan, result, layout)
-    for other in refs:
-        if other[0] is ref[0] and other is not ref:
-            check_no_partial_overlap(ref, other)
+        if result != layout.type:
+            _check_write(plan, args, kwargs, [target], converts=True)
+    for other in refs[1:]:
+        if other[0] is ref[0]:
+            _check_write(plan, args, kwargs, [target])
     store(ref, recording.append(op, refs, numbers, args, kwargs), result)
     return target
 
 
 def record_out(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     twin = plan.functional
-    outs = [destination(kwargs[a.name]) for a in plan.schema.arguments if a.is_out]
-    rest = {name: value for name, value in kwargs.items() if name in twin.numeric_by_name}
-    rest = {name: value for name, value in rest.items() if not any(value is out for out in outs)}
+    names = [argument.name for argument in plan.schema.arguments if argument.is_out]
+    outs = [destination(kwargs[name]) for name in names]
+    rest = trials.without_outs(plan, kwargs)
     if "device" in twin.numeric_by_name:
         rest["device"] = DEVICE
     takes_dtype = "dtype" in twin.numeric_by_name and "norm" not in twin.name
     if takes_dtype and arguments.by_name(twin, args, rest).get("dtype") is None:
         rest["dtype"] = outs[0].dtype  # reductions and factories compute in the dtype of `out`
-    operands = arguments.tensors_in(args, *rest.values())
     results = twin.run(twin, args, rest)
     results = results if len(outs) > 1 else [results]
     for out, result in zip(outs, results, strict=True):
         check_castable(result.dtype, out.dtype)
-        if result.dtype != out.dtype and torch.Tag.pointwise not in twin.func.tags:
-            _check_converts(plan, args, kwargs)
-        if out.shape == result.shape and torch.Tag.pointwise in twin.func.tags:
-            for operand in operands:
-                if isinstance(operand, LazyTPUTensor) and operand._ref[0] is out._ref[0]:
-                    check_no_partial_overlap(out._ref, operand._ref)
+        is_operand = any(out is arg for arg in args)
+        if is_operand and out.shape != result.shape and torch.Tag.pointwise in twin.func.tags:
+            raise shape_mismatch(out.shape, result.shape)
+    converts = len({x.dtype for x in arguments.tensors_in(args, results, *kwargs.values())}) > 1
+    _check_write(plan, args, kwargs, outs, converts)
     for out, result in zip(outs, results, strict=True):
         if out.shape != result.shape:
             _resize_out(out, result)
@@ -106,11 +107,38 @@ def record_out(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     return tuple(outs) if len(outs) > 1 else outs[0]
 
 
-def _check_converts(plan: Plan, args: Args, kwargs: Kwargs) -> None:
-    key = tuple(tensor.dtype for tensor in arguments.tensors_in(args, *kwargs.values()))
-    if key not in plan.cache:
-        inference.check_out_dtypes(plan, args, kwargs)
-        plan.remember(key, True)
+def _check_write(
+    plan: Plan, args: Args, kwargs: Kwargs, targets: Sequence[LazyTPUTensor], converts: bool = False
+) -> None:
+    """Some kernels convert their result, or let it overlap an operand. Only they know which."""
+    tensors = arguments.tensors_in(args, *kwargs.values())
+    refs = [x._ref if isinstance(x, LazyTPUTensor) else None for x in tensors]
+    shared: dict[int, tuple[int, int]] = {}
+    for target in (x._ref for x in targets):
+        owner = refs.index(target)
+        for index, ref in enumerate(refs):
+            if ref is None or index == owner or not _overlaps(target, ref):
+                continue
+            if torch.Tag.pointwise in plan.functional.func.tags or ref[1].dtype != target[1].dtype:
+                check_no_partial_overlap(target, ref)
+            else:
+                # PyTorch asks only whether two tensors overlap wholly, in part or not at all.
+                shared[index] = owner, int(ref[1].shape == target[1].shape and ref[2] != target[2])
+    if shared or converts:
+        key = (*[ref and ref[1] for ref in refs], kwargs.get("dtype"), *shared.items())
+        if not plan.find(key):
+            _try_write(plan, args, kwargs, shared)
+            plan.remember(key, True)
+
+
+def _try_write(plan: Plan, args: Args, kwargs: Kwargs, shared: trials.Shared) -> None:
+    twin = plan.functional
+    try:
+        trials.check(twin, args, trials.without_outs(plan, kwargs))
+    except Exception:
+        return  # the stand-ins' values do not suit the op, so its errors say nothing of the write
+    with warnings.catch_warnings(action="ignore"):  # of resizing a stand-in
+        trials.check(plan, args, kwargs, shared=shared)
 
 
 def _resize_out(out: LazyTPUTensor, result: LazyTPUTensor) -> None:
@@ -174,18 +202,21 @@ def check_not_expanded(target: Layout) -> None:
 
 
 def check_no_partial_overlap(target: Ref, operand: Ref) -> None:
-    """For two windows on one storage. Like PyTorch, it judges only those without gaps."""
-    a, b = _byte_range(target), _byte_range(operand)
-    if not (a and b and target[1].dense and operand[1].dense):
-        return
-    if a == b and target[1].strides == operand[1].strides:
-        return
-    if a.start < b.stop and b.start < a.stop:
+    same = _byte_range(target) == _byte_range(operand) and target[1].strides == operand[1].strides
+    if not same and _overlaps(target, operand):
         raise RuntimeError(
             "unsupported operation: some elements of the input tensor and the written-to tensor "
             "refer to a single memory location. Please clone() the tensor before performing the "
             "operation."
         )
+
+
+def _overlaps(first: Ref, second: Ref) -> bool:
+    """Like PyTorch, it judges only windows without gaps."""
+    if first[0] is not second[0] or not (first[1].dense and second[1].dense):
+        return False
+    a, b = _byte_range(first), _byte_range(second)
+    return bool(a and b) and a.start < b.stop and b.start < a.stop
 
 
 def _byte_range(ref: Ref) -> range:

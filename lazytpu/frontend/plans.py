@@ -48,6 +48,7 @@ class Plan:
         "name",
         "numeric",
         "numeric_by_name",
+        "older",
         "record",
         "rule",
         "run",
@@ -65,20 +66,30 @@ class Plan:
         self.func, self.schema, self.name = func, func._schema, str(func)
         self.rule: Rule | None = rules().get(func)
         self.is_view = False
+        #: What has been used since the cache last filled up, and what was used before that. An
+        #: entry is forgotten after a whole turn without use, and a hit has nothing to update.
         self.cache: dict[Hashable, Any] = {}
+        self.older: dict[Hashable, Any] = {}
         #: By the types of a call's arguments.
         self.shortcuts: dict[Args, Runner] = {}
         moving = self.rule.moving if self.rule else ()
         #: For each argument, whether an int there is a number and not part of the signature.
         self.numeric_by_name = {
-            argument.name: argument.name in moving or _takes_scalars(argument)
+            argument.name: argument.name in moving or takes_scalars(argument)
             for argument in self.schema.arguments
         }
         self.numeric = tuple(self.numeric_by_name.values())
 
+    def find(self, key: Hashable) -> Any:
+        """The entry, or None. Hot paths try `cache.get` first, to save this call."""
+        value = self.cache.get(key)
+        if value is None and (value := self.older.pop(key, None)) is not None:
+            self.remember(key, value)
+        return value
+
     def remember(self, key: Hashable, value: Any) -> Any:
         if len(self.cache) >= _SIGNATURES_PER_OP:
-            self.cache.pop(next(iter(self.cache)), None)
+            self.older, self.cache = self.cache, {}
         self.cache[key] = value
         return value
 
@@ -89,5 +100,5 @@ class Plan:
         )
 
 
-def _takes_scalars(argument: torch.Argument) -> bool:
+def takes_scalars(argument: torch.Argument) -> bool:
     return any(kind in str(argument.type) for kind in ("Tensor", "number", "Scalar"))

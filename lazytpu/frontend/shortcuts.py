@@ -7,7 +7,7 @@ function is written once for each overload and each row of argument types. For `
         (a0, a1, ) = args
         s0, l0, _ = a0._ref
         key = (shortcut, default_dtype(), l0, )
-        op = plan.cache.get(key) or plan.remember(key, signature(plan, args, kwargs))
+        op = plan.cache.get(key) or signature(plan, key, args, kwargs)
         if op is UNUSUAL:
             return general(plan, args, kwargs)
         tape = state.tape
@@ -19,6 +19,7 @@ Its text comes from PyTorch's schemas alone. It must record just what `general` 
 """
 
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ import torch
 from lazytpu.frontend import precision
 from lazytpu.frontend.arguments import STATIC
 from lazytpu.frontend.plans import Args, Kwargs, Plan, Runner
+from lazytpu.frontend.ranges import range_of
 from lazytpu.frontend.signatures import select
 from lazytpu.frontend.tape import Tape, state
 from lazytpu.frontend.tensor import LazyTPUTensor, wrap
@@ -38,7 +40,7 @@ def shortcut(plan, args, kwargs):
     ({positional}) = args
     {unpacking}
     key = (shortcut, default_dtype(), {key})
-    op = plan.cache.get(key) or plan.remember(key, signature(plan, args, kwargs))
+    op = plan.cache.get(key) or signature(plan, key, args, kwargs)
     if op is UNUSUAL:
         return general(plan, args, kwargs)
     tape = state.tape
@@ -54,7 +56,7 @@ def write(plan: Plan, args: Args, kwargs: Kwargs, general: Runner) -> Runner:
         return general
     declared = {argument.name: str(argument.type) for argument in plan.schema.arguments}
     named = [*zip(declared, args, strict=False), *kwargs.items()]
-    unpacking, key, operands, numbers = [], [], [], []
+    unpacking, key, operands, numbers, checked = [], [], [], [], []
     for i, (name, value) in enumerate(named):
         kind, numeric = type(value), plan.numeric_by_name[name]
         if i >= len(args):
@@ -66,12 +68,16 @@ def write(plan: Plan, args: Args, kwargs: Kwargs, general: Runner) -> Runner:
             operands.append(f"s{i}.value if {is_whole} else tape.read(a{i}._ref)")
         elif kind is float or (kind is int and numeric):
             numbers.append(f"a{i}")
+            if declared[name] != "Tensor":  # a number in place of a tensor is never refused
+                checked.append(f"a{i}")
         elif kind in STATIC or kind is int or kind is bool:
             key.append(f"a{i}")
         elif kind is list and not numeric and declared[name] in _STATIC_LISTS:
             key.append(f"tuple(a{i})")
         else:
             return general
+    key += [f"range_of({number})" for number in checked]
+    key += [f"{a} < {b}, {a} == {b}" for a, b in pairwise(checked)]
     if plan.rule.precision:
         key.append(f"precision({plan.rule.precision!r})")
     text = _TEMPLATE.format(
@@ -86,6 +92,7 @@ def write(plan: Plan, args: Args, kwargs: Kwargs, general: Runner) -> Runner:
         "default_dtype": torch.get_default_dtype,
         "general": general,
         "precision": precision.current,
+        "range_of": range_of,
         "results": _results,
         "signature": _signature,
         "state": state,
@@ -99,7 +106,11 @@ def _items(expressions: Iterable[str]) -> str:
     return "".join(f"{expression}, " for expression in expressions)
 
 
-def _signature(plan: Plan, args: Args, kwargs: Kwargs) -> object:
+def _signature(plan: Plan, key: Args, args: Args, kwargs: Kwargs) -> object:
+    return plan.find(key) or plan.remember(key, _usual_signature(plan, args, kwargs))
+
+
+def _usual_signature(plan: Plan, args: Args, kwargs: Kwargs) -> object:
     op = select(plan, args, kwargs)[0]
     if not isinstance(op, Op) or op.body or op.writes or op.random or op.validators:
         return _UNUSUAL

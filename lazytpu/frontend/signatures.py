@@ -11,6 +11,7 @@ from lazytpu.errors import LazyTPUError
 from lazytpu.frontend import arguments, lifting, precision
 from lazytpu.frontend.inference import infer
 from lazytpu.frontend.plans import Args, Kwargs, Plan
+from lazytpu.frontend.ranges import ranges_of
 from lazytpu.frontend.storage import Ref
 from lazytpu.frontend.tape import UntraceableError, state
 from lazytpu.frontend.tensor import LazyTPUTensor
@@ -41,7 +42,9 @@ def select(
     if rule is not None:
         if rule.precision:
             key = (key, precision.current(rule.precision))
-        op = plan.cache.get(key) or plan.remember(key, _by_rule(plan, args, kwargs, refs, numbers))
+        checked = (key, ranges_of(numbers)) if numbers else key
+        op = plan.cache.get(checked) or plan.find(checked)
+        op = op or plan.remember(checked, _by_rule(plan, args, kwargs, refs, numbers))
         if type(op) is Op:
             return op, refs, numbers
         declined = op
@@ -53,7 +56,7 @@ def select(
     # A decomposition may branch on a number, so here the numbers are part of the key.
     kin = (key, precision.current("matmul"), precision.current("conv"))
     key = (kin, repr(numbers))
-    found = plan.cache.get(key)
+    found = plan.find(key)
     if found is None:
         if (plan, key) in _being_traced:
             raise UntraceableError(f"{plan.name} has no lowering")
@@ -100,7 +103,7 @@ def _by_rule(
         raise LazyTPUError(f"cannot lower {op!r}: {error}") from error
     op.results += tuple(refs[index][1].packed() for index in op.writes)
     # Calls that differ only in their operands' strides lower alike, and so must be one key.
-    return plan.cache.get(key := _as_lowered(op, numbers)) or plan.remember(key, op)
+    return plan.find(key := _as_lowered(op, numbers)) or plan.remember(key, op)
 
 
 def _as_lowered(op: Op, numbers: Sequence[PyNumber]) -> Hashable:
@@ -168,7 +171,7 @@ def _by_trace(
     if isinstance(traced, Declined):
         return traced, []
     key = (kin, lifting.outline(traced))
-    family = plan.cache.get(key)
+    family = plan.find(key)
     if family is None:
         if numbers:
             plan.remember(key, lifting.Family(traced))

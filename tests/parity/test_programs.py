@@ -7,24 +7,8 @@ from tests.support import DEVICE, assert_same, public_functions
 PROGRAMS = public_functions(programs) | public_functions(faults)
 LOOPS = public_functions(steady_loops)
 NOT_YET_FIXED = {
-    "integer_threshold_that_becomes_a_float",
-    "linearized_function_follows_its_tangent",
-    "exported_module_uses_a_tensor_that_it_closes_over",
     "nan_times_a_false_mask_is_nan",
-    "large_integer_variance_is_refused",
-    "bad_number_after_a_good_one_is_refused",
-    "out_tensors_of_another_dtype_are_refused",
-    "indexed_writes_refuse_their_own_target_as_an_operand",
-    "embedding_bag_rejects_indices_of_three_dimensions",
-    "half_selected_against_a_large_fill",
-    "bool_to_the_power_of_a_bool",
     "grown_tensor_keeps_its_spare_room_to_itself",
-    "tensor_is_built_from_a_storage",
-    "deterministic_mode_fills_empty_tensors",
-    "forward_mode_tangent_crosses_devices_in_a_copy",
-    "embeddings_with_sparse_gradients_train",
-    "index_of_a_tensor_subclass",
-    "large_results_have_the_strides_of_small_ones",
 }
 
 

@@ -20,7 +20,9 @@ _MASKS = (torch.bool, torch.uint8)
 
 
 def _are_ready(indices: Indices) -> bool:
-    return all(i is None or (type(i) is LazyTPUTensor and i.dtype not in _MASKS) for i in indices)
+    return all(
+        i is None or (isinstance(i, LazyTPUTensor) and i.dtype not in _MASKS) for i in indices
+    )
 
 
 def _uploaded(index: torch.Tensor) -> torch.Tensor:

@@ -17,6 +17,6 @@ def _by_factory(factory: Any) -> Any:
     return make
 
 
-handler(aten.new_zeros, aten.new_empty)(_by_factory(aten.zeros.default))
+handler(aten.new_zeros)(_by_factory(aten.zeros.default))
 handler(aten.new_ones)(_by_factory(aten.ones.default))
 handler(aten.new_full)(_by_factory(aten.full.default))

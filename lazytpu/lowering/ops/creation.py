@@ -15,7 +15,11 @@ from lazytpu.lowering.registry import aten, rule
 
 
 def filled(b: Context, fill: Operand) -> Value:
-    return b.broadcast(fill_value(b, fill, b.result.dtype), b.result.shape)
+    dtype = b.result.dtype
+    # PyTorch lets a single element of a narrow float overflow, as in `where(mask, half, -1e9)`.
+    overflows = b.result.numel == 1 and dtype.is_floating_point and dtype.itemsize < 4
+    value = b.value(fill, dtype) if overflows else fill_value(b, fill, dtype)
+    return b.broadcast(value, b.result.shape)
 
 
 @rule(aten.zeros.default, aten.zeros_like, aten.zero, aten.empty_like)

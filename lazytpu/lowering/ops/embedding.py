@@ -78,6 +78,11 @@ def embedding_bag(
     _has_end: bool,
     padding: int,
 ) -> list[Value]:
+    if index.rank not in (1, 2):
+        raise RuntimeError(f"input has to be a 1D or 2D Tensor, but got one of {index.rank}D")
+    for name, operand, rank in (("weight", table, 2), ("offsets", offsets, 1)):
+        if operand.rank != rank:
+            raise RuntimeError(f"{name} has to be a {rank}D Tensor, but got one of {operand.rank}D")
     index, count = lines.flat(index), b.result.shape[0]
     if weights is not None and weights.dtype != table.dtype:
         raise RuntimeError(f"expected per_sample_weights of {table.dtype}, but got {weights.dtype}")
@@ -124,12 +129,10 @@ def embedding_bag_backward(
     rows: int,
     by_frequency: bool,
     mode: int,
-    sparse: bool,
+    _sparse: bool,
     weights: Value | None,
     padding: int,
 ) -> Value:
-    if sparse:
-        raise NotImplementedError("lazytpu does not support sparse tensors; use sparse=False")
     grad, sizes = wide(grad), hlo.unsqueeze(hlo.narrow(sizes, 0, 0, grad.shape[0]), 1)
     if mode == _MAX:
         zeros, winners = b.full(b.result.shape, 0, grad.dtype), hlo.where(sizes > 0, winners, rows)
