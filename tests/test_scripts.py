@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from lazytpu.integrations import versions
 from tests.support import ROOT
 
 
@@ -68,3 +69,23 @@ def test_skipped_tests_take_one_line(tmp_path):
     _, line, total = done.stdout.splitlines()
     assert line == "Skipped: 4 tests (no compiler), 1 test (too old)."
     assert total.startswith("5 skipped")
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_the_frameworks_set_asks_for_each_lower_bound(status, tmp_path):
+    venv = tmp_path / ".venv-frameworks"
+    executable(venv / "bin/pip", "")
+    executable(
+        venv / "bin/python",
+        f"""
+        [[ $1 == - ]] && exec "{sys.executable}" "$@"
+        echo "$*"
+        [[ $2 != pytest ]] || exit {status}
+        """,
+    )
+    environment = dict(SETS="frameworks", VENVS=tmp_path, OLDEST_PYTHON="unused")
+    done = run(ROOT / "scripts/test-versions", "-x", **environment)
+    assert done.returncode == status, done.stderr
+    asked = {line for line in (venv / "requirements.txt").read_text().split() if "==" in line}
+    assert asked == {f"{name}=={x}.{y}.*" for name, (x, y) in versions.OLDEST.items()}
+    assert "-m pytest -o testpaths=tests/integrations" in done.stdout

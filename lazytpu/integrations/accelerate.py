@@ -4,14 +4,17 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from accelerate import Accelerator, PartialState, data_loader
-from accelerate.optimizer import AcceleratedOptimizer
-
 from lazytpu.device import torch_module
 from lazytpu.errors import LazyTPUWarning
 from lazytpu.frontend.tensor import DEVICE, DEVICE_TYPE
-from lazytpu.integrations import barriers
+from lazytpu.integrations import barriers, torch_xla, versions
 from lazytpu.integrations.patching import around
+
+versions.require("accelerate")
+torch_xla.switch_off()
+
+from accelerate import Accelerator, PartialState, data_loader  # noqa: E402
+from accelerate.optimizer import AcceleratedOptimizer  # noqa: E402
 
 __all__: list[str] = []
 

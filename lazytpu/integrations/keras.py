@@ -13,13 +13,14 @@ from lazytpu.device import torch_module
 from lazytpu.frontend import transfers
 from lazytpu.frontend.step import mark_step
 from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor
-from lazytpu.integrations import batches
+from lazytpu.integrations import batches, versions
 from lazytpu.integrations.patching import around
 
 __all__: list[str] = []
 
 
 def _import_keras() -> Any:
+    versions.require("keras")
     if "keras" in sys.modules:
         raise ImportError(
             "keras is already imported, and has chosen its back end and device. Put `import "

@@ -16,7 +16,7 @@ import torch
 from lazytpu.device import memory, torch_module
 from lazytpu.frontend.step import mark_step
 from lazytpu.frontend.tensor import DEVICE, DEVICE_TYPE
-from lazytpu.integrations import barriers, batches
+from lazytpu.integrations import barriers, batches, versions
 from lazytpu.integrations.patching import around
 from lazytpu.runtime import client, platforms
 
@@ -235,6 +235,8 @@ _PACKAGES = {
 _installed = [name for name in _PACKAGES if find_spec(name.partition(".")[0])]
 if not _installed:
     raise ModuleNotFoundError("Lightning is not installed: pip install 'lazytpu[lightning]'")
+for _package in _installed:
+    versions.require(_package.partition(".")[0])
 for _package in _installed:
     _register(_package, is_fabric=_PACKAGES[_package])
 platforms.survive_libtpus_profiler()  # libtpu may first load inside `fit`

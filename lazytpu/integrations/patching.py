@@ -1,6 +1,7 @@
 """Wraps a framework's function, where the framework has no hook."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,15 @@ def around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
             "Its README lists the versions tested."
         )
     original = getattr(owner, name)
+    is_classmethod = isinstance(inspect.getattr_static(owner, name, None), classmethod)
+    if is_classmethod:
+        original = original.__func__
 
     def install(replacement: Callable[..., Any]) -> None:
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
             return replacement(original, *args, **kwargs)
 
-        setattr(owner, name, patched)
+        setattr(owner, name, classmethod(patched) if is_classmethod else patched)
 
     return install

@@ -1,30 +1,45 @@
-"""Importing this runs the `Trainer` of transformers, and accelerate, on the device."""
+"""Importing this runs transformers and accelerate on the device."""
+
+# ruff: noqa: E402
 
 import copy
-import functools
+import inspect
+import weakref
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from lazytpu.device import libraries, torch_module
+from lazytpu.frontend.step import mark_step
+from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
+from lazytpu.integrations import batches, versions
+from lazytpu.integrations.patching import around
+
+versions.require("transformers")
+
+import lazytpu.integrations.accelerate  # noqa: F401  first, as it switches torch_xla off
+
+# isort: split
 from transformers import trainer as trainer_module
 from transformers import training_args
+from transformers.modeling_utils import PreTrainedModel
 from transformers.trainer import Trainer
 from transformers.trainer_callback import TrainerCallback
 from transformers.trainer_pt_utils import EvalLoopContainer
 
-from lazytpu.device import torch_module
-from lazytpu.frontend.step import mark_step
-from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
-from lazytpu.integrations import accelerate, batches  # noqa: F401
-from lazytpu.integrations.patching import around
+from lazytpu.integrations import transformers_reads
 
 __all__: list[str] = []
 
 Function = Callable[..., Any]
 _RNG_FILE = "rng_state_lazytpu.pth"
+_AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+#: Models that were given a `device_map`. From version 5, a map of one device leaves no trace.
+_mapped: weakref.WeakSet[Any] = weakref.WeakSet()
 
+transformers_reads.patch()
 training_args.is_torch_bf16_gpu_available = torch_module.is_bf16_supported
 
 
@@ -38,6 +53,32 @@ def _follow_accelerate(original: Function, args: Any) -> torch.device:
     return DEVICE
 
 
+@around(PreTrainedModel, "from_pretrained")
+def _load_to_device(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """An automatic map knows only the listed devices too, and would put the model on the CPU."""
+    if kwargs.get("device_map") in _AUTOMATIC_MAPS and kwargs.get("max_memory") is None:
+        kwargs["device_map"] = DEVICE
+    loaded = original(*args, **kwargs)
+    if kwargs.get("device_map") is not None and isinstance(loaded, PreTrainedModel):
+        _mapped.add(loaded)
+    return loaded
+
+
+def _start_pipeline(original: Function, *args: Any, **kwargs: Any) -> None:
+    """With no device, or with 0, a pipeline asks for the first accelerator."""
+    call = inspect.signature(original).bind(*args, **kwargs)
+    model, device = call.arguments["model"], call.arguments.get("device")
+    if device in (None, 0) and getattr(model, "hf_device_map", None) is None:
+        call.arguments["device"] = model.device if device is None and model in _mapped else DEVICE
+    original(*call.args, **call.kwargs)
+
+
+# Pipelines are slow to import, so this waits until someone does.
+libraries.amend(
+    "transformers.pipelines.base", lambda base: around(base.Pipeline, "__init__")(_start_pipeline)
+)
+
+
 class LazyTPUBarriers(TrainerCallback):
     """Ends each step before `Trainer` logs or saves, so that those steps are no different."""
 
@@ -49,39 +90,6 @@ class LazyTPUBarriers(TrainerCallback):
 
 
 trainer_module.DEFAULT_CALLBACKS.append(LazyTPUBarriers)
-
-
-class _FilteredLoss(torch.Tensor):
-    """A loss that answers `Trainer`'s tests for NaN and infinity without a read."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.isnan, torch.isinf):
-            return False
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
-
-
-def _filtered_step(trainer: Any, training_step: Function, *args: Any, **kwargs: Any) -> Any:
-    """Does what `logging_nan_inf_filter` asks on the device: a bad loss counts as the average."""
-    loss, total = training_step(*args, **kwargs), getattr(trainer, "_tr_loss", None)
-    if not (isinstance(loss, LazyTPUTensor) and isinstance(total, LazyTPUTensor)):
-        return loss
-    steps = 1 + trainer.state.global_step - trainer._globalstep_last_logged
-    return torch.where(loss.isfinite(), loss, total / float(steps)).as_subclass(_FilteredLoss)
-
-
-@around(Trainer, "train")
-def _train(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    is_patched = "training_step" in vars(trainer)
-    if trainer.args.device != DEVICE or not trainer.args.logging_nan_inf_filter or is_patched:
-        return original(trainer, *args, **kwargs)
-    # On the instance, so that a subclass's own `training_step` still sees the true loss.
-    trainer.training_step = functools.partial(_filtered_step, trainer, trainer.training_step)
-    try:
-        return original(trainer, *args, **kwargs)
-    finally:
-        del trainer.training_step
 
 
 @around(Trainer, "_save")
@@ -130,15 +138,3 @@ def _join_on_host(original: Function, container: Any) -> None:
 
 def _to_host(leaf: Any) -> Any:
     return leaf.cpu() if isinstance(leaf, LazyTPUTensor) else leaf
-
-
-def _is_tracing(original: Function, tensor: Any = None) -> bool:
-    """Unless it is being traced, a model looks at its mask's values to see if it can skip it."""
-    return original(tensor) or isinstance(tensor, LazyTPUTensor)
-
-
-for _name in ("masking_utils", "modeling_attn_mask_utils", "modeling_utils"):
-    try:
-        around(import_module(f"transformers.{_name}"), "is_tracing")(_is_tracing)
-    except ImportError:
-        continue  # it only saves reads, and differs between versions

@@ -26,11 +26,23 @@ def reset_accelerate():
     GradientState._reset_state()
 
 
-def bert(kind=transformers.BertForSequenceClassification, dropout=0.0):
+def bert(kind=transformers.BertForSequenceClassification):
     torch.manual_seed(0)
     sizes = dict(hidden_size=8, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
-    rates = dict(hidden_dropout_prob=dropout, attention_probs_dropout_prob=0.0)
+    rates = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     return kind(transformers.BertConfig(vocab_size=len(WORDS), **sizes, **rates))
+
+
+class BagOfWords(nn.Module):
+    """For tests of `Trainer` itself. It compiles far sooner than BERT."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.dropout, self.classifier = nn.Dropout(dropout), nn.Linear(6, 2)
+
+    def forward(self, input_ids, labels):
+        return {"loss": F.cross_entropy(self.classifier(self.dropout(input_ids / 10)), labels)}
 
 
 def samples(count=32):
@@ -92,12 +104,11 @@ def test_trainer_matches_cpu(tmp_path):
 def test_bad_loss_is_logged_as_on_cpu(tmp_path):
     class Unlucky(transformers.Trainer):
         def training_step(self, *args):
-            return super().training_step(*args) + (
-                torch.nan if self.state.global_step == 2 else 0.0
-            )
+            spoilers = {2: torch.nan, 4: torch.inf, 6: torch.nan, 7: -torch.inf}
+            return super().training_step(*args) + spoilers.get(self.state.global_step, 0.0)
 
     def run(use_cpu):
-        runner = trainer(bert(), tmp_path, Unlucky, max_steps=4, use_cpu=use_cpu)
+        runner = trainer(BagOfWords(), tmp_path, Unlucky, use_cpu=use_cpu)
         runner.train()
         return logged(runner)
 
@@ -106,7 +117,7 @@ def test_bad_loss_is_logged_as_on_cpu(tmp_path):
 
 def test_resumes_with_dropout_and_opens_without_lazytpu(tmp_path):
     options = dict(save_strategy="steps", save_steps=4, gradient_accumulation_steps=2, max_steps=6)
-    whole, resumed = (trainer(bert(dropout=0.3), tmp_path, **options) for _ in range(2))
+    whole, resumed = (trainer(BagOfWords(dropout=0.3), tmp_path, **options) for _ in range(2))
     whole.train()
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     assert_same(resumed.model.state_dict(), whole.model.state_dict())
@@ -122,25 +133,53 @@ def test_resumes_with_dropout_and_opens_without_lazytpu(tmp_path):
     assert output_of(code, tmp_path / "checkpoint-6").split() == expected
 
 
-def test_pretrained_round_trip_and_pipeline(tmp_path):
+def test_pretrained_round_trip(tmp_path):
     host = bert(transformers.BertForMaskedLM)
     host.save_pretrained(tmp_path / "first")
     model = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "first", device_map=DEVICE)
     assert all(isinstance(t, LazyTPUTensor) for t in (*model.parameters(), *model.buffers()))
     assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
     model.save_pretrained(tmp_path / "second")
-    files = [tmp_path / name / "model.safetensors" for name in ("first", "second")]
+    type(host).from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "by_cpu")
+    files = [tmp_path / name / "model.safetensors" for name in ("by_cpu", "second")]
     assert files[0].read_bytes() == files[1].read_bytes()
 
-    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(WORDS)})
-    answers = []
-    for device in (DEVICE, "cpu"):
-        folder = str(tmp_path / "second")
-        fill = transformers.pipeline("fill-mask", folder, tokenizer=tokenizer, device=device)
-        assert fill.model.device.type == device
-        answers.append(fill("a [MASK] film"))
-    assert_same(*answers, rtol=1e-4, atol=1e-6)
+
+@pytest.mark.parametrize(
+    "options, device",
+    [
+        ({}, DEVICE),
+        ({"device": DEVICE}, DEVICE),
+        ({"device": 0}, DEVICE),
+        ({"device_map": "auto"}, DEVICE),
+        ({"device": -1}, "cpu"),
+        ({"device_map": "cpu"}, "cpu"),
+    ],
+    ids=str,
+)
+def test_pipeline_is_on_the_device_unless_told_otherwise(options, device, tmp_path):
+    bert(transformers.BertForMaskedLM).save_pretrained(tmp_path)
+    (tmp_path / "vocab.txt").write_text("\n".join(WORDS))
+    fill, on_cpu = (
+        transformers.pipeline("fill-mask", str(tmp_path), **each)
+        for each in (options, {"device": "cpu"})
+    )
+    assert (fill.model.device.type, on_cpu.model.device.type) == (device, "cpu")
+    assert_same(fill("a [MASK] film"), on_cpu("a [MASK] film"), rtol=1e-4, atol=1e-6)
     assert lazytpu.metrics().fallbacks == {}
+
+
+@pytest.mark.parametrize("kind", ["Bert", "GPT2", "Llama"])
+def test_models_do_not_read_their_masks(kind):
+    sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+    config = getattr(transformers, f"{kind}Config")(vocab_size=len(WORDS), pad_token_id=0, **sizes)
+    model, ids = transformers.AutoModel.from_config(config).eval(), torch.tensor([[5, 6, 7, 8]])
+    masks = [torch.ones_like(ids), (ids < 8).long()]
+    expected = [model(ids, attention_mask=mask)[0] for mask in masks]
+    model.to(DEVICE)
+    actual = [model(ids.to(DEVICE), attention_mask=mask.to(DEVICE))[0] for mask in masks]
+    assert lazytpu.metrics().host_reads == 0
+    assert_same(actual, expected)
 
 
 def test_accelerator_matches_cpu(tmp_path):

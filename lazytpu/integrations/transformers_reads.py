@@ -1,0 +1,107 @@
+"""Removes the host reads that transformers's models and `Trainer` would make on each step.
+
+A model reads its mask to see if it can skip it, and `Trainer` its loss to see if it is finite.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from transformers.trainer import Trainer
+from transformers.utils import import_utils
+
+from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
+from lazytpu.integrations.patching import around
+
+Function = Callable[..., Any]
+
+
+def patch() -> None:
+    around(Trainer, "_inner_training_loop")(_with_loss_filter)
+    if not hasattr(import_utils, "is_tracing"):
+        _keep_masks_in_version_4()
+        return
+    for name in ("masking_utils", "modeling_attn_mask_utils", "modeling_utils"):
+        with contextlib.suppress(ImportError):  # it only saves reads, and differs between versions
+            around(import_module(f"transformers.{name}"), "is_tracing")(_is_tracing)
+
+
+def _is_tracing(original: Function, tensor: Any = None) -> bool:
+    return original(tensor) or isinstance(tensor, LazyTPUTensor)
+
+
+def _keep_masks_in_version_4() -> None:
+    """It has no one test for tracing, so each function that would read is told apart."""
+    from transformers import masking_utils, modeling_attn_mask_utils, modeling_utils
+
+    converter = modeling_attn_mask_utils.AttentionMaskConverter
+
+    def can_skip(original: Function, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = isinstance(attention_mask, LazyTPUTensor)
+        return not is_ours and original(attention_mask, *args, **kwargs)
+
+    def expand(original: Function, mask: Any, dtype: torch.dtype, tgt_len: Any = None) -> Any:
+        is_ours = isinstance(mask, LazyTPUTensor)
+        return (converter._expand_mask if is_ours else original)(mask, dtype, tgt_len)
+
+    @around(modeling_utils.PreTrainedModel, "warn_if_padding_and_no_attention_mask")
+    def look_for_padding(
+        original: Function, model: Any, input_ids: Any, attention_mask: Any
+    ) -> None:
+        if not isinstance(input_ids, LazyTPUTensor):
+            original(model, input_ids, attention_mask)
+
+    around(masking_utils, "_ignore_causal_mask_sdpa")(can_skip)
+    around(converter, "_ignore_causal_mask_sdpa")(can_skip)
+    name = "_prepare_4d_attention_mask_for_sdpa"
+    for path, module in list(sys.modules.items()):  # each model imports it by name
+        if path.startswith("transformers.") and name in vars(module):
+            around(module, name)(expand)
+
+
+def _with_loss_filter(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    is_patched = "training_step" in vars(trainer)
+    if trainer.args.device != DEVICE or not trainer.args.logging_nan_inf_filter or is_patched:
+        return original(trainer, *args, **kwargs)
+    # On the instance, so that a subclass's own `training_step` still sees the true loss.
+    trainer.training_step = _filtered(trainer, trainer.training_step)
+    try:
+        return original(trainer, *args, **kwargs)
+    finally:
+        del trainer.training_step
+
+
+def _filtered(trainer: Any, training_step: Function) -> Function:
+    """Does what `logging_nan_inf_filter` asks on the device: a bad loss counts as the average."""
+    # The sum since the last log. In some versions `Trainer`'s own is a local variable.
+    total: Any = None
+    last_logged = None
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        nonlocal total, last_logged
+        loss = training_step(*args, **kwargs)
+        if not isinstance(loss, LazyTPUTensor):
+            return loss
+        if last_logged != trainer._globalstep_last_logged:
+            # An upload, so that this step is the same program as the next.
+            total, last_logged = torch.zeros(()).to(DEVICE), trainer._globalstep_last_logged
+        steps = 1 + trainer.state.global_step - last_logged
+        counted = torch.where(loss.isfinite(), loss, total / float(steps))
+        total = total + counted
+        return counted.as_subclass(_FilteredLoss)
+
+    return step
+
+
+class _FilteredLoss(torch.Tensor):
+    """A loss that answers `Trainer`'s tests for NaN and infinity without a read."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.isnan, torch.isinf):
+            return False
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
