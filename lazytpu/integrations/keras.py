@@ -5,9 +5,11 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from lazytpu.device import torch_module
 from lazytpu.frontend import transfers
@@ -58,6 +60,19 @@ _twins: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDiction
 def _is_on_device() -> bool:
     """False inside `keras.device("cpu")`, and while Keras infers shapes."""
     return str(_random.get_device()).startswith(DEVICE_TYPE)
+
+
+def _flatten_and_let_go(tree: Any, is_leaf: Function | None = None) -> Any:
+    """pytree leaves `is_leaf` in a reference cycle, and Keras's holds the tree.
+
+    Each layer's tensors would be outputs of the step, or not, as the garbage collector pleased.
+    """
+    return pytree.tree_flatten(tree, is_leaf and weakref.proxy(is_leaf))
+
+
+if _trees := sys.modules.get("keras.src.tree.torchtree_impl"):
+    _amended = vars(pytree) | {"tree_flatten": _flatten_and_let_go}
+    vars(_trees).update(torch_tree=SimpleNamespace(**_amended))
 
 
 def _place_barriers(stage: str) -> None:

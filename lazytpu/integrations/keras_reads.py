@@ -5,10 +5,12 @@ These only save time, so a function that this version of Keras lacks is passed o
 
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import keras
 import torch
+from keras.src.backend.torch.random import get_device
 from torch.utils import _pytree as pytree
 
 from lazytpu.frontend.tensor import LazyTPUTensor
@@ -28,18 +30,25 @@ _PURE_BRANCHES = {
 def patch() -> None:
     _around_backend("cond", _choose_on_device)
     _around_backend("segment_sum", _segment_sum)
+    _around_backend("repeat", _repeat)
+    # Their updates for torch read a factor. From 3.16 only Nadam's does.
+    reads_rate = keras.__version__.startswith(("3.14.", "3.15."))
+    for name in ("Nadam", *("SGD", "Adadelta") * reads_rate):
+        _update_by_variable(name)
 
-    def update_by_variable(original: Function, optimizer: Any, grads: Any, *args: Any) -> None:
-        """Keras's Nadam for torch reads two factors. The one for other back ends does not."""
+
+def _update_by_variable(name: str) -> None:
+    """Takes the optimizer's update for other back ends."""
+    general = getattr(keras.optimizers, name)
+    if not hasattr(general, "_backend_update_step"):
+        return
+    for_torch = getattr(import_module(f"{_TORCH_BACKEND}.optimizers.torch_{name.lower()}"), name)
+
+    @around(for_torch, "_backend_update_step")
+    def update(original: Function, optimizer: Any, grads: Any, *args: Any) -> None:
         on_device = any(isinstance(grad, LazyTPUTensor) for grad in grads)
-        update = keras.optimizers.Nadam._backend_update_step if on_device else original
         with torch.no_grad():
-            update(optimizer, grads, *args)
-
-    if "_backend_update_step" in vars(keras.optimizers.Nadam):
-        from keras.src.backend.torch.optimizers.torch_nadam import Nadam
-
-        around(Nadam, "_backend_update_step")(update_by_variable)
+            (general._backend_update_step if on_device else original)(optimizer, grads, *args)
 
 
 def _around_backend(name: str, replacement: Function) -> None:
@@ -82,3 +91,10 @@ def _segment_sum(
     rows = ids.masked_fill((ids < 0) | (ids > num_segments), num_segments)
     sums = data.new_zeros((num_segments + 1, *data.shape[1:]), dtype=torch.float32)
     return sums.index_add(0, rows, data.float())[:num_segments].to(data.dtype)
+
+
+def _repeat(original: Function, x: Any, repeats: Any, axis: int | None = None) -> Any:
+    """Keras would upload the count, and the result's shape would then have to be read back."""
+    if isinstance(x, LazyTPUTensor) and type(repeats) is int and get_device() != "meta":
+        return keras.ops.convert_to_tensor(x).repeat_interleave(repeats, dim=axis)
+    return original(x, repeats, axis)

@@ -1,7 +1,9 @@
 import lazytpu.integrations.keras
 
 # isort: split
+import gc
 import runpy
+import weakref
 
 import keras
 import numpy as np
@@ -13,7 +15,9 @@ import lazytpu
 from lazytpu import LazyTPUTensor
 from tests.support import DEVICE, assert_same, output_of
 
-INTERPOLATIONS = ["nearest", "bilinear", "bicubic", "lanczos3", "lanczos5"]
+INTERPOLATIONS = ["nearest", "bilinear", "bicubic"]
+if not keras.__version__.startswith("3.14."):  # which has neither on the CPU
+    INTERPOLATIONS += ["lanczos3", "lanczos5"]
 
 
 def data(*shape):
@@ -62,7 +66,7 @@ class Counts(keras.callbacks.Callback):
 
 def fit(model, epochs=1, verbose=0):
     counts, (x, y) = Counts(), data(*model.input_shape[1:])
-    history = model.fit(x, y, 8, epochs, verbose, [counts])
+    history = model.fit(x, y, 8, epochs, verbose, [counts], shuffle=False)
     return history.history["loss"], counts
 
 
@@ -107,6 +111,33 @@ def test_keras_own_branches_and_counts_need_no_read():
     assert counts.per_step() == (0, 1, 0) and lazytpu.metrics().fallbacks == {}
     with keras.device("cpu"):
         np.testing.assert_allclose(results, run()[1], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name, options", [("SGD", dict(momentum=0.9, nesterov=True)), ("Adadelta", {})]
+)
+def test_optimizers_need_no_read(name, options):
+    def run():
+        model = compiled(dense, getattr(keras.optimizers, name)(0.5, **options))
+        return fit(model)[1], model.get_weights()[0]
+
+    counts, weights = run()
+    assert counts.per_step() == (0, 1, 0)
+    with keras.device("cpu"):
+        np.testing.assert_allclose(weights, run()[1], rtol=1e-5, atol=1e-6)
+
+
+def test_a_layers_tensors_do_not_wait_for_the_garbage_collector():
+    model, x = dense(), torch.ones(2, 4, device=DEVICE)
+    held = weakref.ref(x)
+    gc.disable()
+    try:
+        with torch.no_grad():
+            keras.tree.map_structure(model, [x, {"x": x}])
+        del x
+        assert held() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("segments", [3, None])
