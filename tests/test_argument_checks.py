@@ -49,6 +49,8 @@ REFUSED = {
     "glu of integers": lambda x: F.glu(x.long()),
     "sort of complex numbers": lambda x: x.cfloat().sort().values,
     "loss of integers": lambda x: F.smooth_l1_loss(x.long(), x.long()),
+    "negative dilation": lambda x: F.conv1d(x.view(-1, 8, 8), x[:1].view(4, 8, 2), dilation=-1),
+    "selection into another dtype": into_double(lambda x, out: torch.where(x > 0, x, x, out=out)),
     "negative p": lambda x: aten._cdist_forward(x, x[:3], -1.0, None),
     "pointwise into another dtype": into_double(torch.neg),
     "scan into another dtype": into_double(lambda x, out: torch.logcumsumexp(x, 1, out=out)),

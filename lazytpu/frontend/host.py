@@ -37,4 +37,4 @@ def unobserved() -> Iterator[None]:
 
 def _set_tracer(tracer: Any) -> None:
     with torch._C._SetExcludeDispatchKeyGuard(_TRACER, False):  # or PyTorch refuses
-        torch._C._set_tracing_state(tracer)
+        torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]

@@ -35,6 +35,8 @@ def range_of(number: Any) -> int:
 
 
 def ranges_of(numbers: Sequence[Any]) -> Hashable:
+    if len(numbers) == 1 and not isinstance(numbers[0], complex):  # the usual case, on a hot path
+        return range_of(numbers[0])
     parts = [
         part
         for number in numbers

@@ -38,6 +38,10 @@ _ABOUT_TYPES_OR_OVERLAP = re.compile(
     r"dtype|[Ss]calar.?[Tt]ype|same type|not implemented for|[Bb]ool|[Cc]omplex|[Ff]loating|"
     r"[Ii]ntegral|can't be cast|single memory location"
 )
+_ABOUT_SIZES = re.compile(
+    r"(?i)\d|==|size|shape|dim|length|numel|element|channel|divi|multiple|half|even|odd|"
+    r"range|bound|small|large|match|equal"
+)
 #: Their integer operands must agree with their other arguments, which no stand-in does.
 _NEED_REAL_VALUES = ("repeat_interleave", "segment_reduce", "ctc_loss", "embedding_bag", "_assert")
 
@@ -97,8 +101,9 @@ def _try_miniature(plan: Plan, args: Args, kwargs: Kwargs, shared: Shared) -> An
         return _try(plan, args, kwargs, shared)
     except Exception as error:
         is_pointwise = torch.Tag.pointwise in plan.func.tags
-        is_about_types = _ABOUT_TYPES_OR_OVERLAP.search(str(error))
-        if is_pointwise or is_about_types or _passes_with_ones(plan, args, kwargs):
+        text = str(error)
+        is_about_sizes = _ABOUT_SIZES.search(text) and not _ABOUT_TYPES_OR_OVERLAP.search(text)
+        if is_pointwise or not is_about_sizes or _passes_with_ones(plan, args, kwargs):
             raise
         return _Spoiled.PERHAPS
 
