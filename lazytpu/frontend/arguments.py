@@ -100,9 +100,13 @@ def map_tensors(fn: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> tuple[A
 
 
 def tensors_in(*nested: Any) -> list[torch.Tensor]:
-    leaves: list[Any] = []
-    substitute(nested, leaves.append)
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    tensors = []
+    for item in nested:
+        if type(item) is list or type(item) is tuple:
+            tensors += tensors_in(*item)
+        elif isinstance(item, torch.Tensor):
+            tensors.append(item)
+    return tensors
 
 
 def by_name(plan: Plan, args: Args, kwargs: Kwargs) -> Kwargs:

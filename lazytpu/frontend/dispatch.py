@@ -97,8 +97,7 @@ def _runner(plan: Plan) -> Runner:
             return geometry.alias
         absolute = func in geometry.ABSOLUTE_VIEWS or func.namespace == "prims"
         return geometry.absolute_view if absolute else geometry.view
-    has_out = any(argument.is_out for argument in plan.schema.arguments)
-    if plan.name.startswith("aten._foreach_") and not has_out:
+    if plan.name.startswith("aten._foreach_") and not plan.outs:
         return functools.partial(foreach.record_foreach, call)
     if func.namespace != "aten":
         return recording.record if func.namespace == "prims" else fallback.run_custom_op
@@ -106,7 +105,7 @@ def _runner(plan: Plan) -> Runner:
     if twin is None:
         return recording.record
     plan.functional = plan_for(twin)
-    return mutation.record_out if has_out else mutation.record_in_place
+    return mutation.record_out if plan.outs else mutation.record_in_place
 
 
 def _decompose(plan: Plan, args: Args, kwargs: Kwargs) -> Any:

@@ -27,6 +27,8 @@ def candidates(plan: Plan, args: Args, kwargs: Kwargs) -> Iterator[tuple[Args, K
 
     Shrinking may break a relation such as a sum of sizes, so each needs to be checked.
     """
+    if plan.func.namespace not in ("aten", "prims"):
+        return  # a custom kernel may count on its sizes without saying so
     tensors = tensors_in(args, *kwargs.values())
     for resize in _resizings(plan, args, kwargs, tensors):
         if sum(torch.Size(map(resize, x.shape)).numel() for x in tensors) <= _MOST_ELEMENTS:

@@ -83,8 +83,7 @@ def record_in_place(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
 
 def record_out(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     twin = plan.functional
-    names = [argument.name for argument in plan.schema.arguments if argument.is_out]
-    outs = [destination(kwargs[name]) for name in names]
+    outs = [destination(kwargs[name]) for name in plan.outs]
     rest = trials.without_outs(plan, kwargs)
     if "device" in twin.numeric_by_name:
         rest["device"] = DEVICE

@@ -49,6 +49,7 @@ class Plan:
         "numeric",
         "numeric_by_name",
         "older",
+        "outs",
         "record",
         "rule",
         "run",
@@ -66,6 +67,7 @@ class Plan:
         self.func, self.schema, self.name = func, func._schema, str(func)
         self.rule: Rule | None = rules().get(func)
         self.is_view = False
+        self.outs = [argument.name for argument in self.schema.arguments if argument.is_out]
         #: What has been used since the cache last filled up, and what was used before that. An
         #: entry is forgotten after a whole turn without use, and a hit has nothing to update.
         self.cache: dict[Hashable, Any] = {}

@@ -89,8 +89,7 @@ def check(
 
 
 def without_outs(plan: Plan, kwargs: Kwargs) -> Kwargs:
-    outs = {argument.name for argument in plan.schema.arguments if argument.is_out}
-    return {name: value for name, value in kwargs.items() if name not in outs}
+    return {name: value for name, value in kwargs.items() if name not in plan.outs}
 
 
 def _try_miniature(plan: Plan, args: Args, kwargs: Kwargs, shared: Shared) -> Any:
