@@ -75,6 +75,7 @@ ACCEPTED = {
     "slice of a fixed length": lambda x: x.slice_scatter(x[:, :20], 1, 30, 50),
     "off the diagonal": lambda x: x.t().diagonal_scatter(x[0, :6], len(x) - 6),
     "grouped convolution": lambda x: F.conv1d(x.view(-1, 8, 8), x[:1].view(16, 2, 2), groups=4),
+    "attention": lambda x: F.scaled_dot_product_attention(*[images(x)] * 3),
     "bool power": lambda x: x.bool() ** True,
     "add to itself": lambda x: x.add_(x),
     "clamp into itself": lambda x: torch.clamp(x, 0, 1, out=x),

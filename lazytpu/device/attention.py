@@ -31,9 +31,11 @@ def _attention(
         return func._op_dk(_COMPOSITE, q, k, v, mask, dropout, causal, **options)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -math.inf)
-    return torch._scaled_dot_product_flash_attention_for_cpu(
+    out = torch._scaled_dot_product_flash_attention_for_cpu(
         q, k, v, 0.0, causal, attn_mask=mask, scale=options.get("scale")
     )[0]
+    # For other strides eager CPU takes its plain kernel, whose result is contiguous.
+    return out if q.stride(-1) == k.stride(-1) == v.stride(-1) == 1 else out.contiguous()
 
 
 def _fits_one_op(
