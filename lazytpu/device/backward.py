@@ -3,38 +3,49 @@
 The engine's C++ destructors call the device guard while an exception unwinds. A Python method that
 is entered with an exception pending fails, and failing in a destructor aborts the process. So the
 guard takes the exception out of the way, and it is raised again once the engine has returned.
+For the same reason Ctrl-C must never be raised in the guard, which forward ops call too.
 """
 
 import contextlib
 import functools
 import itertools
+import re
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from lazytpu import interrupts
+from lazytpu.errors import LazyTPUError
+
 _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
 #: If an exception is pending when such a call returns, CPython raises a `SystemError` from it.
 _checked_device_type = itertools.repeat(_DEVICE_TYPE).__next__
+#: The engine's assertions that a node on an accelerator has a stream.
+_NO_STREAM = re.compile(r"opt_\w+_stream.* INTERNAL ASSERT FAILED")
 
 
 class _Taken(threading.local):
     error: BaseException | None = None
+
+    def device_type(self) -> Any:
+        try:
+            return _checked_device_type()
+        except SystemError as error:
+            self.error = self.error or error.__cause__
+        return _DEVICE_TYPE
 
 
 _taken = _Taken()
 
 
 class DeviceGuard(torch._C._acc.DeviceGuard):
-    @staticmethod
-    def type_() -> Any:
-        try:
-            return _checked_device_type()
-        except SystemError as error:
-            _taken.error = _taken.error or error.__cause__
-        except BaseException as interrupt:
-            _taken.error = _taken.error or interrupt
-        return _DEVICE_TYPE
+    type_ = interrupts.shielded(_taken.device_type)
+
+
+def _has_another_accelerator() -> bool:
+    return bool(torch.cuda.device_count() or torch._C._has_xpu or torch._C._has_mps)
 
 
 def start_engine_without_threads() -> None:
@@ -42,30 +53,56 @@ def start_engine_without_threads() -> None:
 
     So the first is run here, before the engine can count this device, which needs no thread.
     """
-    if torch.cuda.device_count() or torch._C._has_xpu or torch._C._has_mps:
+    if _has_another_accelerator():
         return  # that would start their threads early
     with contextlib.suppress(RuntimeError), torch.inference_mode(False), torch.enable_grad():
         torch.ones((), device="cpu", requires_grad=True).backward()
 
 
+def register() -> None:
+    if _has_another_accelerator():
+        _wrap_engine(_naming_the_clash)
+
+
 def patch() -> None:
+    interrupts.relay_signals()
+    _wrap_engine(_guarded)
+
+
+def _wrap_engine(wrapper: Callable[..., Any]) -> None:
     run_backward = torch.autograd.graph._engine_run_backward
+    wrapped = functools.wraps(run_backward)(functools.partial(wrapper, run_backward))
+    torch.autograd.graph._engine_run_backward = wrapped
+    torch.autograd._engine_run_backward = wrapped  # type: ignore[attr-defined]
 
-    @functools.wraps(run_backward)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        outer, _taken.error = _taken.error, None
-        try:
-            # On the caller's thread, so that ops are recorded in one order and have a user's line.
-            with torch.autograd.set_multithreading_enabled(False):
-                result = run_backward(*args, **kwargs)
-        except BaseException:
-            if _taken.error is None:
-                raise
-        finally:
-            error, _taken.error = _taken.error, outer
-        if error is not None:
-            raise error
-        return result
 
-    torch.autograd.graph._engine_run_backward = guarded
-    torch.autograd._engine_run_backward = guarded  # type: ignore[attr-defined]
+def _naming_the_clash(run_backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Only nodes on the process's one accelerator get a stream, and that is now this device."""
+    try:
+        return run_backward(*args, **kwargs)
+    except RuntimeError as error:
+        if not _NO_STREAM.search(str(error)):
+            raise
+        raise LazyTPUError(
+            "PyTorch cannot run backward through CUDA, XPU or MPS tensors once lazytpu is "
+            "imported, because its autograd engine serves one accelerator in a process. Move these "
+            'tensors to "lazytpu" or the CPU, or train them in a process that does not import it.'
+        ) from error
+
+
+def _guarded(run_backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    threaded = torch._C._is_multithreading_enabled()
+    outer, _taken.error = _taken.error, None
+    try:
+        # On the caller's thread, so that ops are recorded in one order and have a user's line.
+        torch._C._set_multithreading_enabled(False)
+        result = run_backward(*args, **kwargs)
+    except BaseException:
+        if _taken.error is None:
+            raise
+    finally:
+        errors, _taken.error = [_taken.error], outer
+        torch._C._set_multithreading_enabled(threaded)
+    if errors[0] is not None:
+        raise errors.pop()  # a variable would make a cycle, and keep the step's tensors alive
+    return result

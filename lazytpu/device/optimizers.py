@@ -1,8 +1,12 @@
 """Has optimizers and gradient clipping take their foreach paths, and watches for their steps."""
 
+import sys
 from importlib import import_module
 from typing import Any
 
+import torch
+
+from lazytpu import interrupts
 from lazytpu.frontend import missing_barrier
 from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor
 
@@ -11,9 +15,28 @@ def patch() -> None:
     optimizer = import_module("torch.optim.optimizer")
     for module in (optimizer, import_module("torch.utils._foreach_utils")):
         module._foreach_supported_types.append(LazyTPUTensor)
-    optimizer.register_optimizer_step_post_hook(missing_barrier.after_optimizer_step)
+    optimizer.register_optimizer_step_pre_hook(_before_step)
+    optimizer.register_optimizer_step_post_hook(_after_step)
     _load_step_counts_to_host(optimizer.Optimizer)
     _average_weights_as_on_cpu(import_module("torch.optim.swa_utils"))
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Ctrl-C waits until every group's parameters, state and step counts have moved together."""
+    if _steps_on_device(optimizer):
+        interrupts.defer(sys._getframe(1))
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        interrupts.resume(sys._getframe(1))
+    if _steps_on_device(optimizer):
+        missing_barrier.after_optimizer_step(optimizer)
+
+
+def _steps_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    firsts = (parameter for group in optimizer.param_groups for parameter in group["params"][:1])
+    return not torch.compiler.is_compiling() and any(isinstance(p, LazyTPUTensor) for p in firsts)
 
 
 def _average_weights_as_on_cpu(swa_utils: Any) -> None:

@@ -54,6 +54,7 @@ def register() -> None:
     backend_registration._setup_privateuseone_for_python_backend(
         DEVICE_TYPE, torch_module, *_registered
     )
+    backward.register()
     kernels.register()
     attention.register()
     linear.register()

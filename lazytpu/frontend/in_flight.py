@@ -45,16 +45,22 @@ def _finish_oldest() -> None:
             f"the step launched at {describe(launch.site)} failed on the device: {error}\n"
             f"Its largest op is {suspect.op!r}, at {describe(suspect.source)}."
         ) from None
-    _steps.popleft()
+    failures = _failed_checks(status, launch)
+    del _steps[0]  # not a call, after which Ctrl-C could strike and the error be lost
+    if failures:
+        raise failures.pop()
+
+
+def _failed_checks(status: buffers.Buffer, launch: Launch) -> list[Exception]:
+    """The first, if there is one."""
     checks = launch.variant.program.checks
-    if not checks:
-        return
-    report = np.asarray(status).tolist()
+    report = np.asarray(status).tolist() if checks else []
     for check, failed, value in zip(checks, report[::2], report[1::2], strict=True):
         if failed:
             place = describe(launch.recording.sources[check.node])
             message = check.message.replace("{}", str(value))
-            raise check.error(f"{message}\nThe error is in {check.op_name}, at {place}.")
+            return [check.error(f"{message}\nThe error is in {check.op_name}, at {place}.")]
+    return []
 
 
 @atexit.register

@@ -18,7 +18,6 @@ from lazytpu.frontend import tape as tapes
 from lazytpu.frontend.arguments import tensors_in
 from lazytpu.frontend.plans import Args, Plan
 from lazytpu.frontend.tape import Tape, state
-from lazytpu.frontend.tensor import LazyTPUTensor
 from lazytpu.ir import places
 from lazytpu.ir.source import FORWARD, RawSource
 
@@ -53,10 +52,7 @@ class _Watch:
 _watch = _Watch()
 
 
-def after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    firsts = (parameter for group in optimizer.param_groups for parameter in group["params"][:1])
-    if torch.compiler.is_compiling() or not any(isinstance(p, LazyTPUTensor) for p in firsts):
-        return
+def after_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
     with state.lock:
         tape, adoption = state.tape, (weakref.ref(optimizer), step.barriers())
         repeated = _watch.stepped.get(optimizer) is tape.epoch

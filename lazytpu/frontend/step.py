@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazytpu import interrupts
 from lazytpu.frontend import agreement, in_flight, journal, mesh_launch, placed, programs, recovery
 from lazytpu.frontend.storage import Storage
 from lazytpu.frontend.tape import Tape, UntraceableError, state
@@ -156,13 +157,14 @@ def _launch(
         in_flight.add(results[-1], launch)
         finish(tape)
 
-    try:
-        executables.launch(executable, arguments, receipt)
-        collect()
-    except BaseException:
-        if receipt:  # interrupted with the old buffers already donated
+    with interrupts.deferred():
+        try:
+            executables.launch(executable, arguments, receipt)
             collect()
-        raise
+        except BaseException:
+            if receipt:  # interrupted with the old buffers already donated
+                collect()
+            raise
     journal.launched(launch)
 
 

@@ -101,14 +101,13 @@ class Tape(Recording):
         buffer = storage.buffer
         if isinstance(buffer, Exception):
             raise LazyTPUError(f"this tensor has no value, because of an earlier error: {buffer}")
-        value = len(self.entries)
-        self.inputs[value] = buffer
-        self.sources[value] = state.source
-        self.owners[value] = owner = weakref.ref(storage)
-        self.entries.append(_input_entry(storage.layout))
+        value, owner, entry = len(self.entries), weakref.ref(storage), _input_entry(storage.layout)
         self.touched.append(owner)
+        # Ctrl-C strikes only after a call, so the rest is done whole.
+        self.inputs[value], self.owners[value], self.sources[value] = buffer, owner, state.source
         storage.value = storage.input = value
         storage.epoch = self.epoch
+        self.entries.append(entry)
         return value
 
     def read(self, ref: Ref) -> int:

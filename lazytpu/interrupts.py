@@ -1,0 +1,188 @@
+"""Keeps Ctrl-C out of the places where it would abort the process, be lost, or leave half a step.
+
+Python runs a signal's handler on the main thread, between instructions and inside some functions of
+its C API. Once `relay_signals` has been called, each handler is reached through `_relay`.
+"""
+
+import _thread
+import contextlib
+import functools
+import signal
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from types import FrameType
+from typing import Any
+
+Handler = Callable[[int, FrameType | None], Any]
+
+#: These wait for a section to end. A handler for SIGTERM often saves a checkpoint, or exits.
+_DEFERRED = (signal.SIGINT, signal.SIGTERM)
+#: A signal that follows the first by this long does not wait, so that a hang can be broken.
+#: One that follows sooner may be a launcher passing on the same key press.
+PATIENCE_SECONDS = 1.0
+
+#: `signal` calls these, so replacing them also reaches those who imported its functions by name.
+_native: Any = import_module("_signal")
+_set_handler, _get_handler = _native.signal, _native.getsignal
+
+
+class _State:
+    def __init__(self) -> None:
+        self.is_relaying = False
+        #: The frame that is in a section. Holding the frame itself would keep its tensors alive.
+        self.owner: tuple[int, object] | None = None
+        #: For each signal that waits for the section to end, when it came and its handler.
+        self.waiting: dict[int, tuple[float, Handler]] = {}
+        #: What handlers raised where it could not be let out.
+        self.held: dict[int, BaseException] = {}
+        #: See `shielded`: what C++ is given, and the method that it leads to.
+        self.shield: Any = None
+        self.method: Any = None
+        self.idle_references = 0
+
+
+_state = _State()
+
+
+class _Relayed(functools.partial[None]):
+    """`_relay` with its handler, told apart from a handler that is itself a `partial`."""
+
+
+def relay_signals() -> None:
+    """`signal.signal` and `signal.getsignal` go on taking and giving the program's own handlers."""
+    _native.signal, _native.getsignal = _set_relayed, _get_relayed
+    if not _state.is_relaying and _on_main_thread():
+        _state.idle_references = _references()
+        for number in signal.valid_signals():
+            if callable(handler := _get_relayed(number)):
+                _set_relayed(number, handler)
+        _state.is_relaying = True
+
+
+def _set_relayed(number: int, handler: Any, /) -> Any:
+    relayed = _Relayed(_relay, handler) if callable(handler) else handler
+    return _unwrapped(_set_handler(number, relayed))
+
+
+def _get_relayed(number: int, /) -> Any:
+    return _unwrapped(_get_handler(number))
+
+
+def _unwrapped(handler: Any) -> Any:
+    return handler.args[0] if isinstance(handler, _Relayed) else handler
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def shielded(method: Callable[[], Any]) -> Any:
+    """Stands for a bound method that C++ calls where it must not throw. There can be only one.
+
+    No handler's exception is let out during the call. pybind11 also runs handlers after it has
+    fetched a method and before it calls it, where no `try` can reach. All that shows of that
+    moment is one more reference to what it fetched.
+    The method is called before each handler too, to take an exception that is unwinding C++.
+    """
+    _state.shield = type("Shield", (), {"__call__": staticmethod(method)})()
+    _state.method = method
+    return _state.shield
+
+
+def _references() -> int:
+    """A thread that is paused inside the call holds the method too, and so cancels out."""
+    shield, method = map(sys.getrefcount, (_state.shield, _state.method))
+    return shield - method
+
+
+def _relay(handler: Handler, number: int, frame: FrameType | None) -> None:
+    _state.shield()
+    if number not in _state.held:
+        if _must_wait(handler, number, frame):
+            return
+        try:
+            handler(number, frame)
+            return
+        except BaseException as error:
+            if _can_raise(frame):
+                raise
+            _state.held[number] = error
+    elif _can_raise(frame):
+        raise _state.held.pop(number)
+    # Signals again, to try at the next chance. After a call that chance would be here, for ever.
+    (_,) = map(_thread.interrupt_main, [number])  # type: ignore[arg-type]
+
+
+def _can_raise(frame: FrameType | None) -> bool:
+    stack = [each for each in _stack(frame) if each.f_globals is not globals()]
+    return not (
+        _references() > _state.idle_references
+        or any(each.f_code is _state.method.__code__ for each in stack)
+        or any(map(_drops_exceptions, stack[:1]))
+    )
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _drops_exceptions(frame: FrameType) -> bool:
+    """JAX's callback runs at each garbage collection, and weak containers' as their keys die."""
+    name = frame.f_code.co_name
+    is_weak = frame.f_globals.get("__name__") in (weakref.__name__, "_weakrefset")
+    return name == "_xla_gc_callback" or (is_weak and name in ("remove", "_remove"))
+
+
+def _must_wait(handler: Handler, number: int, frame: FrameType | None) -> bool:
+    if number not in _DEFERRED:
+        return False
+    now = time.monotonic()
+    since, _ = _state.waiting.pop(number, (now, handler))
+    if now - since >= PATIENCE_SECONDS or not _is_in_section(frame):
+        return False
+    _state.waiting[number] = since, handler
+    return True
+
+
+def defer(owner: FrameType) -> None:
+    """Signals wait until `resume(owner)`, or, if that never comes, for as long as `owner` runs."""
+    if _on_main_thread() and not _is_in_section(owner.f_back):
+        if not _state.is_relaying:  # the device was first used on another thread
+            relay_signals()
+        _state.owner = _identity(owner)
+
+
+def resume(owner: FrameType) -> None:
+    """Runs the handlers of the signals that waited, so it may raise `KeyboardInterrupt`."""
+    if _state.owner != _identity(owner):
+        return
+    _state.owner = None
+    waiting, _state.waiting = _state.waiting, {}
+    if waiting:
+        with contextlib.ExitStack() as calls:  # each is run, even if another raises
+            for number, (_, handler) in waiting.items():
+                calls.callback(handler, number, owner)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """A section that Ctrl-C waits for."""
+    defer(sys._getframe(2))  # past `__enter__`
+    try:
+        yield
+    finally:
+        resume(sys._getframe(2))
+
+
+def _identity(frame: FrameType) -> tuple[int, object]:
+    return id(frame), frame.f_code
+
+
+def _is_in_section(frame: FrameType | None) -> bool:
+    return _state.owner is not None and _state.owner in map(_identity, _stack(frame))
