@@ -19,7 +19,7 @@ from lazytpu.lowering.context import Check, Context
 from lazytpu.lowering.nodes import lower_op
 from lazytpu.lowering.partitioning import Partitioning, Placement, partition
 from lazytpu.lowering.target import ANY_PLATFORM, Target
-from lazytpu.passes import printer
+from lazytpu.passes import ieee, printer
 
 
 class LoweringError(Exception):
@@ -90,7 +90,7 @@ def lower(
     b.location = ""
     outputs = [*(values[output] for output in graph.outputs), _status(b)]
     inputs = {node.value: values[node.value] for node in graph.inputs}
-    module = b.module([*inputs.values()], outputs, **_placed(inputs, donations, plan))
+    module = ieee.keep_float_semantics(b.module([*inputs.values()], outputs, **_placed(inputs, donations, plan)))
     return Program(
         module,
         printer.to_text(module),
