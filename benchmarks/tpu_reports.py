@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import lazytpu
 from benchmarks import workloads
-from lazytpu.diagnostics import units
+from lazytpu.inspection import units
 
 TOPOLOGIES = ("v5e:2x2", "v6e:2x2")
 

@@ -16,7 +16,8 @@ from conformance import ambiguity, comparing, distributions, entries, results
 from conformance.comparing import MismatchError
 from conformance.modes import COMPILED_FOR_TPU, MODES, Mode, error_type, gradients, strides
 from conformance.results import Result
-from lazytpu.frontend import dispatch, journal, trials
+from lazytpu.diagnostics import journal
+from lazytpu.frontend import dispatch, trials
 
 DEVICE = "lazytpu"
 Leaves = list[Any]
@@ -72,7 +73,7 @@ def _programs() -> Iterator[dict[str, None]]:
     launched = journal.launched
 
     def note(launch: journal.Launch) -> None:
-        texts[launch.variant.program.text] = None
+        texts[launch.code.text] = None
         launched(launch)
 
     with mock.patch.object(journal, "launched", note):

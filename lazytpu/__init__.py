@@ -8,14 +8,15 @@ from lazytpu import settings as _settings
 
 _requirements.check()
 
-from lazytpu.counters import metrics, reset_metrics  # noqa: E402
+from lazytpu.counters import metrics  # noqa: E402
 from lazytpu.device import registration as _registration  # noqa: E402
-from lazytpu.frontend.step import mark_step  # noqa: E402
+from lazytpu.diagnostics.journal import reset_metrics  # noqa: E402
+from lazytpu.execute.barrier import mark_step  # noqa: E402
 from lazytpu.frontend.tensor import LazyTPUTensor  # noqa: E402
 
 if _typing.TYPE_CHECKING:
-    from lazytpu.diagnostics.explanation import explain
-    from lazytpu.diagnostics.graphs import Graph, graph, last_graph
+    from lazytpu.inspection.explanation import explain
+    from lazytpu.inspection.graphs import Graph, graph, last_graph
     from lazytpu.integrations.loader import DeviceLoader
     from lazytpu.parallel import Mesh, preflight, shard
 
@@ -37,8 +38,8 @@ __all__ = [
 
 #: Imported on first use, to keep `import lazytpu` quick.
 _HOMES = {
-    "diagnostics.explanation": ("explain",),
-    "diagnostics.graphs": ("Graph", "graph", "last_graph"),
+    "inspection.explanation": ("explain",),
+    "inspection.graphs": ("Graph", "graph", "last_graph"),
     "integrations.loader": ("DeviceLoader",),
     "parallel": ("Mesh", "preflight", "shard"),
 }
@@ -57,4 +58,4 @@ def __dir__() -> list[str]:
 
 _registration.register()
 if _settings.debug():
-    _importlib.import_module("lazytpu.diagnostics.debugging").enable_from_environment()
+    _importlib.import_module("lazytpu.frontend.debugging").enable_from_environment()

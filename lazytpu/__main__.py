@@ -31,7 +31,7 @@ def main() -> int:
     options = _parser().parse_args()
     try:
         if options.command == "doctor":
-            from lazytpu.diagnostics import doctor
+            from lazytpu.inspection import doctor
 
             return doctor.main()
         from lazytpu.demo import training

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -34,18 +34,18 @@ class Metrics:
 class Clock:
     """Recording is timed per op, so its time is kept where it is cheapest to add to."""
 
-    __slots__ = ("accounted", "recording")
+    __slots__ = ("accounted", "recording", "uploaded")
 
     def __init__(self) -> None:
         self.recording = 0.0
         #: The time given to any phase so far. It keeps a nested phase from counting twice.
         self.accounted = 0.0
+        #: All the bytes ever uploaded, which no reset clears.
+        self.uploaded = 0
 
 
 totals, clock = Metrics(), Clock()
 _thread = threading.local()
-#: Each is called by `reset_metrics`.
-on_reset: list[Callable[[], None]] = []
 
 
 def metrics() -> Metrics:
@@ -58,17 +58,19 @@ def metrics() -> Metrics:
     )
 
 
-def reset_metrics() -> None:
-    """Sets the counters to zero. Compiled programs stay cached."""
+def reset() -> None:
     vars(totals).update(vars(Metrics()))
     clock.recording = 0.0
-    for callback in on_reset:
-        callback()
 
 
 def time_this_thread_apart() -> None:
     """For a thread that works beside the others, whose phases its own are then no part of."""
     _thread.clock = Clock()
+
+
+def count_upload(nbytes: int) -> None:
+    totals.bytes["upload"] += nbytes
+    clock.uploaded += nbytes
 
 
 @contextlib.contextmanager

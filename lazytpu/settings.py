@@ -47,6 +47,11 @@ def debug() -> str:
     return _text("LAZYTPU_DEBUG").lower()
 
 
+def checks_itself(what: str) -> bool:
+    """For lazytpu's own tests. `programs` verifies each one, and `keys` lowers again on a hit."""
+    return what in os.environ.get("_LAZYTPU_SELF_CHECK", "")
+
+
 def cache_dir() -> Path:
     text = _text("LAZYTPU_CACHE_DIR")
     return Path(text).expanduser() if text else platformdirs.user_cache_path("lazytpu")

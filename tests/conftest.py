@@ -1,5 +1,4 @@
 import collections
-import contextlib
 import os
 import tempfile
 
@@ -16,22 +15,49 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # for meshes; other tests use
 _cache = tempfile.TemporaryDirectory(prefix="lazytpu-tests-")
 os.environ["LAZYTPU_CACHE_DIR"] = _cache.name
 os.environ["LAZYTPU_CACHE_MB"] = "0"
+os.environ.setdefault("_LAZYTPU_SELF_CHECK", "programs")
 
 pytest.register_assert_rewrite("tests.support")
 
 
 @pytest.fixture(autouse=True)
 def clean_device():
-    """Each test starts with no pending work, zeroed counters and a fixed seed."""
+    """Each test starts with zeroed counters and a fixed seed, and must leave no error pending."""
     import torch
 
     import lazytpu
 
-    for _ in range(3):
-        with contextlib.suppress(Exception):  # what an earlier test left to fail
-            lazytpu.mark_step(wait=True)
     lazytpu.reset_metrics()
     torch.manual_seed(0)
+    yield
+    lazytpu.mark_step(wait=True)
+
+
+@pytest.fixture
+def relowering(monkeypatch):
+    """Each hit in the cache of programs is lowered again, and must give the same text."""
+    monkeypatch.setenv("_LAZYTPU_SELF_CHECK", "programs,keys")
+
+
+@pytest.fixture
+def tpu_lint(monkeypatch):
+    """What is lowered during the test must have nothing that a TPU refuses or emulates."""
+    import torch
+
+    from lazytpu.execute import programs
+    from lazytpu.passes.tpu_lint import findings
+
+    found, lower = [], programs.lower
+
+    def lower_and_lint(graph, *rest):
+        module, interface = lower(graph, *rest)
+        dtypes = {type_.dtype for type_ in graph.types().values()}
+        found.extend(findings(module, bool(dtypes & {torch.float64, torch.complex128})))
+        return module, interface
+
+    monkeypatch.setattr(programs, "lower", lower_and_lint)
+    yield
+    assert found == []
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lazytpu
-from lazytpu.frontend import in_flight
+from lazytpu.execute import in_flight
 from lazytpu.lru import LRU
 from lazytpu.runtime import disk_cache, executables
 from tests.support import DEVICE, assert_same, output_of, run_script

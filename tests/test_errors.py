@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
-from lazytpu import hlo
 from lazytpu.errors import (
     CompileError,
     ExecutionError,
@@ -16,7 +15,9 @@ from lazytpu.errors import (
     FallbackWarning,
     LazyTPUError,
 )
-from lazytpu.frontend import fallback, in_flight
+from lazytpu.execute import in_flight
+from lazytpu.frontend import fallback
+from lazytpu.hlo.builder import Builder
 from lazytpu.runtime import executables
 from tests.support import DEVICE, output_of, run_script
 
@@ -110,11 +111,11 @@ def test_a_refused_program_names_the_op_at_fault(monkeypatch):
     line = next_line()
     bad = (x + 1).erfinv()
     later = bad * 2
-    emit = hlo.Builder.generic
+    emit = Builder.emit
     monkeypatch.setattr(
-        hlo.Builder,
-        "generic",
-        lambda b, name, *args: emit(b, name.replace("erf_inv", "nonsense"), *args),
+        Builder,
+        "emit",
+        lambda b, name, *args, **rest: emit(b, name.replace("erf_inv", "nonsense"), *args, **rest),
     )
     with pytest.raises(CompileError, match="erfinv") as caught:
         later.cpu()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 
 import lazytpu
-from lazytpu.frontend import programs
+from lazytpu.execute import programs
 from tests.support import DEVICE, assert_same
 
 
@@ -26,8 +26,8 @@ def test_a_static_cache_stops_compiling(padded, monkeypatch):
     )
     model, prompt = transformers.LlamaForCausalLM(config), torch.randint(3, 50, (1 + padded, 5))
     prompt[1:, :2] = 0
-    lowerings, lower = [], programs.lower_demand
-    monkeypatch.setattr(programs, "lower_demand", lambda *args: lowerings.append(1) or lower(*args))
+    lowerings, lower = [], programs.build
+    monkeypatch.setattr(programs, "build", lambda *args: lowerings.append(1) or lower(*args))
 
     def generate(device):
         tokens, moved = prompt.to(device), copy.deepcopy(model).to(device).eval()

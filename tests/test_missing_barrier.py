@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 import lazytpu
+from lazytpu.diagnostics import journal
 from lazytpu.errors import PerformanceWarning
-from lazytpu.frontend import journal, missing_barrier, tape
-from lazytpu.frontend.tape import state
+from lazytpu.frontend import missing_barrier
+from lazytpu.tape import tape
+from lazytpu.tape.tape import state
 from tests.support import DEVICE, assert_same
 
 KIB = 256  # elements

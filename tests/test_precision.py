@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
+from lazytpu.diagnostics import journal
 from lazytpu.errors import PerformanceWarning
-from lazytpu.frontend import journal
 from lazytpu.passes.products import flops_by_passes
 from lazytpu.runtime import client, tpu_compiler
 from tests.support import DEVICE

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 import lazytpu
 from lazytpu import hlo
 from lazytpu.hlo.builder import Builder
-from lazytpu.passes import printer
+from lazytpu.passes import pipeline
 from lazytpu.runtime import executables
 from tests.support import DEVICE
 
@@ -18,7 +18,7 @@ def test_threefry_gives_the_published_answer():
         b.constant(word, torch.uint32) for word in (0x13198A2E, 0x03707344, 0x243F6A88, 0x85A308D3)
     )
     words = hlo.stack(hlo.threefry((k0, k1), x, y), 0)
-    executable = executables.compile_text(printer.to_text(b.module([], [words])))
+    executable = executables.compile_code(pipeline.to_code(b.module([], [words])))
     assert executable.execute([])[0].tolist() == [0xC4923A9C, 0x483DF7A0]
 
 

@@ -8,6 +8,7 @@ import torch
 import lazytpu
 from lazytpu.lowering.registry import rules
 from lazytpu.runtime import tpu_compiler
+from lazytpu.runtime.code import Code
 from tests.support import ROOT, assert_matches_cpu, needs_libtpu, to_device
 
 
@@ -30,7 +31,7 @@ def test_example_reaches_its_rule_and_compiles_for_a_tpu(example, targets):
     result = targets[0].overloadpacket(*to_device(example()))
     text = lazytpu.graph(*torch.utils._pytree.tree_leaves(result)).stablehlo()
     assert any(str(target) in text for target in targets)
-    tpu_compiler.compile_text(text, "v5e:2x2")
+    tpu_compiler.compile_code(Code(text), "v5e:2x2")
 
 
 def test_the_guide_quotes_real_rules():

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import lazytpu
 from lazytpu.frontend import dispatch, shortcuts
-from lazytpu.frontend.tape import state
+from lazytpu.tape.tape import state
 from tests.support import DEVICE, assert_matches_cpu
 
 # Calls in one row differ in what a careless key would miss.

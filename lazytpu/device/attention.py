@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from lazytpu.frontend.untraced import untraced
 from lazytpu.lowering.registry import aten
+from lazytpu.untraced import untraced
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _library = torch.library.Library("aten", "IMPL")

@@ -12,8 +12,8 @@ import torch
 from torch._ops import OpOverload
 
 from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor
-from lazytpu.frontend.untraced import untraced
 from lazytpu.lowering.registry import aten
+from lazytpu.untraced import untraced
 
 LOWER_PRECISION = """
     _convolution _convolution_mode conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from lazytpu.device import torch_module
+from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUWarning
-from lazytpu.frontend import journal
 from lazytpu.frontend.tensor import DEVICE_TYPE
 
 _warned: set[str] = set()

@@ -7,8 +7,8 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from lazytpu.frontend.dispatch import call
-from lazytpu.frontend.untraced import untraced
 from lazytpu.lowering.registry import aten, overloads
+from lazytpu.untraced import untraced
 
 _FACTORIES = (
     "empty.memory_format empty_strided _efficientzerotensor zeros.default ones.default "

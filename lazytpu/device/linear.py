@@ -4,8 +4,8 @@ import torch
 from torch.autograd import forward_ad
 
 from lazytpu.frontend.tensor import LazyTPUTensor
-from lazytpu.frontend.untraced import untraced
 from lazytpu.lowering.registry import aten
+from lazytpu.untraced import untraced
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 #: `linear` has a derivative of its own, which the dispatcher gives only to nested tensors.

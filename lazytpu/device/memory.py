@@ -1,26 +1,15 @@
 """How much device memory is in use. Work that is still pending takes none."""
 
-import contextlib
 from typing import Any
 
-from lazytpu.runtime import client
+from lazytpu.runtime import client, memory
 
 #: The highest use seen since the last reset, and the platform's own peak at that reset.
 _peak = _platform_peak_at_reset = 0
 
 
 def _in_use_and_platform_peak() -> tuple[int, int]:
-    if not client.started():
-        return 0, 0
-    target = client.get()
-    if stats := target.device.memory_stats():
-        return stats["bytes_in_use"], stats["peak_bytes_in_use"]
-    # XLA's CPU back end keeps no statistics.
-    in_use = 0
-    for array in target.backend.live_arrays():
-        with contextlib.suppress(RuntimeError):  # donated meanwhile
-            in_use += array.on_device_size_in_bytes() // len(array.devices())
-    return in_use, 0
+    return memory.in_use_and_peak() if client.started() else (0, 0)
 
 
 def memory_allocated(device: Any = None) -> int:

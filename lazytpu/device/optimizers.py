@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lazytpu import interrupts
-from lazytpu.frontend import missing_barrier
+from lazytpu.frontend import missing_barrier, optimizer_steps
 from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor
 
 
@@ -25,11 +25,14 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Ctrl-C waits until every group's parameters, state and step counts have moved together."""
     if _steps_on_device(optimizer):
         interrupts.defer(sys._getframe(1))
+        optimizer_steps.begin(optimizer)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if not torch.compiler.is_compiling():
-        interrupts.resume(sys._getframe(1))
+    if torch.compiler.is_compiling():
+        return
+    optimizer_steps.end(optimizer)
+    interrupts.resume(sys._getframe(1))
     if _steps_on_device(optimizer):
         missing_barrier.after_optimizer_step(optimizer)
 

@@ -13,12 +13,12 @@ import torch
 
 from lazytpu.frontend import copying, geometry, transfers
 from lazytpu.frontend.plans import handler
-from lazytpu.frontend.storage import Storage
-from lazytpu.frontend.tape import state
 from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor, lay_out, whole, wrap
 from lazytpu.ir import Layout
 from lazytpu.ir.types import contiguous_strides
 from lazytpu.lowering.registry import aten
+from lazytpu.tape.storage import Storage
+from lazytpu.tape.tape import state
 
 #: Addresses are made up. They start above any real one, and a storage may grow to this size.
 _ADDRESS_STEP = 2**40

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from lazytpu.device import memory
-from lazytpu.frontend import copying, rng, step
+from lazytpu.execute import barrier
+from lazytpu.frontend import copying, rng
 from lazytpu.frontend.tensor import DEVICE_TYPE, on_first_use
 from lazytpu.runtime import client
 
@@ -92,7 +93,7 @@ def get_device_name(device: Any = None) -> str:
 
 def synchronize(device: Any = None) -> None:
     _check_device(device)
-    step.mark_step(wait=True)
+    barrier.mark_step(wait=True)
 
 
 def manual_seed(seed: int) -> None:

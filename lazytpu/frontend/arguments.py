@@ -9,10 +9,10 @@ import torch
 
 from lazytpu.frontend import transfers
 from lazytpu.frontend.plans import Args, Kwargs, Plan
-from lazytpu.frontend.storage import Ref
 from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
 from lazytpu.ir import Literal, NumberRef, OperandRef
 from lazytpu.ir.op import PassedComplex, PassedFloat, PassedInt, PyNumber, substitute
+from lazytpu.tape.storage import Ref
 
 _INTS = {int: int, PassedInt: int}
 _FRACTIONS = {float: float, PassedFloat: float, complex: complex, PassedComplex: complex}
@@ -114,11 +114,8 @@ def by_name(plan: Plan, args: Args, kwargs: Kwargs) -> Kwargs:
     return dict(zip(plan.numeric_by_name, args, strict=False)) | kwargs
 
 
-def template(plan: Plan, args: Args, kwargs: Kwargs, fixed: bool = False) -> tuple[Args, Kwargs]:
-    """Every argument of the schema, with a placeholder for each tensor and number.
-
-    With `fixed`, the numbers are part of the signature, and stand as literals.
-    """
+def template(plan: Plan, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Every argument of the schema, with a placeholder for each tensor and number."""
     counts = {OperandRef: 0, NumberRef: 0}
 
     def placeholder(kind: Any) -> Any:
@@ -137,7 +134,7 @@ def template(plan: Plan, args: Args, kwargs: Kwargs, fixed: bool = False) -> tup
 
         return substitute(value, fill)
 
-    passed = {name: abstract(name, v, fixed) for name, v in by_name(plan, args, kwargs).items()}
+    passed = {name: abstract(name, v, False) for name, v in by_name(plan, args, kwargs).items()}
     full = {
         a: passed[a.name] if a.name in passed else abstract(a.name, a.default_value, True)
         for a in plan.schema.arguments

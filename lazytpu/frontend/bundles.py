@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.frontend.storage import Ref, Storage
 from lazytpu.frontend.tensor import LazyTPUTensor, whole, wrap
 from lazytpu.ir import Layout
+from lazytpu.tape.storage import Ref, Storage
 
 _NOTHING = Layout.contiguous((0,), torch.float32)
 _NO_VALUE = LazyTPUError("it stands for all the tensors that a compiled region has saved")

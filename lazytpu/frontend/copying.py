@@ -4,14 +4,15 @@ from typing import Any, cast
 
 import torch
 
-from lazytpu.frontend import mutation, placed, transfers
+from lazytpu.execute import barrier
+from lazytpu.frontend import mutation, transfers
 from lazytpu.frontend.host import cpu_dispatch, unobserved
 from lazytpu.frontend.plans import handler
-from lazytpu.frontend.tape import covers, state
 from lazytpu.frontend.tensor import DEVICE, DEVICE_TYPE, LazyTPUTensor, whole
 from lazytpu.hlo.builder import broadcast_shapes
 from lazytpu.ir import Layout, primitives
 from lazytpu.lowering.registry import aten
+from lazytpu.tape.tape import covers, state
 
 
 def is_ours(device: torch.device) -> bool:
@@ -43,14 +44,13 @@ def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch
             mutation.check_no_partial_overlap(ref, source._ref)
     mutation.check_not_expanded(layout)
     if not isinstance(source, LazyTPUTensor):
-        mark = getattr(storage, "mark", None) if placed.modes.sharded else None
+        mark = getattr(storage, "mark", None)
         replaces = covers(ref) and source.shape == layout.shape and not state.tape.tracing
         if replaces and (mark is None or mark[0] is layout):
             uploaded = transfers.upload(source, layout, mark[1] if mark else None)._ref[0]
+            barrier.executor.before_write(storage)
             storage.layout = layout
-            storage.settle(uploaded.buffer)
-            if placed.modes.rehearsal:
-                placed.modes.rehearsal.storages.add(storage)
+            storage.assign(uploaded.buffer)
             return target
         source = transfers.upload(source, Layout.contiguous(source.shape, layout.dtype))
     mutation.store(ref, state.tape.read(source._ref), source._ref[1].type)

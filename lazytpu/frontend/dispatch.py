@@ -22,11 +22,11 @@ from lazytpu.frontend import (
     transfers,
 )
 from lazytpu.frontend.plans import Args, Kwargs, Plan, Runner, handlers, load_handlers
-from lazytpu.frontend.tape import state
 from lazytpu.frontend.tensor import LazyTPUTensor
-from lazytpu.frontend.untraced import untraced
 from lazytpu.ir.source import capture
 from lazytpu.lowering.registry import own_decompositions
+from lazytpu.tape.tape import state
+from lazytpu.untraced import untraced
 
 _plans: dict[int, Plan] = {}  # by id, because an overload hashes in Python
 _NO_KWARGS: Kwargs = {}

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from lazytpu import counters, settings
+from lazytpu.diagnostics import journal
 from lazytpu.errors import FallbackError, FallbackWarning
-from lazytpu.frontend import arguments, geometry, journal, rng, transfers
+from lazytpu.frontend import arguments, geometry, rng, transfers
 from lazytpu.frontend.host import cpu_dispatch
 from lazytpu.frontend.plans import Args, Kwargs, Plan
-from lazytpu.frontend.tape import UntraceableError, state
 from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor, wrap
 from lazytpu.ir import Layout, source
 from lazytpu.ir.op import substitute
+from lazytpu.tape.tape import UntraceableError, state
 
 #: Arguments that an op updates, though its schema does not say so.
 _UNDECLARED_WRITES = {"aten.batch_norm_update_stats.default": ["running_mean", "running_var"]}

@@ -11,13 +11,13 @@ from lazytpu.frontend import arguments, recording
 from lazytpu.frontend.plans import Args, Kwargs, Plan
 from lazytpu.frontend.ranges import range_of
 from lazytpu.frontend.signatures import Declined, with_body
-from lazytpu.frontend.storage import Ref
-from lazytpu.frontend.tape import UntraceableError, state
 from lazytpu.frontend.tensor import LazyTPUTensor
 from lazytpu.frontend.tracing import trace
 from lazytpu.ir import Op
 from lazytpu.ir.op import PyNumber, passed_number, substitute
 from lazytpu.lowering.registry import aten
+from lazytpu.tape.storage import Ref
+from lazytpu.tape.tape import UntraceableError, state
 
 Call = Callable[..., Any]
 """`call(overload, *args, **kwargs)`. It goes around C++, where a number would lose its slot."""

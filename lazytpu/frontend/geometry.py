@@ -8,12 +8,12 @@ import torch
 
 from lazytpu.frontend.host import unobserved
 from lazytpu.frontend.plans import Args, Kwargs, Plan, handler
-from lazytpu.frontend.storage import Ref, Storage
-from lazytpu.frontend.tape import state
 from lazytpu.frontend.tensor import LazyTPUTensor, repoint, stand_in, wrap
 from lazytpu.ir import Layout, primitives
 from lazytpu.ir.types import contiguous_strides
 from lazytpu.lowering.registry import aten
+from lazytpu.tape.storage import Ref, Storage
+from lazytpu.tape.tape import state
 
 #: They return an alias, though their schemas do not say so.
 UNDECLARED_VIEWS = {aten._unsafe_view.default, aten.unsafe_split.Tensor}

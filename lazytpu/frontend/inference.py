@@ -12,9 +12,9 @@ from torch._prims_common import suggest_memory_format
 from lazytpu.frontend import miniatures, trials
 from lazytpu.frontend.arguments import by_name, tensors_in
 from lazytpu.frontend.plans import Args, Kwargs, Plan
-from lazytpu.frontend.tape import UntraceableError
 from lazytpu.ir import Layout
 from lazytpu.ir.types import strides_in_order
+from lazytpu.tape.tape import UntraceableError
 
 #: Where the meta kernel fails, a call up to this size is left to the CPU's, which may accept it.
 _ELEMENTS_TO_EXPLAIN_AN_ERROR = 2**26

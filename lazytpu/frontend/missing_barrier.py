@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
+from lazytpu.diagnostics import journal
 from lazytpu.errors import PerformanceWarning
-from lazytpu.frontend import in_flight, journal, step
-from lazytpu.frontend import tape as tapes
+from lazytpu.execute import barrier, in_flight
 from lazytpu.frontend.arguments import tensors_in
 from lazytpu.frontend.plans import Args, Plan
-from lazytpu.frontend.tape import Tape, state
-from lazytpu.ir import places
+from lazytpu.ir import locations
 from lazytpu.ir.source import FORWARD, RawSource
+from lazytpu.tape import tape as tapes
+from lazytpu.tape.tape import Tape, state
 
 #: An optimizer that has stepped twice with this many values pending has no barrier after it.
 OPTIMIZER_VALUES = 1024
@@ -54,7 +55,7 @@ _watch = _Watch()
 
 def after_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
     with state.lock:
-        tape, adoption = state.tape, (weakref.ref(optimizer), step.barriers())
+        tape, adoption = state.tape, (weakref.ref(optimizer), barrier.barriers())
         repeated = _watch.stepped.get(optimizer) is tape.epoch
         _watch.stepped[optimizer] = tape.epoch
         if _watch.adopted == adoption or (repeated and _is_several_steps(tape)):
@@ -146,7 +147,7 @@ def _cut_points(tape: Tape, counted: object, found: set[Hashable]) -> tuple[obje
 
 
 def _line(source: RawSource | None) -> Hashable:
-    return places.key_of(source), source and source[-1]
+    return locations.key_of(source), source and source[-1]
 
 
 def _place(name: str, source: RawSource | None) -> Hashable:
@@ -179,5 +180,5 @@ def _cut(where: str) -> None:
             PerformanceWarning,
         )
     source = state.source
-    step.flush(journal.NO_BARRIER)
+    barrier.flush(journal.NO_BARRIER)
     state.source = source

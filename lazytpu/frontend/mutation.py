@@ -11,10 +11,10 @@ from lazytpu.frontend import arguments, geometry, recording, trials
 from lazytpu.frontend.fallback import run_on_cpu
 from lazytpu.frontend.plans import Args, Kwargs, Plan
 from lazytpu.frontend.signatures import Declined, select
-from lazytpu.frontend.storage import Ref
-from lazytpu.frontend.tape import state
 from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
 from lazytpu.ir import Layout, TensorType, primitives
+from lazytpu.tape.storage import Ref
+from lazytpu.tape.tape import state
 
 _FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 #: PyTorch lets these write to an expanded tensor.

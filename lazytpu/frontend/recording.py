@@ -7,11 +7,11 @@ from lazytpu.frontend import arguments, rng, shortcuts
 from lazytpu.frontend.fallback import run_on_cpu
 from lazytpu.frontend.plans import Args, Kwargs, Plan
 from lazytpu.frontend.signatures import select
-from lazytpu.frontend.storage import Ref
-from lazytpu.frontend.tape import state
 from lazytpu.frontend.tensor import wrap
 from lazytpu.ir import Op, OperandRef, ResultRef
 from lazytpu.ir.op import PyNumber
+from lazytpu.tape.storage import Ref
+from lazytpu.tape.tape import state
 
 
 def record(plan: Plan, args: Args, kwargs: Kwargs) -> Any:

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from lazytpu.frontend import bundles, missing_barrier, precision, recording
+from lazytpu.frontend import bundles, missing_barrier, recording
 from lazytpu.frontend.bundles import Contents, Window
-from lazytpu.frontend.storage import Ref, Storage
-from lazytpu.frontend.tape import UntraceableError, covers, state
 from lazytpu.frontend.tensor import LazyTPUTensor, whole
 from lazytpu.frontend.tracing import trace
 from lazytpu.ir import Op, OperandRef
 from lazytpu.ir.source import capture
 from lazytpu.lowering.nodes import rehearse
 from lazytpu.lru import LRU
+from lazytpu.tape import precision
+from lazytpu.tape.storage import Ref, Storage
+from lazytpu.tape.tape import UntraceableError, covers, state
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Region:
             or (self.addresses_storage and any(ref[1] is not ref[0].layout for ref in call.refs))
         ):
             return _Traced(None)
-        settings = (precision.current("matmul"), precision.current("conv"), repr(others))
+        settings = (precision.settings(), repr(others))
         key = (settings, call.contents, *[ref[1] for ref in call.refs])
         traced = self.signatures.get(key)
         if traced is None:

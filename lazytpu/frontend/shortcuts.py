@@ -24,14 +24,14 @@ from typing import Any
 
 import torch
 
-from lazytpu.frontend import precision
 from lazytpu.frontend.arguments import STATIC
 from lazytpu.frontend.plans import Args, Kwargs, Plan, Runner
 from lazytpu.frontend.ranges import range_of
 from lazytpu.frontend.signatures import select
-from lazytpu.frontend.tape import Tape, state
 from lazytpu.frontend.tensor import LazyTPUTensor, wrap
 from lazytpu.ir import Op, ResultRef
+from lazytpu.tape import precision
+from lazytpu.tape.tape import Tape, state
 
 _UNUSUAL = object()
 _STATIC_LISTS = {"List[int]", "List[bool]", "Optional[List[int]]"}

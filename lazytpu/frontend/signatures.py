@@ -8,12 +8,10 @@ from typing import Any
 import torch
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.frontend import arguments, lifting, precision
+from lazytpu.frontend import arguments
 from lazytpu.frontend.inference import infer
 from lazytpu.frontend.plans import Args, Kwargs, Plan
 from lazytpu.frontend.ranges import ranges_of
-from lazytpu.frontend.storage import Ref
-from lazytpu.frontend.tape import UntraceableError, state
 from lazytpu.frontend.tensor import LazyTPUTensor
 from lazytpu.frontend.tracing import Trace, trace
 from lazytpu.ir import Layout, Op, ResultRef
@@ -21,6 +19,9 @@ from lazytpu.ir.numbers import kind_of
 from lazytpu.ir.op import PassedNumber, PyNumber
 from lazytpu.lowering.nodes import rehearse
 from lazytpu.lowering.registry import Unsupported, own_decompositions
+from lazytpu.tape import precision
+from lazytpu.tape.storage import Ref
+from lazytpu.tape.tape import UntraceableError, state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +55,8 @@ def select(
     if state.tape.tracing and any(isinstance(number, PassedNumber) for number in numbers):
         raise UntraceableError(f"{plan.name} would fix a number that may change")
     # A decomposition may branch on a number, so here the numbers are part of the key.
-    kin = (key, precision.current("matmul"), precision.current("conv"))
-    key = (kin, repr(numbers))
+    like = (key, precision.settings())
+    key = (like, repr(numbers))
     found = plan.find(key)
     if found is None:
         if (plan, key) in _being_traced:
@@ -65,14 +66,20 @@ def select(
             traced = _decomposed(plan, args, kwargs, refs)
         finally:
             _being_traced.discard((plan, key))
-        found = plan.remember(key, _by_trace(plan, args, kwargs, refs, numbers, kin, traced))
+        if isinstance(traced, Declined):
+            found = plan.remember(key, (traced, []))
+        else:
+            # Traces that differ only in their numbers are one signature.
+            traced, all_numbers = traced.with_numbers_passed_in(numbers)
+            op = plan.find(same := (like, traced.structure())) or plan.remember(
+                same, with_body(plan, args, kwargs, refs, traced, all_numbers)
+            )
+            found = plan.remember(key, (op, all_numbers))
     return found[0], refs, found[1]
 
 
-def signature(
-    plan: Plan, args: Args, kwargs: Kwargs, refs: Sequence[Ref], fixed: bool, **fields: Any
-) -> Op:
-    positional, keywords = arguments.template(plan, args, kwargs, fixed)
+def signature(plan: Plan, args: Args, kwargs: Kwargs, refs: Sequence[Ref], **fields: Any) -> Op:
+    positional, keywords = arguments.template(plan, args, kwargs)
     return Op(
         name=(plan.rule and plan.rule.name) or plan.name,
         target=plan.func,
@@ -92,7 +99,7 @@ def _by_rule(
         returns, results = infer(plan, args, kwargs)
     except UntraceableError as error:
         return Declined(str(error))
-    op = signature(plan, args, kwargs, refs, False, returns=returns, results=results)
+    op = signature(plan, args, kwargs, refs, returns=returns, results=results)
     if plan.rule.precision:
         op.precision = precision.current(plan.rule.precision)
     try:
@@ -109,7 +116,9 @@ def _by_rule(
 def _as_lowered(op: Op, numbers: Sequence[PyNumber]) -> Hashable:
     """All that a rule can see without leaving a guard."""
     static = repr((op.args, op.kwargs, op.returns)), *map(kind_of, numbers)
-    return op.operands, op.results, static, op.precision, op.default_dtype
+    # What its trial found may depend on the range that the numbers were in.
+    found = op.random, op.can_fail, op.writes, len(op.validators)
+    return op.operands, op.results, static, found, op.precision, op.default_dtype
 
 
 @functools.cache
@@ -158,42 +167,17 @@ def _decomposed(plan: Plan, args: Args, kwargs: Kwargs, refs: list[Ref]) -> Trac
     return traced
 
 
-def _by_trace(
-    plan: Plan,
-    args: Args,
-    kwargs: Kwargs,
-    refs: list[Ref],
-    numbers: list[PyNumber],
-    kin: Hashable,
-    traced: Trace | Declined,
-) -> tuple[Op | Declined, list[PyNumber]]:
-    """The signature and the node's numbers. Calls that differ only in numbers are of one `kin`."""
-    if isinstance(traced, Declined):
-        return traced, []
-    key = (kin, lifting.outline(traced))
-    family = plan.find(key)
-    if family is None:
-        if numbers:
-            plan.remember(key, lifting.Family(traced))
-        return with_body(plan, args, kwargs, refs, traced, None), []
-    all_numbers = [*numbers, *family.admit(traced)]
-    if family.op is None:
-        lifted = family.lifted(traced, len(numbers))
-        family.op = with_body(plan, args, kwargs, refs, lifted, all_numbers)
-    return family.op, all_numbers
-
-
 def with_body(
     plan: Plan,
     args: Args,
     kwargs: Kwargs,
     refs: list[Ref],
     traced: Trace,
-    numbers: list[PyNumber] | None,
+    numbers: list[PyNumber],
 ) -> Op:
-    """The signature of a traced call. Without `numbers`, the body has them fixed."""
-    op = signature(plan, args, kwargs, refs, numbers is None, **vars(traced))
-    rehearse(op, numbers or [])
+    """The signature of a traced call."""
+    op = signature(plan, args, kwargs, refs, **vars(traced))
+    rehearse(op, numbers)
     return op
 
 

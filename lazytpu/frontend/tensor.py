@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils._mode_utils import no_dispatch
 
-from lazytpu.frontend.storage import Ref, Storage
 from lazytpu.ir import Layout
+from lazytpu.tape.storage import Ref, Storage
 
 DEVICE_TYPE = "lazytpu"
 torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
@@ -71,6 +71,11 @@ def wrap(ref: Ref) -> LazyTPUTensor:
     if layout.conj or layout.neg:
         _set_flags(tensor, layout)
     return tensor
+
+
+def ref_of(tensor: Any) -> Ref:
+    """A device tensor's storage, layout and offset, for code outside this package."""
+    return tensor._ref
 
 
 def whole(storage: Storage) -> LazyTPUTensor:

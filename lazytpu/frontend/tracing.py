@@ -1,17 +1,17 @@
 """Records a function once, on a scratch tape, as the body of a single op."""
 
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from lazytpu.frontend.arguments import on_device
-from lazytpu.frontend.tape import Tape, state
 from lazytpu.frontend.tensor import LazyTPUTensor, whole
 from lazytpu.ir import Graph, Layout, OperandRef, ResultRef, primitives
-from lazytpu.ir.op import substitute
+from lazytpu.ir.op import PyNumber, passed_number, substitute
+from lazytpu.tape.tape import Tape, state
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,24 @@ class Trace:
     returns: Any
     results: tuple[Layout, ...]
     writes: tuple[int, ...]
+    specializes: bool = False
+
+    def with_numbers_passed_in(self, own: Sequence[PyNumber]) -> tuple["Trace", list[PyNumber]]:
+        """The trace with no number in its body, and its op's numbers: `own`, and then those.
+
+        Like a view's offset, each is built into a program until it is seen to change.
+        """
+        numbers, nodes = list(own), []
+        for node in self.body.nodes:
+            passed = [passed_number(x, slot) for slot, x in enumerate(node.numbers, len(numbers))]
+            numbers += node.numbers
+            nodes.append(replace(node, numbers=passed))
+        return replace(self, body=Graph(tuple(nodes), self.body.outputs), specializes=True), numbers
+
+    def structure(self) -> Hashable:
+        """All of it but its numbers."""
+        nodes = tuple((node.value, node.op, node.operands) for node in self.body.nodes)
+        return nodes, self.body.outputs, self.results, self.writes, repr(self.returns)
 
 
 def trace(fn: Callable[[list[LazyTPUTensor]], Any], operands: Sequence[Layout]) -> Trace:

@@ -8,15 +8,17 @@ import numpy as np
 import torch
 
 from lazytpu import counters
+from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUError
-from lazytpu.frontend import in_flight, journal, placed, step
-from lazytpu.frontend.storage import Ref, Storage
-from lazytpu.frontend.tape import Tape, UntraceableError, state
+from lazytpu.execute import barrier, in_flight
 from lazytpu.frontend.tensor import LazyTPUTensor, lay_out, whole
 from lazytpu.ir import Layout, primitives
 from lazytpu.ir.dtypes import SIGNED
 from lazytpu.ir.sharding import Sharding
 from lazytpu.runtime import buffers, client
+from lazytpu.tape import sharded
+from lazytpu.tape.storage import Ref, Storage
+from lazytpu.tape.tape import Tape, UntraceableError, state
 
 _NOT_IN_NUMPY = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 #: A small view of a storage larger than this is cut out on the device before it is read.
@@ -50,22 +52,23 @@ def upload(
     host, tape = tensor.detach(), state.tape
     if tape.tracing and not state.lock._is_owned():  # type: ignore[attr-defined]
         tape = Tape()  # the trace is another thread's
-    if placed.modes.rehearsal and not tape.tracing:
-        phantom = placed.Placed(None, sharding, layout.shape) if sharding else placed.PHANTOM
-        with state.lock:
-            placed.modes.rehearsal.storages.add(storage := Storage(layout, phantom))
-        return whole(storage)
-    ready = host.is_cpu and host.is_contiguous() and not (host.is_conj() or host.is_neg())
-    if tape.tracing or not ready or (host.shape, host.dtype) != layout.type:
-        host = torch.empty(layout.shape, dtype=layout.dtype, device="cpu").copy_(host)
     if tape.tracing:
-        return whole(
-            tape.new_storage(layout, tape.append(primitives.constant_op(host, layout), ()))
-        )
-    array = to_numpy(host)
-    tape.count_upload(array.nbytes)
-    buffer = placed.scatter(array, sharding) if sharding else buffers.upload(array)
-    return whole(Storage(layout, buffer))
+        constant = primitives.constant_op(_converted(host, layout), layout)
+        return whole(tape.new_storage(layout, tape.append(constant, ())))
+
+    def values() -> np.ndarray:
+        ready = host.is_cpu and host.is_contiguous() and not (host.is_conj() or host.is_neg())
+        tape.count_upload(layout.type.nbytes)
+        fits = ready and (host.shape, host.dtype) == layout.type
+        return to_numpy(host if fits else _converted(host, layout))
+
+    if sharding:
+        barrier.use_meshes()
+    return whole(barrier.executor.upload(values, layout, sharding))
+
+
+def _converted(host: torch.Tensor, layout: Layout) -> torch.Tensor:
+    return torch.empty(layout.shape, dtype=layout.dtype, device="cpu").copy_(host)
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -98,20 +101,20 @@ def download_together(refs: list[Ref]) -> list[torch.Tensor]:
 
 
 def _materialize(storages: Iterable[Storage]) -> tuple[bool, dict[Storage, Any]]:
-    """Computes the storages. It says whether that took a launch, and what `step.flush` gave."""
+    """Computes the storages. It says whether that took a launch, and what `barrier.flush` gave."""
     tape = state.tape
     if tape.tracing:
         raise UntraceableError("it needs a tensor's values on the host")
-    if placed.modes.rehearsal:
+    if where := barrier.executor.why_no_values():
         raise LazyTPUError(
-            "a tensor's values cannot be read inside lazytpu.preflight(), where nothing runs. Take "
-            "out this .item(), .cpu(), print or branch on a tensor, or an op that runs on the CPU."
+            f"a tensor's values cannot be read {where}. Take out this .item(), .cpu(), print or "
+            "branch on a tensor, or an op that runs on the CPU."
         )
     client.get()
-    pending = [storage for storage in storages if step.is_pending(storage)]
+    pending = [storage for storage in storages if tape.is_pending(storage)]
     # With several hosts, work that was not asked for must wait for a barrier that all reach.
-    flush = bool(pending) or (bool(tape.checks) and placed.host_count() == 1)
-    peeked = step.flush(journal.HOST_READ, pending) if flush else {}
+    flush = bool(pending) or (bool(tape.checks) and client.host_count() == 1)
+    peeked = barrier.flush(journal.HOST_READ, pending) if flush else {}
     in_flight.finish_all()
     return flush, peeked
 
@@ -122,6 +125,6 @@ def _download(storage: Storage, buffer: Any) -> torch.Tensor:
         state.tape.contents(storage)  # raises
     memory = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu")
     # Through an alias, because NumPy's view of a tensor marks its storage as not resizable.
-    copy = placed.download if type(buffer) is placed.Placed else buffers.download
+    copy = sharded.download if type(buffer) is sharded.ShardedBuffer else buffers.download
     copy(buffer, to_numpy(torch.from_dlpack(memory)))
     return memory

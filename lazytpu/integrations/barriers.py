@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from lazytpu.frontend import step
+from lazytpu.execute import barrier
 
 T = TypeVar("T")
 
@@ -17,14 +17,14 @@ def between(batches: Iterable[T]) -> Iterator[T]:
 
     A `break` gets none: Python would drop the late error that a barrier may raise there.
     """
-    step.mark_step()
+    barrier.mark_step()
     for batch in batches:
         yield batch
-        step.mark_step()
+        barrier.mark_step()
 
 
 def after_step_of(optimizer: Any) -> None:
     """A barrier, unless the loop has its own, which is better placed: after `zero_grad`."""
-    if _last_step.get(optimizer, step.barriers()) == step.barriers():
-        step.mark_step()
-    _last_step[optimizer] = step.barriers()
+    if _last_step.get(optimizer, barrier.barriers()) == barrier.barriers():
+        barrier.mark_step()
+    _last_step[optimizer] = barrier.barriers()

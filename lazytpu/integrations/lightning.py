@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lazytpu.device import memory, torch_module
-from lazytpu.frontend.step import mark_step
+from lazytpu.execute.barrier import mark_step
 from lazytpu.frontend.tensor import DEVICE, DEVICE_TYPE
 from lazytpu.integrations import barriers, batches, versions
 from lazytpu.integrations.patching import around

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from lazytpu.device import libraries, torch_module
-from lazytpu.frontend.step import mark_step
+from lazytpu.execute.barrier import mark_step
 from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
 from lazytpu.integrations import batches, versions
 from lazytpu.integrations.patching import around

@@ -23,10 +23,13 @@ class Recording:
 
     __slots__ = ("entries", "numbers", "sources")
 
-    def __init__(self) -> None:
-        self.entries: list[tuple[Any, ...] | None] = []
-        self.numbers: dict[int, Sequence[PyNumber]] = {}
-        self.sources: dict[int, RawSource | None] = {}
+    def __init__(
+        self,
+        entries: list[tuple[Any, ...] | None],
+        numbers: dict[int, Sequence[PyNumber]],
+        sources: dict[int, RawSource | None],
+    ) -> None:
+        self.entries, self.numbers, self.sources = entries, numbers, sources
 
     def nodes(self) -> Iterator[Node]:
         for value, entry in enumerate(self.entries):
@@ -39,6 +42,14 @@ class Recording:
         while (entry := self.entries[first]) is None:
             first -= 1
         return entry[0].results[value - first].type
+
+    def dependents(self, values: Iterable[int]) -> set[int]:
+        """All that cannot be computed without these, themselves included."""
+        found = set(values)
+        for node in self.nodes():
+            if not found.isdisjoint(node.operands):
+                found.update((node.value, *node.results))
+        return found
 
     def graph(self, outputs: Iterable[int], checks: Iterable[int] = ()) -> Graph:
         """The nodes that `outputs` depend on. The nodes at `checks` are kept for their errors."""
@@ -83,15 +94,8 @@ class Graph:
             for value, layout in zip(node.results, node.op.results, strict=True)
         }
 
-    def dependents(self, culprit: Node) -> set[int]:
-        """The values that cannot be computed without `culprit`, its own included."""
-        tainted = {culprit.value, *culprit.results}
-        for node in self.nodes:
-            if not tainted.isdisjoint(node.operands):
-                tainted.update((node.value, *node.results))
-        return tainted
+    def largest(self) -> Node:
+        def size(node: Node) -> tuple[bool, int]:
+            return node.op.target != INPUT, sum(layout.type.nbytes for layout in node.op.results)
 
-    def __str__(self) -> str:
-        from lazytpu.ir.printing import format_graph
-
-        return format_graph(self)
+        return max(self.nodes, key=size)

@@ -17,7 +17,7 @@ from typing import Any
 from lazytpu.ir.op import PyNumber
 
 Slot = tuple[int, int]
-"""A node's value and an index into its numbers."""
+"""Where a number came from: a node's value, and an index into that node's numbers."""
 StepNumbers = Mapping[int, Sequence[PyNumber]]
 Evaluator = Callable[[StepNumbers], Any]
 
@@ -44,14 +44,32 @@ class Guard:
 
 
 @dataclass
+class Assumptions:
+    """All that a program takes for granted about its step's numbers."""
+
+    moving: frozenset[Slot] = frozenset()
+    """Those that had been seen to change when it was lowered, and so were not built in."""
+    constants: dict[Slot, PyNumber] = field(default_factory=dict)
+    guards: list[Guard] = field(default_factory=list)
+
+    def moved(self, numbers: StepNumbers) -> list[Slot]:
+        """The numbers that are built in, and have another value on this step."""
+        return [
+            slot
+            for slot, expected in self.constants.items()
+            if (now := numbers[slot[0]][slot[1]]) is not expected and not same_number(now, expected)
+        ]
+
+    def hold(self, numbers: StepNumbers) -> bool:
+        return not self.moved(numbers) and all(guard.holds(numbers) for guard in self.guards)
+
+
+@dataclass
 class Ledger:
     """One lowering's view of the numbers, and what it has assumed about them."""
 
     numbers: StepNumbers
-    moving: frozenset[Slot] = frozenset()
-    """Slots that have been seen to change, and so are not to be settled."""
-    settled: dict[Slot, PyNumber] = field(default_factory=dict)
-    guards: list[Guard] = field(default_factory=list)
+    assumptions: Assumptions = field(default_factory=Assumptions)
 
     def slot(self, value: int, index: int) -> Number:
         slot = (value, index)
@@ -105,19 +123,19 @@ class Number:
         """The value, for good: any other costs a compile."""
         value = self.peek()
         if self.ledger is not None:
-            self.ledger.guards.append(Guard(self.evaluate, value, self.slots))
+            self.ledger.assumptions.guards.append(Guard(self.evaluate, value, self.slots))
         return value
 
-    def settle(self) -> Number:
+    def specialize(self) -> Number:
         """A constant, unless it has been seen to change.
 
         For numbers that seldom move and give a better program when known, such as offsets and
         exponents. The first change costs one compile, and later ones none.
         """
         ledger = self.ledger
-        if ledger is None or not self.slots.isdisjoint(ledger.moving):
+        if ledger is None or not self.slots.isdisjoint(ledger.assumptions.moving):
             return self
-        ledger.settled.update({(v, i): ledger.numbers[v][i] for v, i in self.slots})
+        ledger.assumptions.constants.update({(v, i): ledger.numbers[v][i] for v, i in self.slots})
         return Number.of(self.peek())
 
     def equals_constant(self, value: PyNumber) -> bool:

@@ -95,6 +95,8 @@ class Op:
     writes: tuple[int, ...] = ()
     body: Graph | None = None
     """A decomposition, which lowering splices in. Its first inputs are the operands."""
+    specializes: bool = False
+    """Whether the body's numbers are built into a program until they are seen to change."""
     precision: str = "highest"
     """Of float32 matmuls and convolutions, named as in `torch.set_float32_matmul_precision`."""
     default_dtype: torch.dtype = torch.float32

@@ -46,6 +46,15 @@ class Sharding(NamedTuple):
         return f"[{', '.join(dims)}]"
 
 
+class Placement(NamedTuple):
+    """The shardings that are known when a step is launched."""
+
+    inputs: tuple[tuple[int, Sharding], ...]
+    """The input values that are on a mesh."""
+    outputs: tuple[Sharding | None, ...]
+    """For each output, the sharding that its tensor is marked with."""
+
+
 def device_count(mesh: Axes) -> int:
     return math.prod(size for _, size in mesh)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazytpu.hlo.value import Value
-from lazytpu.ir import Graph, Literal, NumberRef, Op, OperandRef, ResultRef
+from lazytpu.ir import Literal, NumberRef, Op, OperandRef, ResultRef
 from lazytpu.ir.numbers import Ledger, Number, StepNumbers
 from lazytpu.ir.op import PassedNumber, PyNumber, substitute
 from lazytpu.ir.primitives import INPUT
@@ -15,7 +15,7 @@ from lazytpu.lowering.registry import rules
 
 def lower_op(b: Context, op: Op, operands: list[Value], numbers: Sequence[Number]) -> list[Value]:
     if op.body is not None:
-        return _splice(b, op.body, operands, numbers)
+        return _splice(b, op, operands, numbers)
     results, written = _call_rule(b, op, operands, numbers)
     return [*results, *(written[index] for index in op.writes)]
 
@@ -31,7 +31,7 @@ def rehearse(op: Op, numbers: Sequence[PyNumber]) -> None:
     if op.body is None:
         op.writes = tuple(_call_rule(b, op, operands, slots)[1])
     else:
-        _splice(b, op.body, operands, slots)
+        _splice(b, op, operands, slots)
     op.random, op.can_fail = b.draws > 0, bool(b.checks)
     op.validators = tuple(functools.partial(_validate, check) for check in b.validators)
 
@@ -85,16 +85,17 @@ def _collect(op: Op, expected: Any, returned: Any, results: list[Value]) -> None
         results.append(returned.to(type_.dtype))
 
 
-def _splice(
-    b: Context, body: Graph, operands: list[Value], passed: Sequence[Number]
-) -> list[Value]:
-    values = dict(enumerate(operands))
+def _splice(b: Context, op: Op, operands: list[Value], passed: Sequence[Number]) -> list[Value]:
+    def number(held: PyNumber) -> Number:
+        if not isinstance(held, PassedNumber):
+            return Number.of(held)
+        return passed[held.slot].specialize() if op.specializes else passed[held.slot]
+
+    assert op.body is not None
+    body, values = op.body, dict(enumerate(operands))
     for node in body.nodes:
         if node.op.target != INPUT:
-            numbers = [
-                passed[number.slot] if isinstance(number, PassedNumber) else Number.of(number)
-                for number in node.numbers
-            ]
+            numbers = list(map(number, node.numbers))
             results = lower_op(b, node.op, [values[value] for value in node.operands], numbers)
             values.update(zip(node.results, results, strict=True))
     return [values[output] for output in body.outputs]

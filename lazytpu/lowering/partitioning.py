@@ -2,24 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
 from lazytpu.ir import Graph, Node, Op, primitives
-from lazytpu.ir.sharding import Axes, Sharding, describe_mesh, device_count
+from lazytpu.ir.sharding import Axes, Placement, Sharding, describe_mesh, device_count
 
 #: Their result belongs where an operand of the same shape is, though they have no pointwise tag.
 _ELEMENTWISE = {"cast", "write", "fill", "zero", "uniform", "normal_functional", "bernoulli"}
-
-
-class Placement(NamedTuple):
-    """The shardings that are known when a step is launched."""
-
-    inputs: tuple[tuple[int, Sharding], ...]
-    """The input values that are on a mesh."""
-    outputs: tuple[Sharding | None, ...]
-    """For each output, the sharding that its tensor is marked with."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +22,10 @@ class Partitioning:
     """If not, each device does all of the work, and no host needs another."""
     program_mesh: Axes
     """What the program runs on: `mesh`, or this host's share of it if nothing is split."""
+
+    @property
+    def device_count(self) -> int:
+        return device_count(self.mesh)
 
 
 class MeshConflictError(Exception):
@@ -58,8 +52,8 @@ def partition(
     constraints = [node.op.args[1] for node in graph.nodes if node.op.target == primitives.SHARD]
     if placement is None and not constraints:
         return None
-    placed, marks = placement or Placement((), (None,) * len(graph.outputs))
-    given = dict(placed)
+    sharded, marks = placement or Placement((), (None,) * len(graph.outputs))
+    given = dict(sharded)
     known = [given[node.value] for node in graph.inputs if node.value in given]
     known += [*constraints, *filter(None, marks)]
     if not known:

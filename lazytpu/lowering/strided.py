@@ -105,7 +105,7 @@ def read(value: Value, base: Layout, view: Layout, offset: Number) -> Value:
     b = value.builder
     if view.type.numel == 0:
         return b.full(view.shape, 0, view.dtype)
-    flat, offset = hlo.reinterpret(in_memory_order(value, base), view.dtype), offset.settle()
+    flat, offset = hlo.reinterpret(in_memory_order(value, base), view.dtype), offset.specialize()
     window = _window(flat.numel, view, offset)
     if window is None:
         picked = hlo.take(flat, _addresses(flat, view, offset), 0)
@@ -127,7 +127,7 @@ def write(value: Value, update: Value, base: Layout, view: Layout, offset: Numbe
     update = hlo.slice(_apply_flags(update, view), [0] * update.rank, limits)
     update = hlo.reshape(hlo.transpose(update, view.order), [view.shape[dim] for dim in dims])
 
-    flat, offset = hlo.reinterpret(in_memory_order(value, base), view.dtype), offset.settle()
+    flat, offset = hlo.reinterpret(in_memory_order(value, base), view.dtype), offset.specialize()
     window = _window(flat.numel, view, offset)
     if window is None:
         flat = hlo.scatter(flat, [_addresses(flat, view, offset)], [0], update)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 class Target(NamedTuple):
     platform: str
     """`tpu`, `cuda` or `cpu`. Empty for a trial lowering, which takes the rules that suit all."""
-    generation: str = ""
-    """Of a TPU, such as `v5e`."""
+    chip: str = ""
+    """As XLA names it, such as `TPU v5 lite`."""
     hosts: int = 1
 
 

@@ -8,7 +8,7 @@ from lazytpu.parallel.joining import join_hosts
 from lazytpu.parallel.marking import shard, spec_of
 from lazytpu.parallel.mesh import Mesh
 from lazytpu.parallel.modules import data_parallel, fully_shard
-from lazytpu.parallel.rehearsal import preflight
+from lazytpu.parallel.preflighting import preflight
 
 if _typing.TYPE_CHECKING:
     from lazytpu.parallel.checkpoints import load_checkpoint, save_checkpoint

@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from lazytpu.frontend import placed, transfers
-from lazytpu.frontend.storage import Storage
+from lazytpu.execute import barrier
+from lazytpu.frontend import transfers
 from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor, whole
-from lazytpu.frontend.untraced import untraced
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Axes, Sharding, describe_mesh
 from lazytpu.parallel import marking
 from lazytpu.parallel.mesh import Mesh, usable_axes
 from lazytpu.runtime import meshes
+from lazytpu.tape import sharded
+from lazytpu.tape.storage import Storage
+from lazytpu.untraced import untraced
 
 BatchAxis = str | Sequence[str] | None
 
@@ -57,7 +59,11 @@ def data_group(mesh: Mesh, axis: BatchAxis = None) -> DataGroup:
     """
     axes = usable_axes(mesh)
     names = batch_axes(axes, axis)
-    return _data_group(meshes.grid(axes), names) if placed.host_count() > 1 else DataGroup(0, 1)
+    return (
+        _data_group(meshes.grid(axes), names)
+        if barrier.executor.host_count > 1
+        else DataGroup(0, 1)
+    )
 
 
 @functools.cache
@@ -86,7 +92,7 @@ def _shard_rows(tensor: torch.Tensor, mesh: Axes, names: tuple[str, ...]) -> tor
     if tensor.dim() == 0:
         return tensor.to(DEVICE)
     known = marking.sharding_of(tensor)
-    if placed.host_count() > 1 and not (known and known.is_split):
+    if barrier.executor.host_count > 1 and not (known and known.is_split):
         result = _from_own_rows(tensor.detach().cpu(), mesh, names)
         result.requires_grad_(tensor.requires_grad)
     elif isinstance(tensor, LazyTPUTensor):
@@ -117,8 +123,8 @@ def _from_own_rows(rows: torch.Tensor, mesh: Axes, names: tuple[str, ...]) -> La
     sharding = by_rows(layout.shape, mesh, names)
     parts = [array[start : start + height] for start in starts]
     # Hosts that differ only along another axis hold the same rows, and must be given the same.
-    claim = (f"data group {group.rank}", placed.checksum(array))
-    held = placed.Placed(
+    claim = (f"data group {group.rank}", sharded.checksum(array))
+    held = sharded.ShardedBuffer(
         grid.upload(parts, sharding.spec, layout.shape), sharding, layout.shape, claim
     )
     return whole(Storage(layout, held))

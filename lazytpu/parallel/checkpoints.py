@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.frontend import placed, step
+from lazytpu.execute import barrier
 from lazytpu.frontend.tensor import LazyTPUTensor
 from lazytpu.parallel.chunks import Incoming, Outgoing
 from lazytpu.parallel.marking import sharding_of
@@ -41,14 +41,14 @@ def save_checkpoint(state: Mapping[str, Any], path: str | os.PathLike[str]) -> N
     names = _parameter_names(state)
     tree = {key: _state_dict(value, names) for key, value in state.items()}
     tree = pytree.tree_map_only(LazyTPUTensor, _unviewed, tree)
-    step.mark_step(wait=True)
+    barrier.mark_step(wait=True)
     tree = pytree.tree_map_only(LazyTPUTensor, Outgoing.of, tree)
 
     parts = Path(path) / _by_first_host(lambda: f"parts-{uuid.uuid4().hex}")
     # Copying ahead is done with CUDA streams.
     writer = dcp.FileSystemWriter(parts, per_thread_copy_ahead=0)
     with _plain_errors(f"cannot save a checkpoint in {path}"):
-        dcp.save(tree, storage_writer=writer, no_dist=placed.host_count() == 1)
+        dcp.save(tree, storage_writer=writer, no_dist=barrier.executor.host_count == 1)
     _by_first_host(lambda: _commit(parts))
 
 
@@ -85,7 +85,7 @@ def load_checkpoint(state: MutableMapping[str, Any], path: str | os.PathLike[str
         for key, value in state.items()
     }
     with _plain_errors(f"cannot load the checkpoint in {path}"):
-        dcp.load(tree, storage_reader=reader, no_dist=placed.host_count() == 1)
+        dcp.load(tree, storage_reader=reader, no_dist=barrier.executor.host_count == 1)
     for key, loaded in pytree.tree_map_only(torch.Tensor, deliver, tree).items():
         if isinstance(state[key], nn.Module):  # its own state dict carries version numbers
             current = state[key].state_dict()
@@ -99,8 +99,8 @@ def load_checkpoint(state: MutableMapping[str, Any], path: str | os.PathLike[str
 
 
 def _check(state: Mapping[str, Any]) -> None:
-    if placed.modes.rehearsal:
-        raise LazyTPUError("checkpoints cannot be used inside preflight(), where nothing runs")
+    if where := barrier.executor.why_no_values():
+        raise LazyTPUError(f"checkpoints cannot be used {where}")
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise TypeError('a checkpoint takes a dict with string keys, as in {"model": model}')
 
@@ -200,7 +200,7 @@ def _sync_folder(folder: Path) -> None:
 
 def _by_first_host(action: Callable[[], Any]) -> Any:
     """Every host gets its result, or its error."""
-    if placed.host_count() == 1:
+    if barrier.executor.host_count == 1:
         return action()
     outcome: list[Any] = [None]
     if dist.get_rank() == 0:

@@ -7,13 +7,14 @@ from torch.distributed.checkpoint import ChunkStorageMetadata, WriteItem
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
-from lazytpu.frontend import placed, transfers
-from lazytpu.frontend.storage import Storage
-from lazytpu.frontend.tape import state
+from lazytpu.frontend import transfers
 from lazytpu.frontend.tensor import LazyTPUTensor, whole
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
 from lazytpu.runtime import buffers, meshes
+from lazytpu.tape import sharded
+from lazytpu.tape.storage import Storage
+from lazytpu.tape.tape import state
 
 _CPU = torch.device("cpu")
 
@@ -56,13 +57,13 @@ class _Chunked(torch.Tensor):
 class Outgoing(_Chunked):
     """Each part is downloaded when its turn comes to be written."""
 
-    held: placed.Placed
+    held: sharded.ShardedBuffer
 
     @classmethod
     def of(cls, tensor: LazyTPUTensor) -> torch.Tensor:
         """For a tensor that has been computed, and is all of its storage."""
         held = tensor._ref[0].buffer
-        if type(held) is not placed.Placed:
+        if type(held) is not sharded.ShardedBuffer:
             return tensor.detach().cpu()
         self = cls(held.shape, tensor.dtype, held.sharding)
         self.held = held
@@ -102,8 +103,8 @@ class Incoming(_Chunked):
         with state.lock:
             storage, layout, _ = target._ref
             storage.layout = layout
-            storage.settle(placed.Placed(array, self.sharding, shape))
-            placed.mark(storage, self.sharding)
+            storage.assign(sharded.ShardedBuffer(array, self.sharding, shape))
+            sharded.mark(storage, self.sharding)
         torch.autograd.graph.increment_version(target)
         return target
 

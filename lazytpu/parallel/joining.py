@@ -12,8 +12,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.frontend import agreement, mesh_launch
-from lazytpu.frontend.tape import state
+from lazytpu.execute import agreement, meshes
 from lazytpu.runtime import buffers, client, hosts
 
 
@@ -71,7 +70,7 @@ def _leave() -> None:
                     agreement.check_all_leave()
                     return
                 except agreement.LoneReadError as request:
-                    buffers.wait(mesh_launch.peek(state.tape, request.values)[0].array)
+                    buffers.wait(meshes.OnMeshes().peek(request.values)[0].array)
         except hosts.HostLostError:
             return
 

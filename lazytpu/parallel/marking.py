@@ -8,14 +8,16 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from lazytpu.frontend import journal, placed, step
-from lazytpu.frontend.storage import Storage
-from lazytpu.frontend.tape import covers, state
+from lazytpu.diagnostics import journal
+from lazytpu.execute import barrier
 from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor
-from lazytpu.frontend.untraced import untraced
 from lazytpu.ir import primitives, source
 from lazytpu.ir.sharding import Axes, Sharding, describe_mesh, split_alike
 from lazytpu.parallel.mesh import Mesh, usable_axes
+from lazytpu.tape import sharded
+from lazytpu.tape.storage import Storage
+from lazytpu.tape.tape import covers, state
+from lazytpu.untraced import untraced
 
 T = TypeVar("T", bound=torch.Tensor)
 UserSpec = Sequence[str | Sequence[str] | None]
@@ -101,11 +103,12 @@ def _place(t: LazyTPUTensor, sharding: Sharding) -> None:
         storage, layout, _ = ref = t._ref
         if state.tape.tracing:
             return
-        placed.modes.sharded = True
+        barrier.use_meshes()
+        barrier.executor.before_write(storage)
         mark = getattr(storage, "mark", None)
-        if mark and mark[1].mesh != sharding.mesh and step.is_pending(storage):
-            step.flush(journal.BARRIER)
-        if not step.is_pending(storage):
+        if mark and mark[1].mesh != sharding.mesh and state.tape.is_pending(storage):
+            barrier.flush(journal.BARRIER)
+        if not state.tape.is_pending(storage):
             is_whole = layout is storage.layout
             _move_to_mesh(storage, sharding if is_whole else Sharding(sharding.mesh))
             if is_whole and _relabel(storage, sharding):
@@ -114,16 +117,16 @@ def _place(t: LazyTPUTensor, sharding: Sharding) -> None:
         op = primitives.shard_op(layout.packed(), sharding)
         tape.write(ref, tape.append(op, [tape.read(ref)]))
         if covers(ref):
-            placed.mark(storage, sharding)
+            sharded.mark(storage, sharding)
 
 
 def _move_to_mesh(storage: Storage, sharding: Sharding) -> None:
     held = storage.buffer
     if isinstance(held, Exception):
         state.tape.contents(storage)  # raises
-    if type(held) is not placed.Placed or held.sharding.mesh != sharding.mesh:
-        storage.settle(placed.moved(held, storage.layout.shape, sharding))
-        placed.mark(storage, sharding)
+    if type(held) is not sharded.ShardedBuffer or held.sharding.mesh != sharding.mesh:
+        storage.assign(barrier.executor.moved(held, storage.layout.shape, sharding))
+        sharded.mark(storage, sharding)
 
 
 def _relabel(storage: Storage, sharding: Sharding) -> bool:
@@ -133,8 +136,8 @@ def _relabel(storage: Storage, sharding: Sharding) -> bool:
         # Once the tape reads these parts, a second name for them could be donated under it.
         if not split_alike(held.sharding, sharding) or storage.epoch is state.tape.epoch:
             return False
-        storage.settle(dataclasses.replace(held, sharding=sharding))
-    placed.mark(storage, sharding)
+        storage.assign(dataclasses.replace(held, sharding=sharding))
+    sharded.mark(storage, sharding)
     return True
 
 

@@ -3,9 +3,8 @@
 import operator
 from collections.abc import Mapping
 
-from lazytpu.frontend.placed import host_count, modes
+from lazytpu.execute import barrier
 from lazytpu.ir.sharding import Axes, describe_mesh, device_count
-from lazytpu.runtime import client
 
 
 class Mesh:
@@ -50,7 +49,7 @@ class Mesh:
 
 def devices_present() -> int:
     """On all hosts. Inside `preflight`, the chips of its slice."""
-    return modes.rehearsal.device_count if modes.rehearsal else client.get().backend.device_count()
+    return barrier.executor.device_count
 
 
 def usable_axes(mesh: Mesh) -> Axes:
@@ -77,13 +76,13 @@ def _check_fits(axes: Axes) -> None:
     needed, present = device_count(axes), devices_present()
     if needed > present:
         advice = ""
-        if not modes.rehearsal and client.get().platform == "cpu":
+        if barrier.executor.target.platform == "cpu":
             advice = f" For virtual CPU devices, start Python with JAX_NUM_CPU_DEVICES={needed}."
         raise ValueError(
             f"{describe_mesh(axes)} needs {needed} devices, but only {present} "
             f"{'is' if present == 1 else 'are'} present.{advice}"
         )
-    if needed < present and host_count() > 1:
+    if needed < present and barrier.executor.host_count > 1:
         raise ValueError(
             f"{describe_mesh(axes)} has {needed} devices, but with several hosts a mesh must use "
             f"all {present}"

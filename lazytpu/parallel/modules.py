@@ -9,13 +9,14 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from lazytpu.frontend import placed, transfers
-from lazytpu.frontend.storage import Storage
+from lazytpu.frontend import transfers
 from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
 from lazytpu.ir.sharding import Axes, Sharding
 from lazytpu.parallel import marking
 from lazytpu.parallel.batches import BatchAxis, batch_axes, by_rows
 from lazytpu.parallel.mesh import Mesh, usable_axes
+from lazytpu.tape import sharded
+from lazytpu.tape.storage import Storage
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -113,6 +114,6 @@ class _InputSplitter:
         if not isinstance(x, LazyTPUTensor) or isinstance(x, nn.Parameter) or not x.dim():
             return False
         storage, layout, _ = x._ref
-        mark = placed.mark_of(storage)
+        mark = sharded.mark_of(storage)
         is_free = mark is None or (mark.mesh != self.mesh and storage in _split_unasked)
         return is_free and layout is storage.layout and len(x) % self.ways == 0

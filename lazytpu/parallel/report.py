@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lazytpu.diagnostics.tpu_report import TPUReport
 from lazytpu.errors import LazyTPUError
+from lazytpu.inspection.tpu_report import TPUReport
 
 _KINDS = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"
 _COLLECTIVE = re.compile(rf" ({_KINDS})(?:-start)?\(")

@@ -21,10 +21,19 @@ _TRANSPARENT = {
 }
 
 
+def _is_mask(r: Rewriter, x: Instruction) -> bool:
+    return x.name == "stablehlo.convert" and r.types[x.operands[0]].dtype == torch.bool
+
+
 def _origin(r: Rewriter, value: Id) -> Instruction | None:
     x = r.producers.get(value)
-    while x is not None and x.name in _TRANSPARENT and r.types[x.operands[0]].dtype != torch.bool:
-        x = r.producers.get(x.operands[0])
+    while x is not None:
+        if x.name == "stablehlo.select" and x.operands[1] == x.operands[2]:
+            x = r.producers.get(x.operands[1])
+        elif x.name in _TRANSPARENT and not _is_mask(r, x):
+            x = r.producers.get(x.operands[0])
+        else:
+            break
     return x
 
 
@@ -76,7 +85,10 @@ def _hiding(*tests: Test) -> Rule:
         for position, test in enumerate(tests if dtype.is_floating_point else ()):
             if test(r, x, x.operands[position]):
                 mantissa = round(-math.log2(torch.finfo(dtype).eps))
-                bits = {"exponent_bits": 8 * dtype.itemsize - 1 - mantissa, "mantissa_bits": mantissa}
+                bits = {
+                    "exponent_bits": 8 * dtype.itemsize - 1 - mantissa,
+                    "mantissa_bits": mantissa,
+                }
                 operands = list(x.operands)
                 operands[position] = r.insert(
                     "stablehlo.reduce_precision", operands[position], x, **bits

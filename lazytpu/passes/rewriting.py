@@ -26,7 +26,8 @@ class Rewriter:
         return result
 
     def block(self, block: Block) -> Block:
-        rules, producers, done = self._rules, self.producers, []
+        rules, producers = self._rules, self.producers
+        done: list[Instruction] = []
         for x in block.instructions:
             if x.regions:
                 x = x._replace(regions=tuple(map(self.block, x.regions)))

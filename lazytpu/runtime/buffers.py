@@ -57,7 +57,7 @@ def put(array: np.ndarray, device: Any = None) -> Buffer:
 def upload(array: np.ndarray) -> Buffer:
     client.get()
     with counters.timed("upload"):
-        counters.totals.bytes["upload"] += array.nbytes
+        counters.count_upload(array.nbytes)
         return put(array)
 
 

@@ -1,5 +1,6 @@
 """The XLA client of this process, started on first use."""
 
+import functools
 import os
 import threading
 from dataclasses import dataclass
@@ -19,7 +20,15 @@ class Client:
     sharding: Any
     """Places a buffer on `device`."""
 
+    @functools.cached_property
+    def device_kind(self) -> str:
+        return self.device.device_kind
+
     def memory_limit(self) -> int | None:
+        return self._memory_limit
+
+    @functools.cached_property
+    def _memory_limit(self) -> int | None:
         if self.platform == "cpu":
             return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         return (self.device.memory_stats() or {}).get("bytes_limit")

@@ -15,6 +15,7 @@ from lazytpu import counters, settings
 from lazytpu.lru import LRU
 from lazytpu.runtime import client, disk_cache, meshes, options
 from lazytpu.runtime.buffers import Buffer
+from lazytpu.runtime.code import Code
 
 Executable = Any
 """A `jaxlib.xla_client.LoadedExecutable`."""
@@ -30,9 +31,9 @@ class RefusedError(Exception):
         return "RESOURCE_EXHAUSTED" in str(self)
 
 
-def key_of(text: str) -> str:
-    chosen = options.compile_options(client.get().platform, text).SerializeAsString()
-    return hashlib.sha256(chosen + f"{_environment()}{text}".encode()).hexdigest()
+def key_of(code: Code) -> str:
+    chosen = options.compile_options(client.get().platform, code).SerializeAsString()
+    return hashlib.sha256(chosen + f"{_environment()}{code.text}".encode()).hexdigest()
 
 
 @functools.cache
@@ -74,40 +75,42 @@ def _processor() -> list[str]:
     return features
 
 
-def get(key: str, text: str) -> tuple[Executable, bool]:
+def get(key: str, code: Code) -> tuple[Executable, bool]:
     """The executable, and whether it was in memory."""
     executable = _loaded.get(key)
     if executable is not None:
         counters.totals.cache_hits += 1
         return executable, True
-    executable = _from_disk(key, text)
+    executable = _from_disk(key, code)
     if executable is None:
-        executable = compile_text(text)
+        executable = compile_code(code)
         _to_disk(key, executable)
-    _check_memory(executable)
     _loaded.put(key, executable)
     return executable, False
 
 
-def _placement(text: str) -> tuple[Any, Any]:
-    return meshes.placement(text, meshes.devices_for(meshes.axes_of(text)), client.get().platform)
+def _placement(code: Code) -> tuple[Any, Any]:
+    return meshes.placement(code, meshes.devices_for(code.mesh), client.get().platform)
 
 
-def compile_text(text: str) -> Executable:
-    backend = client.get().backend
+def compile_code(code: Code, quick: bool = False) -> Executable:
+    """A `quick` compile tunes the program less."""
+    devices, chosen = _placement(code)
+    if quick:
+        options.lower_effort(chosen)
     counters.totals.compiles += 1
     with counters.timed("compiling"):
         try:
-            return backend.compile_and_load(text, *_placement(text))
+            return client.get().backend.compile_and_load(code.text, devices, chosen)
         except RuntimeError as error:
             raise RefusedError(str(error)) from None
 
 
-def _from_disk(key: str, text: str) -> Executable | None:
+def _from_disk(key: str, code: Code) -> Executable | None:
     with counters.timed("compiling"), contextlib.suppress(RuntimeError):
         payload = disk_cache.load(key)
         if payload is not None:
-            executable = client.get().backend.deserialize_executable(payload, *_placement(text))
+            executable = client.get().backend.deserialize_executable(payload, *_placement(code))
             counters.totals.disk_hits += 1
             return executable
     return None
@@ -123,16 +126,6 @@ def peak_bytes(executable: Executable) -> int:
     sizes = executable.get_compiled_memory_stats()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     return held + sizes.temp_size_in_bytes
-
-
-def _check_memory(executable: Executable) -> None:
-    """A run that fails for lack of memory would take its donated inputs with it."""
-    needed, limit = peak_bytes(executable), client.get().memory_limit()
-    if limit is not None and needed > limit:
-        raise RefusedError(
-            f"RESOURCE_EXHAUSTED: the step needs {needed / 2**30:,.1f} GiB, "
-            f"and the device has {limit / 2**30:,.1f} GiB"
-        )
 
 
 def launch(executable: Executable, arguments: Sequence[Buffer], receipt: list[Any]) -> None:

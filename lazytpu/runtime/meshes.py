@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,33 +12,25 @@ import numpy as np
 from lazytpu import counters
 from lazytpu.runtime import buffers, client, options
 from lazytpu.runtime.buffers import Buffer
+from lazytpu.runtime.code import Code
 
 Axes = tuple[tuple[str, int], ...]
 Spec = tuple[tuple[str, ...], ...]
 Corner = tuple[int, ...]
 """The index, in the whole array, of a part's first element."""
 
-_MESH_LINE = re.compile(r"module [^\n]*\nsdy\.mesh @mesh = <\[([^\n]*)\]>")
 _MOST_SEPARATE_TPU_ARGUMENTS = 2000
 
 
-def axes_of(text: str) -> Axes:
-    """The mesh that a program was written for. It is empty for one device."""
-    line = _MESH_LINE.match(text)
-    found = re.findall(r'"(\w+)"=(\d+)', line[1]) if line else []
-    return tuple((name, int(size)) for name, size in found)
-
-
-def placement(text: str, devices: Sequence[Any], platform: str) -> tuple[Any, Any]:
+def placement(code: Code, devices: Sequence[Any], platform: str) -> tuple[Any, Any]:
     """The device list and compile options for a program, given the devices that it may use."""
     from jaxlib import xla_client
 
-    axes = axes_of(text)
+    axes = code.mesh
     chosen = _arranged(axes, devices)
-    settings = options.compile_options(platform, text, [device.id for device in chosen])
+    settings = options.compile_options(platform, code, [device.id for device in chosen])
     if platform == "tpu":
-        header = text[text.find("@main(") :].partition("\n")[0]
-        settings.parameter_is_tupled_arguments = header.count("%") > _MOST_SEPARATE_TPU_ARGUMENTS
+        settings.parameter_is_tupled_arguments = code.arguments > _MOST_SEPARATE_TPU_ARGUMENTS
     if axes:
         build = settings.executable_build_options
         build.use_shardy_partitioner = True  # whatever JAX is set to use
@@ -164,7 +155,7 @@ class Grid:
 
     def upload(self, parts: Sequence[np.ndarray], spec: Spec, shape: tuple[int, ...]) -> Buffer:
         with counters.timed("upload"):
-            counters.totals.bytes["upload"] += sum(part.nbytes for part in parts)
+            counters.count_upload(sum(part.nbytes for part in parts))
             return self.put(parts, spec, shape)
 
     def adopt(self, array: Buffer) -> Buffer:

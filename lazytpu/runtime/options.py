@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lazytpu.runtime.code import Code
+
 # Left on, XLA drops a round trip through bfloat16, which eager PyTorch performs.
 _COMMON: dict[str, Any] = {"xla_allow_excess_precision": False}
 _BY_PLATFORM: dict[str, dict[str, Any]] = {
@@ -22,12 +24,11 @@ _BY_PLATFORM: dict[str, dict[str, Any]] = {
     "cuda": {"xla_gpu_enable_fast_min_max": False},
     "tpu": {},
 }
-_BFLOAT16_DOT = re.compile(r"stablehlo\.dot_general .*bf16>")
 
 
-def overrides(platform: str, text: str) -> list[tuple[str, Any]]:
+def overrides(platform: str, code: Code) -> list[tuple[str, Any]]:
     chosen = _COMMON | _BY_PLATFORM[platform]
-    if platform == "cpu" and _BFLOAT16_DOT.search(text):
+    if platform == "cpu" and code.has_bfloat16_dot:
         # XLA leaves such a dot in bfloat16 for YNNPACK, and may then fold a transpose into it.
         # YNNPACK declines that form, and XLA's own kernel fails on bfloat16 when it is run.
         chosen["xla_cpu_experimental_ynn_fusion_type"] = ""
@@ -44,7 +45,7 @@ def _users_flags() -> set[str]:
     return set(re.findall(r"--(\w+)", f"{flags} {os.environ.get('LIBTPU_INIT_ARGS', '')}"))
 
 
-def compile_options(platform: str, text: str, device_ids: Sequence[int] = (0,)) -> Any:
+def compile_options(platform: str, code: Code, device_ids: Sequence[int] = (0,)) -> Any:
     """What JAX would compile with, and our overrides."""
     from jax._src import compiler
 
@@ -52,6 +53,16 @@ def compile_options(platform: str, text: str, device_ids: Sequence[int] = (0,)) 
         num_replicas=1,
         num_partitions=len(device_ids),
         device_assignment=[device_ids],
-        env_options_overrides=dict(overrides(platform, text)),
+        env_options_overrides=dict(overrides(platform, code)),
         detailed_logging=False,
     )
+
+
+def lower_effort(options: Any) -> None:
+    build = options.executable_build_options
+    if hasattr(build, "exec_time_optimization_effort"):
+        build.exec_time_optimization_effort = -1.0
+    else:  # newer releases of jaxlib have levels in its place
+        from jax._src import compiler
+
+        build.optimization_level = compiler.CompilerEffortLevel.O1.value

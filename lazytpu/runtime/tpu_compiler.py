@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazytpu.errors import PlatformError
-from lazytpu.runtime import meshes, platforms
+from lazytpu.runtime import meshes, options, platforms
+from lazytpu.runtime.code import Code
 from lazytpu.runtime.executables import RefusedError
 
 
@@ -95,14 +96,16 @@ def devices(topology: str) -> list[Any]:
         raise PlatformError(f"libtpu could not be started: {error}") from error
 
 
+def device_kind(topology: str) -> str:
+    return devices(topology)[0].device_kind
+
+
 def memory_bytes(topology: str) -> int:
     """The memory that a program can use on one device."""
     return devices(topology)[0].device_memory_bytes_limit
 
 
-def compile_text(
-    text: str, topology: str, device_count: int | None = None, *, quick: bool = False
-) -> Any:
+def compile_code(code: Code, topology: str, *, quick: bool = False) -> Any:
     """An executable for the slice. It can be inspected, but not run.
 
     It uses one chip, or as many as the program's mesh has. With `quick`, the compiler does not
@@ -111,24 +114,15 @@ def compile_text(
     from jax._src.interpreters import mlir
     from jaxlib.mlir import ir
 
-    chips, options = meshes.placement(text, devices(topology)[:device_count], "tpu")
+    chips, chosen = meshes.placement(code, devices(topology), "tpu")
     if quick:
-        _lower_effort(options.executable_build_options)
+        options.lower_effort(chosen)
     with mlir.make_ir_context():
-        module = ir.Module.parse(text)
+        module = ir.Module.parse(code.text)
         try:
-            return chips[0].client.compile(module, chips, options)
+            return chips[0].client.compile(module, chips, chosen)
         except RuntimeError as error:
             raise RefusedError(str(error)) from None
-
-
-def _lower_effort(build: Any) -> None:
-    if hasattr(build, "exec_time_optimization_effort"):
-        build.exec_time_optimization_effort = -1.0
-    else:  # newer releases of jaxlib have levels in its place
-        from jax._src import compiler
-
-        build.optimization_level = compiler.CompilerEffortLevel.O1.value
 
 
 def count_flops(text: str) -> float:

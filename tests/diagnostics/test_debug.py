@@ -98,4 +98,4 @@ def test_the_environment_switches_it_on():
 def test_an_unknown_mode_is_refused(monkeypatch):
     monkeypatch.setenv("LAZYTPU_DEBUG", "nans")
     with pytest.raises(RuntimeError, match="must be eager, nan, compare"):
-        lazytpu.diagnostics.debugging.enable_from_environment()
+        lazytpu.frontend.debugging.enable_from_environment()

@@ -1,6 +1,6 @@
 import pytest
 
-from lazytpu.diagnostics import doctor
+from lazytpu.inspection import doctor
 from lazytpu.runtime import client, platforms
 
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import lazytpu
+from lazytpu.diagnostics import journal
 from lazytpu.errors import FallbackWarning, PerformanceWarning
-from lazytpu.frontend import journal
 from tests.diagnostics.planted import line
 from tests.support import DEVICE
 

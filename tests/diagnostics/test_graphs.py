@@ -13,9 +13,9 @@ from rich.console import Console
 from torch import nn
 
 import lazytpu
+from lazytpu.diagnostics.view_text import view_text
 from lazytpu.errors import LazyTPUError
 from lazytpu.ir import Layout
-from lazytpu.ir.view_text import view_text
 from tests.diagnostics.planted import line
 from tests.support import DEVICE
 

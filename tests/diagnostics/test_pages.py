@@ -11,7 +11,7 @@ from torch import nn
 
 import lazytpu
 from benchmarks import workloads
-from lazytpu.frontend.tape import state
+from lazytpu.tape.tape import state
 from tests.support import DEVICE
 
 pytestmark = pytest.mark.filterwarnings("ignore::lazytpu.errors.PerformanceWarning")

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import lazytpu
 from benchmarks import workloads
-from lazytpu.diagnostics.tpu_report import TPUReport
 from lazytpu.errors import CompileError, PlatformError
+from lazytpu.inspection.tpu_report import TPUReport
 from lazytpu.runtime import tpu_compiler
 from lazytpu.runtime.executables import RefusedError
 from tests.support import DEVICE, needs_libtpu, output_of

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import lazytpu
 from lazytpu import DeviceLoader, LazyTPUTensor
 from lazytpu.frontend import tracing
-from lazytpu.frontend.tape import state
 from lazytpu.runtime import buffers
+from lazytpu.tape.tape import state
 from tests.support import DEVICE, assert_same
 
 Pair = collections.namedtuple("Pair", "x name")

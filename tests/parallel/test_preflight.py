@@ -1,6 +1,8 @@
-"""`preflight`, with the real TPU compiler."""
+"""`preflight`, with the real TPU compiler or, without libtpu, with the CPU's in its place."""
 
 import copy
+import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,13 +11,31 @@ from torch import nn
 import lazytpu
 from lazytpu import Mesh, mark_step, preflight
 from lazytpu.errors import LazyTPUError
+from lazytpu.lowering.registry import rules
 from lazytpu.parallel import fully_shard, shard_batch, spec_of
+from lazytpu.runtime import client, executables, tpu_compiler
 from tests.support import DEVICE, assert_same, needs_libtpu
 
-pytestmark = needs_libtpu
 GIB = 2**30
 
 
+@pytest.fixture(autouse=True)
+def any_compiler(monkeypatch):
+    def devices(topology):
+        count = math.prod(tpu_compiler.parse(topology)[1])
+        return [
+            SimpleNamespace(device_kind="TPU v5 lite", device_memory_bytes_limit=16 * GIB)
+        ] * count
+
+    def compile_code(code, topology, quick=False):
+        return client.get().backend.compile_and_load(code.text, *executables._placement(code))
+
+    if not tpu_compiler.installed():
+        monkeypatch.setattr(tpu_compiler, "devices", devices)
+        monkeypatch.setattr(tpu_compiler, "compile_code", compile_code)
+
+
+@needs_libtpu
 def test_a_sharded_step_is_compiled_for_the_slice_and_not_run():
     with preflight("v5e:4x4") as report:
         mesh = Mesh({"data": 16})
@@ -98,6 +118,36 @@ def test_what_was_made_outside_is_unharmed():
     step(host, optimizers[0], "cpu")
     step(ours, optimizers[1], DEVICE)
     assert_same(list(ours.parameters()), list(host.parameters()))
+
+
+def test_a_graph_from_outside_and_writes_from_the_host_are_undone():
+    weight = torch.ones(4).to(DEVICE).requires_grad_()
+    table, loss = torch.ones(2, 2).to(DEVICE), (weight * weight).sum()
+    with pytest.raises(ZeroDivisionError), preflight("v5e:2x2"):
+        loss.backward(retain_graph=True)
+        table.view(-1).mul_(2)
+        mark_step()
+        table.copy_(torch.zeros(2, 2))
+        with torch.no_grad():
+            weight.add_(1)
+        _ = 1 / 0
+    assert weight.grad is None and table.tolist() == [[1, 1], [1, 1]]
+    loss.backward()
+    assert weight.grad.tolist() == [2] * 4
+    assert "__wrapped__" not in vars(nn.Module._apply)
+
+
+def test_each_barrier_is_lowered_for_the_slice(monkeypatch):
+    targets = []
+    rule = rules()[torch.ops.aten.cos.default]
+    monkeypatch.setitem(rule.by_platform, "tpu", lambda b, x: targets.append(b.target) or x)
+    x = torch.zeros(3).to(DEVICE)
+    assert x.cos().tolist() == [1] * 3
+    lazytpu.last_graph().compile_for("v5e:2x2")
+    with preflight("v5e:2x2"):
+        held = x.cos()
+    assert [(t.platform, t.chip) for t in targets] == [("tpu", "TPU v5 lite")] * 2
+    assert x.cos().tolist() == [1] * 3 and held.shape == (3,)
 
 
 def test_bad_uses_are_refused():

@@ -240,7 +240,7 @@ def test_torch_compile_gives_the_same_gradients(line):
 
 
 def test_a_sharded_program_comes_from_the_disk_cache(line, tmp_path, monkeypatch):
-    from lazytpu.frontend import programs
+    from lazytpu.execute import programs
     from lazytpu.runtime import executables
 
     monkeypatch.setenv("LAZYTPU_CACHE_DIR", str(tmp_path))

@@ -4,10 +4,10 @@ import lazytpu
 from tests.parity import faults, programs, steady_loops
 from tests.support import DEVICE, assert_same, public_functions
 
+pytestmark = pytest.mark.usefixtures("relowering", "tpu_lint")
 PROGRAMS = public_functions(programs) | public_functions(faults)
 LOOPS = public_functions(steady_loops)
 NOT_YET_FIXED = {
-    "nan_times_a_false_mask_is_nan",
     "grown_tensor_keeps_its_spare_room_to_itself",
 }
 

@@ -12,10 +12,10 @@ import torch
 
 from lazytpu.frontend import copying
 from lazytpu.frontend.plans import handler
-from lazytpu.frontend.tape import RoomyStorage, state
 from lazytpu.frontend.tensor import LazyTPUTensor, whole, wrap
 from lazytpu.ir import Layout, TensorType, dtypes, growing, primitives
 from lazytpu.lowering.registry import aten
+from lazytpu.tape.tape import RoomyStorage, state
 
 _CAPACITIES = (2**10, 2**13, 2**16, 2**19)
 

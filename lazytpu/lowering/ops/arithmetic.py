@@ -133,7 +133,7 @@ def power_of_number(b: Context, x: Value, exponent: Number) -> Value:
     if not dtypes.is_inexact(x.dtype):
         message = "Integers to negative integer powers are not allowed."
         b.require(exponent >= 0, RuntimeError, message)
-    exponent = exponent.settle()
+    exponent = exponent.specialize()
     shortcuts = {
         0: lambda: b.full(x.shape, 1, x.dtype),
         1: lambda: x,

@@ -50,7 +50,7 @@ def cdist_backward(
 ) -> Value:
     if grad.numel == 0 or b.result.numel == 0:
         return b.full(b.result.shape, 0, grad.dtype)
-    return _pull(grad, _differences(x, y), distances, p.settle())
+    return _pull(grad, _differences(x, y), distances, p.specialize())
 
 
 @rule(aten._pdist_forward.default)
@@ -66,4 +66,4 @@ def pdist_backward(b: Context, grad: Value, x: Value, p: Number, distances: Valu
     low, high = hlo.minimum(i, j), hlo.maximum(i, j)
     pair = low * (2 * count - 1 - low) / 2 + high - low - 1
     grad, distances = (hlo.where(i == j, 0, hlo.take(v, pair, 0)) for v in (grad, distances))
-    return _pull(grad, _differences(x, x), distances, p.settle())
+    return _pull(grad, _differences(x, x), distances, p.specialize())

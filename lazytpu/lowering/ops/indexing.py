@@ -163,7 +163,7 @@ def select_scatter(b: Context, x: Value, source: Value, dim: int, index: Number)
     message = f"select(): index {{}} out of range for tensor of size {list(x.shape)} at dimension "
     b.require((index >= -size) & (index < size), IndexError, f"{message}{dim}", index)
     update = hlo.unsqueeze(source.to(x.dtype), dim)
-    return hlo.update_at(x, update, _starts(x, dim, index.settle() % size))
+    return hlo.update_at(x, update, _starts(x, dim, index.specialize() % size))
 
 
 @rule(aten.slice_scatter.default, moving=("start", "end"))
@@ -180,7 +180,7 @@ def slice_scatter(b: Context, x: Value, source: Value, dim: int, *bounds: Any) -
     b.require(length == source.shape[dim], RuntimeError, message, length)
     if source.numel == 0:
         return x
-    starts = _starts(x, dim, apply(lambda i: range(size)[i:].start, start).settle())
+    starts = _starts(x, dim, apply(lambda i: range(size)[i:].start, start).specialize())
     update = hlo.pad_dim(source.to(x.dtype), dim, 0, 0, step - 1)
     if step > 1:
         between = lines.positions(update, dim) % step != 0

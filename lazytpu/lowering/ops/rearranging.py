@@ -52,7 +52,7 @@ def roll(b: Context, x: Value, shifts: Sequence[Number], dims: Sequence[int]) ->
         return hlo.reshape(roll(b, hlo.reshape(x, (x.numel,)), shifts, [0]), x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
         starts = [Number.of(0)] * x.rank
-        starts[dim] = -shift.settle() % x.shape[dim]
+        starts[dim] = -shift.specialize() % x.shape[dim]
         x = hlo.slice_at(hlo.concatenate([x, x], axis(dim, x.rank)), starts, x.shape)
     return x
 
@@ -60,7 +60,7 @@ def roll(b: Context, x: Value, shifts: Sequence[Number], dims: Sequence[int]) ->
 def _above_diagonal(x: Value, diagonal: Number) -> Value:
     """How far each element of the last two dimensions lies above the given diagonal."""
     b, shape = x.builder, x.shape[-2:]
-    limited = apply(lambda k: max(-shape[0], min(k, shape[1])), diagonal.settle())
+    limited = apply(lambda k: max(-shape[0], min(k, shape[1])), diagonal.specialize())
     return b.iota(shape, 1) - b.iota(shape, 0) - b.value(limited, torch.int32)
 
 
@@ -89,7 +89,7 @@ def select_backward(
     b: Context, grad: Value, shape: Sequence[int], dim: int, index: Number
 ) -> Value:
     dim = axis(dim, len(shape))
-    return _placed(b, hlo.unsqueeze(grad, dim), dim, index.settle() % shape[dim])
+    return _placed(b, hlo.unsqueeze(grad, dim), dim, index.specialize() % shape[dim])
 
 
 @rule(aten.slice_backward, moving=("start", "end"))
@@ -97,5 +97,5 @@ def slice_backward(
     b: Context, grad: Value, shape: Sequence[int], dim: int, start: Number, end: Number, step: int
 ) -> Value:
     dim = axis(dim, len(shape))
-    first = apply(lambda index: slice(index, None).indices(shape[dim])[0], start.settle())
+    first = apply(lambda index: slice(index, None).indices(shape[dim])[0], start.specialize())
     return _placed(b, hlo.pad_dim(grad, dim, 0, 0, step - 1), dim, first)

@@ -112,7 +112,7 @@ def var(b: Context, x: Value, dims: Dims, *, correction: Scalar | None, keepdim:
 
 @rule(aten.linalg_vector_norm)
 def vector_norm(b: Context, x: Value, order: Number, dims: Dims, keepdim: bool) -> Value:
-    dtype, over, p = dtypes.widened(b.result.dtype), axes(dims, x.rank), order.settle()
+    dtype, over, p = dtypes.widened(b.result.dtype), axes(dims, x.rank), order.specialize()
     x = x.to(dtype.to_complex() if x.dtype.is_complex else dtype)
     if p == 2:
         return hlo.sqrt(hlo.sum(squared_magnitude(x), over, keepdim))

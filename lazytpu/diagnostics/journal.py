@@ -1,0 +1,226 @@
+"""A bounded memory of compiles, host reads and fallbacks, for the diagnostics to explain."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+import warnings
+import weakref
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from lazytpu import counters
+from lazytpu.diagnostics.recompiles import advice, comparing, outlines
+from lazytpu.diagnostics.recompiles.causes import Change
+from lazytpu.errors import PerformanceWarning
+from lazytpu.ir import Graph, Recording, Source, locations, source
+from lazytpu.ir.sharding import Sharding
+from lazytpu.ir.source import RawSource
+from lazytpu.lowering.program import Interface
+from lazytpu.runtime import client
+from lazytpu.runtime.code import Code
+from lazytpu.tape import precision
+from lazytpu.tape.step import Demand
+from lazytpu.tape.storage import Storage
+
+BARRIER, HOST_READ, NO_BARRIER = "mark_step()", "a host read", "a missing mark_step()"
+COMPILE, RECOMPILE, READ, FALLBACK = "compile", "recompile", "host read", "fallback"
+
+#: One cause that has cost this many compiles is a loop, and not a warm-up or a last short batch.
+RECOMPILES_TO_WARN = 5
+MOST_TALLIES = 256
+_CHANGES_KEPT = 3
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of a program. It holds no device memory."""
+
+    recording: Recording
+    demand: Demand
+    interface: Interface
+    code: Code
+    shardings: Sequence[Sharding]
+    """Those of the outputs, on a mesh."""
+    cause: str
+    site: RawSource | None
+    is_new: bool
+    """Whether its executable had to be compiled or loaded."""
+    seconds: float
+    """The time it took to get the executable."""
+    owners: Mapping[int, weakref.ref[Storage]]
+    written: Sequence[weakref.ref[Storage]]
+
+    def graph(self) -> Graph:
+        return self.recording.graph(self.demand.outputs, self.demand.checks)
+
+    @functools.cached_property
+    def outline(self) -> outlines.Outline:
+        return outlines.Outline(self.recording, self.demand, self.interface, self.code, self.site)
+
+
+@dataclass
+class Tally:
+    """All the events of one kind and cause that one call in the user's code led to."""
+
+    kind: str
+    site: RawSource | None
+    detail: str = ""
+    """An op's name for a fallback, what launched a compile, or a kind of change."""
+    library: str | None = None
+    """The installed package that they happened in."""
+    loop: advice.Loop | None = None
+    inner_sites: dict[Hashable, RawSource] = field(default_factory=dict)
+    """The places in that package."""
+    reason: str = ""
+    count: int = 0
+    launches: int = 0
+    """How many of the reads had to launch pending work."""
+    seconds: float = 0.0
+    changes: list[list[Change]] = field(default_factory=list)
+    """The causes of the first recompile and of the latest few."""
+
+    def advice_on_recompiles(self) -> str:
+        return advice.for_recompiles(self.detail, self.count, self.library, self.loop)
+
+
+#: The latest launches. A step may have several, and each may be what the next compile resembles.
+last_launch: deque[Launch] = deque(maxlen=4)
+new_programs: deque[Launch] = deque(maxlen=32)
+tallies: dict[Hashable, Tally] = {}
+_warned: set[Hashable] = set()
+_SIX_PASSES = "six passes"
+
+
+def reset_metrics() -> None:
+    """Sets the counters to zero. Compiled programs stay cached."""
+    counters.reset()
+    tallies.clear()
+    _warned.clear()
+
+
+class _Latest:
+    paused = False
+    #: The last read: when it ended, its tally, whether it launched, and the time it was given.
+    read: tuple[float, Tally, bool, float] | None = None
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """For launches and reads that are the diagnostics' own doing."""
+    before, _Latest.paused = _Latest.paused, True
+    try:
+        yield
+    finally:
+        _Latest.paused = before
+
+
+def _tally(
+    kind: str, site: RawSource | None, detail: str, seconds: float, loop: advice.Loop | None = None
+) -> Tally:
+    library = source.library_of(site)
+    key = (kind, locations.users_key_of(site), library, loop, detail)
+    tally = tallies.get(key)
+    if tally is None:
+        if len(tallies) >= MOST_TALLIES:
+            del tallies[min(tallies, key=lambda key: tallies[key].seconds)]
+        tally = tallies[key] = Tally(kind, site, detail, library, loop)
+    if site and library:
+        tally.inner_sites[locations.key_of(site)] = site
+    tally.count += 1
+    tally.seconds += seconds
+    return tally
+
+
+def launched(launch: Launch) -> None:
+    if not launch.is_new or _Latest.paused:
+        last_launch.append(launch)
+        return
+    changes = _causes(launch)
+    last_launch.append(launch)
+    new_programs.append(launch)
+    _warn_of_six_passes(launch)
+    if not changes:
+        launcher = source.library_of(launch.site) or launch.cause
+        _tally(COMPILE, launch.site, launcher, launch.seconds)
+        return
+    cause, loop = changes[0], advice.running_loop()
+    site = cause.source or launch.site
+    family = advice.family(cause.kind, source.library_of(site), loop)
+    tally = _tally(RECOMPILE, site, family, launch.seconds, loop)
+    keeps_growing = tally.changes and cause.kind == tally.changes[-1][0].kind == "growth"
+    tally.detail = "growth" if keeps_growing else family
+    tally.changes = [*tally.changes[:1], *tally.changes[1:][2 - _CHANGES_KEPT :], changes]
+    if tally.count >= RECOMPILES_TO_WARN and tally.advice_on_recompiles():
+        _warn_of_recompiles(launch, tally)
+
+
+def _causes(launch: Launch) -> list[Change]:
+    """Nothing, if the launch is not another version of an earlier one."""
+    try:
+        earlier = [other.outline for other in (*new_programs, *last_launch)]
+        old = outlines.nearest(launch.outline, earlier)
+        return [] if old is None else comparing.between(old, launch.outline)
+    except Exception as error:  # the step has been launched, and must not fail for this
+        return [Change("unknown", f"the graphs could not be compared: {error!r}", None)]
+
+
+def _warn_of_recompiles(launch: Launch, tally: Tally) -> None:
+    # Once for a function, since one cause can recompile each of a loop's several launches.
+    function = launch.site and (launch.site[0].co_filename, launch.site[0].co_firstlineno)
+    if function not in _warned:
+        _warned.add(function)
+        warn(
+            f"this loop keeps recompiling ({tally.count} times so far): {tally.changes[-1][0]}. "
+            f"{tally.advice_on_recompiles()} lazytpu.explain() tells more.",
+            PerformanceWarning,
+        )
+
+
+def _warn_of_six_passes(launch: Launch) -> None:
+    """Once, when full precision is most of the work of a TPU's matrix units."""
+    if _SIX_PASSES in _warned or client.get().platform != "tpu":
+        return
+    flops = Counter(dict(launch.code.product_flops))
+    if 6 * flops[6] > flops[1] + 3 * flops[3] and precision.current("matmul") == "highest":
+        _warned.add(_SIX_PASSES)
+        warn(
+            "float32 matrix products and convolutions run at full precision, which takes six "
+            f"bfloat16 passes on a TPU. {precision.ADVICE}",
+            PerformanceWarning,
+        )
+
+
+def host_read(flushed: bool, seconds: float) -> None:
+    if _Latest.paused:
+        return
+    if flushed and last_launch and last_launch[-1].is_new:
+        seconds = max(0.0, seconds - last_launch[-1].seconds)  # the compile has its own tally
+    tally = _tally(READ, source.here(), "", seconds, advice.reading_loop())
+    tally.launches += flushed
+    _Latest.read = (time.perf_counter(), tally, flushed, seconds)
+
+
+def fallback(name: str, reason: str, seconds: float) -> None:
+    if _Latest.read is not None and _Latest.read[0] >= time.perf_counter() - seconds:
+        # The read of its operands is part of the fallback.
+        _, read, flushed, spent = _Latest.read
+        read.count, read.launches = read.count - 1, read.launches - flushed
+        read.seconds -= spent
+        if flushed and last_launch and last_launch[-1].is_new:
+            seconds = max(0.0, seconds - last_launch[-1].seconds)
+    _Latest.read = None
+    _tally(FALLBACK, source.here(), name, seconds).reason = reason
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warns at the user's line."""
+    raw = source.here()
+    if raw is None:
+        warnings.warn(message, category, stacklevel=2)
+    else:
+        line = Source.resolve(raw).line
+        file = locations.cell_name(line.file) or line.file
+        warnings.warn_explicit(message, category, file, line.number)

@@ -1,0 +1,1 @@
+"""Runs a step: finds its program, launches it, and deals with what goes wrong."""

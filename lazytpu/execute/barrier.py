@@ -1,0 +1,81 @@
+"""The barrier: takes the pending work from the tape, and hands it to the executor."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from lazytpu.diagnostics import journal
+from lazytpu.execute import in_flight, recovery
+from lazytpu.execute.executor import Executor, Peeked
+from lazytpu.execute.meshes import OnMeshes
+from lazytpu.execute.one_device import OneDevice
+from lazytpu.tape.storage import Storage
+from lazytpu.tape.tape import UntraceableError, state
+from lazytpu.untraced import untraced
+
+executor: Executor = OneDevice()
+_barriers = 0
+
+
+@untraced
+def mark_step(wait: bool = False) -> None:
+    """Compiles and launches all pending work as one program.
+
+    It returns while the device runs, unless `wait` is true. An error that depends on values, such
+    as an index out of range, is raised by the first barrier or host read that finds it.
+    """
+    global _barriers
+    with state.lock:
+        _barriers += 1
+        flush(journal.BARRIER)
+        if wait:
+            in_flight.finish_all()
+
+
+def barriers() -> int:
+    """How often `mark_step` has been called."""
+    return _barriers
+
+
+def flush(cause: str, reading: Sequence[Storage] = ()) -> Peeked:
+    """The one path by which work runs. Call it with the lock held.
+
+    `reading` has the pending storages whose values are wanted. If other hosts are not reading
+    them, all work stays pending, and their buffers are returned.
+    """
+    tape, failure = state.tape, None
+    if tape.tracing:
+        raise UntraceableError("it has a barrier")
+    while state.tape is tape:  # again, after a step that could run only in part
+        try:
+            peeked = executor.run(tape.take(executor.shards), cause, reading)
+        except recovery.REFUSALS as refusal:
+            error = recovery.drop_failed_work(tape, refusal, executor.target)
+            failure = failure or error
+        else:
+            if peeked is not None:
+                return peeked
+    if failure is not None:
+        raise failure
+    in_flight.finish_old()
+    return {}
+
+
+def use_meshes() -> None:
+    """Call it before a tensor is sharded."""
+    global executor
+    if not executor.shards:
+        executor = OnMeshes()
+
+
+@contextlib.contextmanager
+def using(other: Executor) -> Iterator[None]:
+    """Runs what is pending, and gives the block's steps to another executor."""
+    global executor
+    with state.lock:
+        flush(journal.BARRIER)
+        in_flight.finish_all()
+        outer, executor = executor, other
+    try:
+        yield
+    finally:
+        executor = outer

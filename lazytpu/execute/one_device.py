@@ -1,0 +1,118 @@
+"""The executor for tensors that each lie on one device."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lazytpu import interrupts
+from lazytpu.diagnostics import journal
+from lazytpu.execute import in_flight, programs
+from lazytpu.execute.executor import Executor, Peeked
+from lazytpu.execute.programs import Program
+from lazytpu.ir import Layout
+from lazytpu.ir.sharding import Sharding
+from lazytpu.ir.types import Shape
+from lazytpu.lowering.target import Target
+from lazytpu.runtime import buffers, client, executables, memory
+from lazytpu.tape import sharded
+from lazytpu.tape.step import Step
+from lazytpu.tape.storage import Storage
+from lazytpu.tape.tape import state
+
+
+class Run:
+    """One launch of a program: its arguments, and what its results become."""
+
+    def __init__(self, step: Step, program: Program) -> None:
+        self.step, self.program = step, program
+
+    def arguments(self, executable: executables.Executable) -> list[buffers.Buffer]:
+        program, inputs, numbers = self.program, self.step.inputs, self.step.recording.numbers
+        if not program.wrappers:
+            program.prepare_results()
+        arguments = [inputs[value] for value in program.interface.inputs]
+        return arguments + [buffers.put(pack.evaluate(numbers)) for pack in program.interface.packs]
+
+    def outputs(self, results: Sequence[buffers.Buffer]) -> Sequence[Any]:
+        return results
+
+
+class OneDevice(Executor):
+    @property
+    def target(self) -> Target:
+        running = client.get()
+        return Target(running.platform, running.device_kind, self.host_count)
+
+    @property
+    def device_count(self) -> int:
+        return client.get().backend.device_count()
+
+    @property
+    def host_count(self) -> int:
+        return client.host_count()
+
+    def upload(
+        self, values: Callable[[], np.ndarray], layout: Layout, sharding: Sharding | None
+    ) -> Storage:
+        array = values()
+        return Storage(
+            layout, sharded.scatter(array, sharding) if sharding else buffers.upload(array)
+        )
+
+    def moved(self, buffer: Any, shape: Shape, sharding: Sharding) -> sharded.ShardedBuffer:
+        return sharded.moved(buffer, shape, sharding)
+
+    def run(self, step: Step, cause: str, reading: Sequence[Storage] = ()) -> Peeked | None:
+        self.launch(step, cause, Run)
+        return None
+
+    def launch(self, step: Step, cause: str, prepare: Callable[[Step, Program], Run]) -> None:
+        if not step.demand.outputs and not step.demand.checks:
+            state.commit(step, ())
+            return
+        start = time.perf_counter()
+        program, positions = programs.find(step, self.target)
+        run = prepare(step, program)
+        executable, was_loaded = _executable_with_room(step, program)
+        arguments = run.arguments(executable)
+        launch = program.launch_of(step, cause, not was_loaded, time.perf_counter() - start)
+        receipt: list[Any] = []
+
+        def collect() -> None:
+            """It can be called again if it is interrupted."""
+            results = executables.results(receipt, program.wrappers)
+            in_flight.add(results[-1], launch)
+            state.commit(step, map(run.outputs(results).__getitem__, positions))
+
+        with interrupts.deferred():
+            try:
+                executables.launch(executable, arguments, receipt)
+                collect()
+            except BaseException:
+                if receipt:  # by a signal that does not wait, with the old buffers already donated
+                    collect()
+                raise
+        journal.launched(launch)
+
+
+def _executable_with_room(step: Step, program: Program) -> tuple[executables.Executable, bool]:
+    """A run that fails for lack of memory would take its donated inputs with it."""
+    try:
+        if program.footprint is None:  # a step whose results alone are too large needs no compile
+            _require_room(program.least_new_bytes())
+        executable, was_loaded = executables.get(program.key, program.code)
+        program.footprint = program.footprint or memory.Footprint.of(executable)
+        _require_room(sum(program.footprint))
+    except executables.RefusedError as refusal:
+        raise programs.StepRefusedError(step, program, refusal) from None
+    memory.gauge.allocate(program.footprint.results)
+    return executable, was_loaded
+
+
+def _require_room(nbytes: int) -> None:
+    if memory.gauge.shortfall(nbytes):
+        in_flight.wait()  # steps that are running hold their temporaries
+        if why := memory.gauge.shortfall(nbytes):
+            raise executables.RefusedError(why)

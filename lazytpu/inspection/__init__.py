@@ -1,0 +1,1 @@
+"""Shows what a graph does, why a program is slow, and whether it fits a TPU."""

@@ -1,0 +1,217 @@
+"""`graph()` and `last_graph()`: a step, to be looked at."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from rich.text import Text
+
+from lazytpu import counters, ir
+from lazytpu.diagnostics import journal
+from lazytpu.diagnostics.printing import Labels, Listing
+from lazytpu.errors import CompileError, LazyTPUError
+from lazytpu.execute import barrier, programs
+from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.inspection import naming, styles
+from lazytpu.inspection.tpu_report import TPUReport
+from lazytpu.ir import primitives
+from lazytpu.ir.numbers import Slot
+from lazytpu.ir.sharding import Sharding, describe_mesh
+from lazytpu.ir.source import describe
+from lazytpu.lowering.partitioning import MeshConflictError, SeveralMeshesError
+from lazytpu.lowering.program import Interface, LoweringError
+from lazytpu.lowering.target import Target
+from lazytpu.runtime import executables, tpu_compiler
+from lazytpu.runtime.code import Code
+from lazytpu.tape.step import Demand, Step
+from lazytpu.tape.storage import Storage
+from lazytpu.tape.tape import Tape, state
+
+_LISTED_INLINE, _LINES_INLINE = 16, 100
+
+
+class _Lowered(NamedTuple):
+    recording: ir.Recording
+    demand: Demand
+    moving: frozenset[Slot]
+    graph: ir.Graph
+    code: Code | str
+    """Or else the reason that there is none."""
+
+
+class Graph:
+    """One step's ops. Get it from `graph()` or `last_graph()`.
+
+    It is a snapshot that holds no device memory. Nothing on it runs the step, counts in
+    `metrics()`, or changes what is compiled later.
+    """
+
+    def __init__(self, title: str, lowered: _Lowered, labels: Labels) -> None:
+        self._title, self._lowered, self._labels = title, lowered, labels
+
+    @functools.cached_property
+    def _listing(self) -> Listing:
+        return Listing(self._lowered.graph, self._labels)
+
+    def __str__(self) -> str:
+        return "\n".join(self._listing.lines())
+
+    __repr__ = __str__
+
+    def __rich__(self) -> Text:
+        return styles.code_text(self._listing.lines())
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython stores this beside the page, so it is kept short."""
+        lines = list(itertools.islice(self._listing.lines(_LISTED_INLINE), _LINES_INLINE + 1))
+        if len(lines) > _LINES_INLINE:
+            lines[-1] = "    # ... print() shows it all"
+        printer.text("\n".join(lines))
+
+    def _repr_html_(self) -> str:
+        from lazytpu.inspection import graph_page  # only this needs the layout library
+
+        code = self._lowered.code
+        text = code if isinstance(code, str) else code.text
+        return graph_page.render(self._listing, text, self._title)
+
+    @property
+    def _code(self) -> Code:
+        if isinstance(self._lowered.code, str):
+            raise CompileError(self._lowered.code)
+        return self._lowered.code
+
+    def stablehlo(self) -> str:
+        """The text that XLA compiles."""
+        return self._code.text
+
+    def hlo(self) -> str:
+        """XLA's optimized program for the platform in use. It takes a compile."""
+        try:
+            with _uncounted():
+                executable = executables.compile_code(self._code)
+        except executables.RefusedError as refusal:
+            raise CompileError(f"XLA refuses this program: {refusal}") from None
+        return "\n".join(module.to_string() for module in executable.hlo_modules())
+
+    def compile_for(self, topology: str) -> TPUReport:
+        """The TPU compiler's verdict for a slice such as `"v5e:2x2"`. It needs no TPU."""
+        recording, demand, moving, _, code = self._lowered
+        if isinstance(code, str):
+            raise CompileError(code)
+        target = Target("tpu", tpu_compiler.device_kind(topology))
+        with _uncounted():
+            program = programs.build(recording, demand, target, moving)
+        return TPUReport.compile(program.code, topology)
+
+
+def graph(*tensors: torch.Tensor) -> Graph:
+    """The pending work behind these tensors, or with none, what `mark_step()` would launch."""
+    for tensor in tensors:
+        if not isinstance(tensor, LazyTPUTensor):
+            found = f"one on {tensor.device}" if torch.is_tensor(tensor) else type(tensor).__name__
+            raise TypeError(f"graph() takes tensors on the lazytpu device, not {found}")
+    with _uncounted():
+        tape, executor = state.tape, barrier.executor
+        moving = programs.moving_slots(tape, executor.target)
+        step, pending = _behind(tape, tensors), tape.pending_storages()
+        graph_ = step.graph()
+        holders = _inputs(tape.owners) | {storage.value: storage for storage in pending[::-1]}
+        labels = naming.label(graph_, holders)
+        program = _lower(step, executor.target, moving)
+        if not isinstance(program, str):
+            _add_shardings(labels, graph_, program.interface)
+        code = program if isinstance(program, str) else program.code
+        lowered = _Lowered(step.recording, step.demand, moving, graph_, code)
+        return Graph("Pending graph", lowered, labels)
+
+
+def last_graph() -> Graph:
+    """The graph that was launched last, by `mark_step()` or by a read of a tensor's values."""
+    with state.lock:
+        if not journal.last_launch:
+            raise LazyTPUError("no graph has been launched yet. graph() shows the pending work.")
+        launch = journal.last_launch[-1]
+        # A storage remembers its last value until the next step uses it.
+        demand = launch.demand
+        outputs = set(demand.outputs)
+        written = (s for ref in launch.written[::-1] if (s := ref()) and s.epoch is None)
+        holders = {s.value: s for s in written if s.value in outputs} | _inputs(launch.owners)
+        for output, donor in zip(demand.outputs, demand.donors, strict=True):
+            if donor in holders:
+                holders[output] = holders[donor]
+        launched, moving = launch.graph(), launch.interface.assumptions.moving
+        labels = naming.label(launched, holders)
+        _add_shardings(labels, launched, launch.interface, launch.shardings)
+        lowered = _Lowered(launch.recording, demand, moving, launched, launch.code)
+        return Graph("Last graph", lowered, labels)
+
+
+def _lower(step: Step, target: Target, moving: frozenset[Slot]) -> programs.Program | str:
+    """A graph that cannot be lowered can still be read."""
+    try:
+        return programs.build(step.recording, step.demand, target, moving)
+    except (LoweringError, MeshConflictError) as error:
+        place = describe(error.node.source)
+        return f"cannot lower {error.node.op!r}, at {place}: {error.__cause__ or error}"
+    except SeveralMeshesError as error:
+        return f"{error}. Give graph() the tensors of one mesh."
+
+
+def _add_shardings(
+    labels: Labels, graph: ir.Graph, interface: Interface, chosen: Sequence[Sharding] = ()
+) -> None:
+    """`chosen` has the outputs' shardings, which are all known only after a compile."""
+    partitioning = interface.partitioning
+    if partitioning is not None:
+        known = [
+            *partitioning.inputs.items(),
+            *zip(graph.outputs, chosen or partitioning.outputs, strict=False),
+        ]
+        known += [(n.value, n.op.args[1]) for n in graph.nodes if n.op.target == primitives.SHARD]
+        labels.mesh = describe_mesh(partitioning.mesh)
+        labels.shardings = {value: repr(how) for value, how in known if how and how.is_split}
+
+
+def _inputs(owners: Mapping[int, weakref.ref[Storage]]) -> dict[int, Storage]:
+    return {value: storage for value, owner in owners.items() if (storage := owner()) is not None}
+
+
+def _behind(tape: Tape, tensors: Sequence[torch.Tensor]) -> Step:
+    """The step for these tensors, or for all, on a copy of the tape that also reads their views."""
+    scratch = copy.copy(tape)
+    scratch.entries = list(tape.entries)
+    scratch.numbers, scratch.sources = dict(tape.numbers), dict(tape.sources)
+    if not tensors:
+        return scratch.step_for(tape.pending_storages(), tape.checks, barrier.executor.shards)
+    wanted: list[Storage] = []
+    for ref in dict.fromkeys(tensor._ref for tensor in tensors):  # type: ignore[attr-defined]
+        storage = ref[0]
+        if tape.is_pending(storage):
+            value = scratch.read(ref)
+            if value != storage.value:
+                scratch.sources[value] = None  # taking a view records no line
+                storage = Storage(ref[1])
+                storage.value = value
+            wanted.append(storage)
+    # What is computed on the way and still held would be returned too, and takes memory.
+    on_the_way = scratch.graph(storage.value for storage in wanted).types()
+    wanted += [s for s in tape.pending_storages() if s.value in on_the_way]
+    return scratch.step_for(list(dict.fromkeys(wanted)), [], barrier.executor.shards)
+
+
+@contextlib.contextmanager
+def _uncounted() -> Iterator[None]:
+    with state.lock:
+        before = copy.deepcopy(vars(counters.totals))
+        try:
+            yield
+        finally:
+            vars(counters.totals).update(before)

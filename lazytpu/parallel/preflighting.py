@@ -1,0 +1,156 @@
+"""`preflight`: compiles each step for a TPU slice, and runs nothing."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator, Sequence
+
+from lazytpu import counters
+from lazytpu.errors import LazyTPUError
+from lazytpu.execute import barrier
+from lazytpu.execute.compile_only import CompileOnly
+from lazytpu.execute.programs import Program
+from lazytpu.inspection.tpu_report import TPUReport
+from lazytpu.ir.sharding import device_count
+from lazytpu.lowering.target import Target
+from lazytpu.parallel import undoing
+from lazytpu.parallel.report import CompiledStep, PreflightReport, count_collectives
+from lazytpu.runtime import meshes, tpu_compiler
+from lazytpu.runtime.code import Code
+from lazytpu.runtime.executables import RefusedError
+from lazytpu.tape.step import Step
+from lazytpu.tape.tape import state
+
+_LARGE_BYTES = 2**30
+_Verdict = tuple[CompiledStep, Sequence[meshes.Spec]]
+"""A report, and how the compiler split the outputs, if it came so far."""
+
+
+class preflight:
+    """Sizes up a training step for a TPU slice, such as `"v5e:4x4"`, with no TPU.
+
+    Inside the block a `Mesh` is made of the slice's chips, and each barrier is compiled by the TPU
+    compiler. Nothing is allocated on a device and nothing runs, so values cannot be read. On the
+    way out, tensors made inside lose their use, and those made outside are as they were.
+
+    A `quick` compile tunes the code less. It takes a tenth of the time, and its memory is near to
+    that of a full one but not the same. By default steps with over 1 GiB of tensors get it.
+    """
+
+    def __init__(self, topology: str, *, quick: bool | None = None) -> None:
+        tpu_compiler.parse(topology)
+        self._topology, self._quick = topology, quick
+
+    def __enter__(self) -> PreflightReport:
+        self._block = _block(self._topology, self._quick)
+        return self._block.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._block.__exit__(*error)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def _block(topology: str, quick: bool | None) -> Iterator[PreflightReport]:
+    if barrier.executor.why_no_values():
+        raise LazyTPUError("preflight() blocks cannot be nested")
+    executor = _ForSlice(topology, quick)
+    undone = undoing.changes_to_outside(executor.had_values)
+    with barrier.using(executor), undone, _transformers_reads_nothing():
+        try:
+            yield executor.report
+            barrier.mark_step()
+        finally:
+            with state.lock:
+                executor.close()
+
+
+class _ForSlice(CompileOnly):
+    def __init__(self, topology: str, quick: bool | None) -> None:
+        super().__init__(f"preflight({topology!r})")
+        self.topology, self._quick = topology, quick
+        self.report = PreflightReport(topology, tpu_compiler.memory_bytes(topology))
+        self._compiled: dict[Code, _Verdict] = {}
+
+    @property
+    def target(self) -> Target:
+        return Target("tpu", tpu_compiler.device_kind(self.topology))
+
+    @property
+    def device_count(self) -> int:
+        return len(tpu_compiler.devices(self.topology))
+
+    def compile(self, step: Step, program: Program, idle_bytes: int) -> Sequence[meshes.Spec]:
+        code, interface = program.code, program.interface
+        if code not in self._compiled:
+            types = [*map(step.recording.type_of, interface.inputs), *interface.results]
+            is_large = sum(type_.nbytes for type_ in types) > _LARGE_BYTES
+            quick = is_large if self._quick is None else self._quick
+            compiled, specs = self._hopeless(step, program) or self._compile(code, quick)
+            self._compiled[code] = compiled.with_passes_of(code), specs
+        compiled, specs = self._compiled[code]
+        self.report.steps.append(_with_idle(compiled, idle_bytes) if idle_bytes else compiled)
+        return specs
+
+    def _compile(self, code: Code, quick: bool) -> _Verdict:
+        count = device_count(code.mesh)
+        counters.totals.compiles += 1
+        with counters.timed("compiling"):
+            try:
+                executable = tpu_compiler.compile_code(code, self.topology, quick=quick)
+            except RefusedError as refusal:
+                verdict = TPUReport.of_refusal(refusal, code.text, self.topology, count)
+                return CompiledStep.of(verdict, None if count > 1 else {}, quick), ()
+        verdict = TPUReport.of_executable(executable, self.topology, count)
+        if count == 1:
+            return CompiledStep.of(verdict, {}, quick), ()
+        collectives = count_collectives(executable.hlo_modules()[0].to_string())
+        return CompiledStep.of(verdict, collectives, quick), meshes.output_specs(
+            executable, code.mesh
+        )
+
+    def _hopeless(self, step: Step, program: Program) -> _Verdict | None:
+        """If inputs and outputs alone are too large. The compiler takes minutes to say as much."""
+        interface, split = program.interface, program.interface.partitioning
+        count = device_count(split.mesh) if split else 1
+        inputs = {
+            value: step.recording.type_of(value).nbytes
+            // (split.inputs[value].ways if split else 1)
+            for value in interface.inputs
+        }
+        new = 0
+        for position, donor in enumerate(program.demand.donors):
+            sharding = split.outputs[position] if split else None
+            size = interface.results[position].nbytes // (sharding.ways if sharding else count)
+            new += 0 if donor in inputs else size
+        held, hbm = sum(inputs.values()), self.report.hbm_bytes
+        if held + new <= hbm:
+            return None
+        verdict = CompiledStep(
+            self.topology,
+            fits=False,
+            peak_bytes=held + new,
+            hbm_bytes=hbm,
+            flops=tpu_compiler.count_flops(program.code.text) / count,
+            memory=(("inputs", held), ("new outputs", new)),
+            devices=count,
+            collectives=None if count > 1 else {},
+            is_lower_bound=True,
+        )
+        return verdict, ()
+
+
+def _with_idle(compiled: CompiledStep, idle: int) -> CompiledStep:
+    peak = compiled.peak_bytes + idle
+    memory = (*compiled.memory, ("other tensors", idle)) if compiled.memory else ()
+    fits = compiled.fits and peak <= compiled.hbm_bytes
+    return dataclasses.replace(compiled, peak_bytes=peak, fits=fits, memory=memory)
+
+
+@contextlib.contextmanager
+def _transformers_reads_nothing() -> Iterator[None]:
+    """It looks into masks to find short cuts, unless it is told that a graph is being captured."""
+    module, name = sys.modules.get("transformers.utils.import_utils"), "is_cuda_stream_capturing"
+    with contextlib.ExitStack() as stack:
+        if hasattr(module, name):
+            stack.enter_context(undoing.replaced(module, name, lambda: True))
+        yield

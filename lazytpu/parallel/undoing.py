@@ -1,0 +1,178 @@
+"""Undoes what a `preflight` block does to the tensors, modules and optimizers made outside it.
+
+Each is noted just before the block first touches it. The executor looks after their storages.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from lazytpu.frontend import rng
+from lazytpu.frontend.arguments import tensors_in
+from lazytpu.frontend.optimizer_steps import HostState
+from lazytpu.frontend.tensor import LazyTPUTensor, ref_of
+from lazytpu.tape.storage import Storage
+
+Undo = Callable[[Any], None]
+"""It gets the object, so that noting one does not keep it alive."""
+
+#: The methods through which a module's tensors and hooks are replaced.
+_MODULE_WRITERS = ("_apply", "__setattr__", "register_buffer", "register_forward_pre_hook")
+_MODULE_TABLES = ("_parameters", "_buffers", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+
+
+@contextlib.contextmanager
+def changes_to_outside(is_from_outside: Callable[[Storage], bool]) -> Iterator[None]:
+    log = _Log(is_from_outside)
+    with contextlib.ExitStack() as stack:
+        stack.callback(rng.stream.set_state, rng.stream.get_state())
+        stack.callback(log.undo)
+        stack.enter_context(register_optimizer_step_pre_hook(log.note_optimizer))
+        for name in _MODULE_WRITERS:
+            stack.enter_context(replaced(nn.Module, name, log.noting(getattr(nn.Module, name))))
+        stack.enter_context(log)
+        yield
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+class _Log(TorchFunctionMode):
+    def __init__(self, is_from_outside: Callable[[Storage], bool]) -> None:
+        super().__init__()
+        self._is_from_outside = is_from_outside
+        self._undos: Any = WeakIdKeyDictionary()
+        #: CPU memory that was allocated inside. Keeping it for an undo could double a model.
+        self._new_memory: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = tensors_in(args, *(kwargs or {}).values())
+        for tensor in operands:
+            self._note_tensor(tensor)
+        if func in (torch.Tensor.backward, torch.autograd.backward):
+            for leaf in _leaves_behind(operands):
+                self._note_tensor(leaf)
+        result = func(*args, **(kwargs or {}))
+        if not operands and type(result) is torch.Tensor and _is_on_host(result):
+            self._new_memory.add(result.untyped_storage())
+        return result
+
+    def _note_tensor(self, tensor: Any) -> None:
+        if tensor in self._undos:
+            return
+        if isinstance(tensor, LazyTPUTensor):
+            is_old = tensor.is_leaf and self._is_from_outside(ref_of(tensor)[0])
+            self._undos[tensor] = _device_tensor(tensor) if is_old else None
+        elif _is_on_host(tensor) and tensor.is_leaf and _is_weight(tensor):
+            is_new = tensor.untyped_storage() in self._new_memory
+            self._undos[tensor] = None if is_new else _host_tensor(tensor)
+
+    def noting(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def noted(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if module not in self._undos:
+                # A module that is being made has no tensors yet, and no children.
+                tables = [
+                    vars(module).get(name) for name in ("_parameters", "_buffers", "_modules")
+                ]
+                self._undos[module] = _module(module) if any(tables) else None
+            return method(module, *args, **kwargs)
+
+        return noted
+
+    def note_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if optimizer not in self._undos:
+            self._undos[optimizer] = _optimizer(optimizer)
+
+    def undo(self) -> None:
+        for changed, undo in list(self._undos.items()):
+            if undo is not None:
+                undo(changed)
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad or isinstance(tensor, nn.Parameter)
+
+
+def _is_on_host(tensor: torch.Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.is_cpu and tensor.layout == torch.strided
+
+
+def _leaves_behind(roots: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """A graph that was recorded outside reaches leaves that the block has not touched."""
+    todo, seen = [root.grad_fn for root in roots], set[Any]()
+    while todo:
+        if (node := todo.pop()) is not None and node not in seen:
+            seen.add(node)
+            todo += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
+
+
+def _device_tensor(tensor: Any) -> Undo:
+    grad, version = tensor.grad, None if tensor.is_inference() else tensor._version
+    data, ref = tensor.data, ref_of(tensor)
+
+    def undo(tensor: Any) -> None:
+        if tensor.is_leaf:
+            tensor.grad = None
+            if not isinstance(tensor, LazyTPUTensor) or ref_of(tensor) != ref:
+                tensor.data = data
+            tensor.grad = grad
+        if version is not None:  # a graph that was recorded outside may still need it
+            torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+    return undo
+
+
+def _host_tensor(tensor: torch.Tensor) -> Undo:
+    """It may be moved to the device, with its gradient, or get a gradient."""
+    data, grad = tensor.data, tensor.grad
+    grad_data = None if grad is None else grad.data
+
+    def undo(tensor: Any) -> None:
+        tensor.grad = None
+        if isinstance(tensor, LazyTPUTensor):
+            tensor.data = data
+        if grad is not None and grad_data is not None:
+            grad.data = grad_data
+        tensor.grad = grad
+
+    return undo
+
+
+def _module(module: nn.Module) -> Undo:
+    saved = {name: dict(vars(module)[name]) for name in _MODULE_TABLES}
+
+    def undo(module: nn.Module) -> None:
+        for name, entries in saved.items():
+            vars(module)[name].clear()
+            vars(module)[name].update(entries)
+
+    return undo
+
+
+def _optimizer(optimizer: torch.optim.Optimizer) -> Undo:
+    before, groups = HostState(optimizer), [dict(group) for group in optimizer.param_groups]
+
+    def undo(optimizer: torch.optim.Optimizer) -> None:
+        before.restore()
+        for group, options in zip(optimizer.param_groups, groups, strict=False):
+            group.update(options)
+
+    return undo

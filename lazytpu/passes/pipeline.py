@@ -1,0 +1,22 @@
+"""The passes that every program goes through on its way to XLA."""
+
+import torch
+
+from lazytpu import settings
+from lazytpu.ir.instructions import Module
+from lazytpu.passes import ieee, printer, products, verifier
+from lazytpu.runtime.code import Code
+
+
+def to_code(module: Module) -> Code:
+    module = ieee.keep_float_semantics(module)
+    if settings.checks_itself("programs"):
+        verifier.verify(module)
+    dots = (x for x in module.walk() if x.name == "stablehlo.dot_general")
+    return Code(
+        printer.to_text(module),
+        module.mesh,
+        len(module.main.arguments),
+        any(module.types[x.operands[0]].dtype == torch.bfloat16 for x in dots),
+        tuple(products.flops_by_passes(module).items()),
+    )

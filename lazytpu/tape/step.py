@@ -1,0 +1,68 @@
+"""A step: pending work, taken from the tape as a value that any executor can run."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lazytpu.ir import Graph, Recording
+from lazytpu.ir.sharding import Placement, Sharding
+from lazytpu.tape.storage import Storage
+
+Output = tuple[int, int | None, Sharding | None]
+"""A value, its donor and its mark."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a step must produce. With its recording's entries, this is the key of its program."""
+
+    outputs: tuple[int, ...]
+    donors: tuple[int | None, ...]
+    """For each output, the input that it replaces and whose memory it may take."""
+    checks: tuple[int, ...] = ()
+    placement: Placement | None = None
+
+    def described_outputs(self) -> list[Output]:
+        marks = self.placement.outputs if self.placement else (None,) * len(self.outputs)
+        return list(zip(self.outputs, self.donors, marks, strict=True))
+
+    def sharded_inputs(self) -> tuple[tuple[int, Sharding], ...]:
+        return self.placement.inputs if self.placement else ()
+
+
+@dataclass(slots=True)
+class Step:
+    recording: Recording
+    """Its ops, and this run's numbers."""
+    demand: Demand
+    inputs: dict[int, Any]
+    """The buffer of each input."""
+    owners: Mapping[int, weakref.ref[Storage]]
+    """The storage that each input came from."""
+    destinations: Sequence[Storage]
+    """Where each output goes."""
+    is_whole: bool = True
+    """Whether it leaves nothing on the tape."""
+
+    def graph(self) -> Graph:
+        return self.recording.graph(self.demand.outputs, self.demand.checks)
+
+    def part(self, positions: Sequence[int], values: Container[int]) -> Step:
+        """Some of the outputs, and the checks among `values`.
+
+        It donates nothing, because the rest of the work may read the same inputs.
+        """
+        whole, placement = self.demand, self.demand.placement
+        demand = Demand(
+            tuple(whole.outputs[position] for position in positions),
+            (None,) * len(positions),
+            tuple(value for value in whole.checks if value in values),
+            placement
+            and placement._replace(outputs=tuple(placement.outputs[i] for i in positions)),
+        )
+        destinations = [self.destinations[position] for position in positions]
+        return dataclasses.replace(self, demand=demand, destinations=destinations, is_whole=False)

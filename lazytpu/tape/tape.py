@@ -1,0 +1,261 @@
+"""The pending work: a recording, and the storages and buffers that it touches."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lazytpu.errors import LazyTPUError
+from lazytpu.ir import Layout, Op, Recording, growing, primitives
+from lazytpu.ir.op import PyNumber
+from lazytpu.ir.source import RawSource
+from lazytpu.tape import sharded
+from lazytpu.tape.step import Demand, Step
+from lazytpu.tape.storage import Ref, Storage
+
+FIRST_REVIEW = 4096
+BYTES_BETWEEN_REVIEWS = 64 * 2**20
+_allocate = object.__new__
+
+
+class UntraceableError(Exception):
+    """A function that is being traced needs real values, or an op that the device lacks."""
+
+
+@dataclass(eq=False)
+class Transaction:
+    """Writes that are applied together or not at all, and what undoes their part on the host."""
+
+    values: range
+    """Where on the tape they are."""
+    storages: Callable[[], Iterable[Storage]]
+    undo: Callable[[], None]
+
+
+class RoomyStorage(Storage):
+    """Flat, and longer than the growing tensor at its start. See `handlers.growing`."""
+
+    __slots__ = ()
+
+
+class Tape(Recording):
+    """Only one list append commits an op, so an interrupt cannot leave one half recorded."""
+
+    __slots__ = (
+        "checks",
+        "epoch",
+        "folded",
+        "inputs",
+        "owners",
+        "review_at",
+        "touched",
+        "tracing",
+        "transactions",
+        "uploaded",
+    )
+
+    def __init__(self, tracing: bool = False) -> None:
+        super().__init__([], {}, {})
+        #: Whether this is a scratch tape for the body of an op, which never runs by itself.
+        self.tracing = tracing
+        #: Storages point at this and not at the tape, so that they keep no other buffer alive.
+        self.epoch = object()
+        self.inputs: dict[int, Any] = {}
+        #: The storage behind each input, by which the diagnostics name it.
+        self.owners: dict[int, weakref.ref[Storage]] = {}
+        self.touched: list[weakref.ref[Storage]] = []
+        #: The nodes that can fail on bad values.
+        self.checks: list[int] = []
+        self.transactions: list[Transaction] = []
+        #: The length at which to look for a forgotten barrier.
+        self.review_at = FIRST_REVIEW
+        #: The ops inside compiled regions that have been recorded more than once.
+        self.folded = 0
+        #: The bytes uploaded since the inputs were last reviewed.
+        self.uploaded = 0
+
+    def count_folded(self, ops: int) -> None:
+        self.folded += ops
+        self.review_at -= ops
+
+    def count_upload(self, nbytes: int) -> None:
+        self.uploaded += nbytes
+        if self.uploaded >= BYTES_BETWEEN_REVIEWS:
+            self.review_at = 0
+
+    def append(self, op: Op, operands: Sequence[int], numbers: Sequence[PyNumber] = ()) -> int:
+        entries = self.entries
+        value = len(entries)
+        self.sources[value] = state.source
+        if numbers:
+            self.numbers[value] = tuple(numbers)  # which the garbage collector soon ignores
+        extra = len(op.results) - 1
+        if extra > 0:
+            entries.extend([(op, *operands), *[None] * extra])
+        else:
+            entries.append((op, *operands))
+        if op.can_fail:
+            self.checks.append(value)
+        return value
+
+    def new_storage(self, layout: Layout, value: int, kind: type[Storage] = Storage) -> Storage:
+        storage = _allocate(kind)  # `__init__`, inlined
+        storage.layout, storage.value, storage.epoch = layout, value, self.epoch
+        storage.buffer = storage.input = storage.history = None
+        self.touched.append(weakref.ref(storage))
+        return storage
+
+    def contents(self, storage: Storage) -> int:
+        """The value of a whole storage."""
+        if storage.epoch is self.epoch:
+            return storage.value
+        if self.tracing:
+            raise UntraceableError("it uses a tensor that is not one of its arguments")
+        buffer = storage.buffer
+        if isinstance(buffer, Exception):
+            raise LazyTPUError(f"this tensor has no value, because of an earlier error: {buffer}")
+        value, owner, entry = len(self.entries), weakref.ref(storage), _input_entry(storage.layout)
+        self.touched.append(owner)
+        # Ctrl-C strikes only after a call, so the rest is done whole.
+        self.inputs[value], self.owners[value], self.sources[value] = buffer, owner, state.source
+        storage.value = storage.input = value
+        storage.epoch = self.epoch
+        self.entries.append(entry)
+        return value
+
+    def read(self, ref: Ref) -> int:
+        storage, layout, offset = ref
+        value = storage.value if storage.epoch is self.epoch else self.contents(storage)
+        if layout is storage.layout:
+            return value
+        if type(storage) is RoomyStorage and _reads_as_stored(storage.layout, layout):
+            op = growing.window_op(storage.layout.type, layout.type)
+            return self.append(op, (value,), (offset, *layout.strides))
+        return self.append(primitives.view_op(storage.layout, layout), (value,), (offset,))
+
+    def read_all(self, refs: Sequence[Ref]) -> list[int]:
+        """`read` of each, with the usual case inlined."""
+        epoch, values = self.epoch, []
+        for ref in refs:
+            storage = ref[0]
+            if ref[1] is not storage.layout:
+                values.append(self.read(ref))
+            else:
+                values.append(storage.value if storage.epoch is epoch else self.contents(storage))
+        return values
+
+    def write_all(self, refs: Sequence[Ref], first: int) -> None:
+        """`write` of consecutive values, with the usual case inlined."""
+        epoch = self.epoch
+        for value, ref in enumerate(refs, first):
+            storage, layout, _ = ref
+            if storage.epoch is epoch and layout is storage.layout:
+                storage.history = (storage.value, layout, storage.history)
+                storage.value = value
+            else:
+                self.write(ref, value)
+
+    def write(self, ref: Ref, value: int) -> None:
+        """`value` must have the shape and dtype of `ref`."""
+        storage, layout, offset = ref
+        if layout is not storage.layout and not covers(ref):
+            op = primitives.write_op(storage.layout, layout)
+            value = self.append(op, (self.contents(storage), value), (offset,))
+            layout = storage.layout
+        self.rebind(storage, layout, value)
+
+    def rebind(self, storage: Storage, layout: Layout, value: int) -> None:
+        if storage.epoch is self.epoch:
+            storage.history = (storage.value, storage.layout, storage.history)
+        else:
+            storage.history = (None, storage.layout, None)
+            self.touched.append(weakref.ref(storage))
+        storage.value, storage.layout, storage.epoch = value, layout, self.epoch
+
+    def live_storages(self) -> list[Storage]:
+        """The storages on this tape that someone still holds, in the order of their first use."""
+        epoch = self.epoch
+        alive = [s for ref in self.touched if (s := ref()) is not None and s.epoch is epoch]
+        return list(dict.fromkeys(alive))
+
+    def is_pending(self, storage: Storage) -> bool:
+        return storage.epoch is self.epoch and storage.value != storage.input
+
+    def pending_storages(self) -> list[Storage]:
+        return [storage for storage in self.live_storages() if storage.value != storage.input]
+
+    def take(self, with_shardings: bool) -> Step:
+        """All that is pending. It stays on the tape until the step is committed."""
+        pending = self.pending_storages()
+        if with_shardings:
+            self._restore_marked_layouts(pending)
+        return self.step_for(pending, self.checks, with_shardings)
+
+    def step_for(self, storages: list[Storage], checks: list[int], with_shardings: bool) -> Step:
+        outputs = tuple([storage.value for storage in storages])
+        donors = tuple([storage.input for storage in storages])
+        placement = sharded.placement_of(self.inputs, storages) if with_shardings else None
+        demand = Demand(outputs, donors, tuple(checks), placement)
+        recording = Recording(self.entries, self.numbers, self.sources)
+        return Step(recording, demand, self.inputs, self.owners, storages)
+
+    def _restore_marked_layouts(self, storages: Sequence[Storage]) -> None:
+        """A write through `p.view(-1)` changes the layout of the storage. This changes it back."""
+        for storage in storages:
+            layout = (getattr(storage, "mark", None) or (storage.layout,))[0]
+            if layout is not storage.layout and layout.type.nbytes == storage.nbytes:
+                self.rebind(storage, layout, self.read((storage, layout, 0)))
+
+
+@functools.lru_cache(maxsize=16384)
+def _input_entry(layout: Layout) -> tuple[Op]:
+    """Shared, because every new tuple brings the garbage collector's next pass nearer."""
+    return (primitives.input_op(layout),)
+
+
+def _reads_as_stored(base: Layout, view: Layout) -> bool:
+    return len(base.shape) == 1 and view.dtype == base.dtype and not (view.conj or view.neg)
+
+
+def covers(ref: Ref) -> bool:
+    """Whether a write to `ref` replaces all of its storage."""
+    storage, layout, _ = ref
+    return layout.plain and layout.type.nbytes == storage.nbytes
+
+
+class State:
+    """All threads share one tape, and hold `lock` while they use it."""
+
+    __slots__ = ("interceptor", "lock", "source", "tape")
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.tape = Tape()
+        #: The line of the call being recorded.
+        self.source: RawSource | None = None
+        #: If set, it is called as `interceptor(plan, args, kwargs)` in place of `plan.run`.
+        self.interceptor: Callable[..., Any] | None = None
+
+    def commit(self, step: Step, buffers: Iterable[Any]) -> None:
+        """Gives a launched step's storages their buffers, and takes the step off the tape.
+
+        It can be called again if it is interrupted.
+        """
+        for storage, buffer in zip(step.destinations, buffers, strict=True):
+            storage.buffer = buffer  # `assign`, inlined
+            storage.epoch = storage.input = storage.history = None
+            if type(buffer) is sharded.ShardedBuffer:
+                sharded.mark(storage, buffer.sharding)
+        tape = self.tape
+        if not step.is_whole:
+            tape.checks = [value for value in tape.checks if value not in step.demand.checks]
+            return
+        for owner in tape.owners.values():  # what is still on the tape was only read
+            if (read := owner()) is not None and read.epoch is tape.epoch:
+                read.epoch = read.input = read.history = None
+        self.tape = Tape()
+
+
+state = State()
