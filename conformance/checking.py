@@ -17,7 +17,7 @@ from conformance.comparing import MismatchError
 from conformance.modes import COMPILED_FOR_TPU, MODES, Mode, error_type, gradients, strides
 from conformance.results import Result
 from lazytpu.diagnostics import journal
-from lazytpu.frontend import dispatch, trials
+from lazytpu.record import dispatch, trials
 
 DEVICE = "lazytpu"
 Leaves = list[Any]
@@ -92,9 +92,9 @@ def _probing(enabled: bool) -> Iterator[None]:
 
 
 def _forget_signatures() -> None:
-    for plan in dispatch._plans.values():
-        plan.cache.clear()
-        plan.older.clear()
+    for route in dispatch._routes.values():
+        route.cache.clear()
+        route.older.clear()
 
 
 def _run(entry: OpInfo, mode: Mode, sample: SampleInput, device: str, wide: bool = False) -> Leaves:

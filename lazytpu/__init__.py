@@ -12,7 +12,7 @@ from lazytpu.counters import metrics  # noqa: E402
 from lazytpu.device import registration as _registration  # noqa: E402
 from lazytpu.diagnostics.journal import reset_metrics  # noqa: E402
 from lazytpu.execute.barrier import mark_step  # noqa: E402
-from lazytpu.frontend.tensor import LazyTPUTensor  # noqa: E402
+from lazytpu.record.tensor import LazyTPUTensor  # noqa: E402
 
 if _typing.TYPE_CHECKING:
     from lazytpu.inspection.explanation import explain
@@ -58,4 +58,4 @@ def __dir__() -> list[str]:
 
 _registration.register()
 if _settings.debug():
-    _importlib.import_module("lazytpu.frontend.debugging").enable_from_environment()
+    _importlib.import_module("lazytpu.record.debugging").enable_from_environment()

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
-from lazytpu.frontend import plans, trials
-from lazytpu.frontend.dispatch import plan_for
+from lazytpu.record import plans, trials
+from lazytpu.record.dispatch import route_for
 from tests.support import DEVICE, assert_same
 
 aten = torch.ops.aten
@@ -162,7 +162,7 @@ def test_a_signature_in_use_outlives_any_number_of_others(monkeypatch):
         torch.ones(length, device=DEVICE).cosh()
         kept = x.cosh()
         lazytpu.mark_step()
-    plan = plan_for(aten.cosh.default)
-    assert len(plan.cache) + len(plan.older) <= 32
+    route = route_for(aten.cosh.default)
+    assert len(route.cache) + len(route.older) <= 32
     assert lazytpu.metrics().compiles == 0
     assert_same(kept, rows(1, "cpu").cosh())

@@ -16,8 +16,8 @@ from lazytpu.errors import (
     LazyTPUError,
 )
 from lazytpu.execute import in_flight
-from lazytpu.frontend import fallback
 from lazytpu.hlo.builder import Builder
+from lazytpu.record import fallback
 from lazytpu.runtime import executables
 from tests.support import DEVICE, output_of, run_script
 
@@ -52,7 +52,7 @@ BAD_CALLS = {
 @pytest.mark.parametrize("name", BAD_CALLS)
 def test_a_bad_call_raises_at_once_with_pytorchs_type(name, size, monkeypatch):
     if size == "large":
-        monkeypatch.setattr("lazytpu.frontend.trials.SMALL_ELEMENTS", 0)
+        monkeypatch.setattr("lazytpu.record.trials.SMALL_ELEMENTS", 0)
     with pytest.raises(Exception) as on_cpu:
         BAD_CALLS[name](torch.ones)
     with pytest.raises(Exception) as on_device:

@@ -10,7 +10,7 @@ from torch import nn
 import lazytpu
 from lazytpu.diagnostics import journal
 from lazytpu.errors import PerformanceWarning
-from lazytpu.frontend import missing_barrier
+from lazytpu.record import missing_barrier
 from lazytpu.tape import tape
 from lazytpu.tape.tape import state
 from tests.support import DEVICE, assert_same

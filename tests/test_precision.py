@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections import Counter
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ import torch.nn.functional as F
 import lazytpu
 from lazytpu.diagnostics import journal
 from lazytpu.errors import PerformanceWarning
-from lazytpu.passes.products import flops_by_passes
 from lazytpu.runtime import client, tpu_compiler
 from tests.support import DEVICE
 
@@ -33,7 +33,7 @@ def test_flops_are_counted_as_xla_counts_them(product, shapes):
     out = product(*inputs)
     for result in (out, *torch.autograd.grad(out, inputs, ones(*out.shape))):
         graph = lazytpu.graph(result)
-        counted = flops_by_passes(graph._program.module)
+        counted = Counter(dict(graph._code.product_flops))
         assert counted == {6: tpu_compiler.count_flops(graph.stablehlo())}
 
 

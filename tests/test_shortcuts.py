@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
-from lazytpu.frontend import dispatch, shortcuts
+from lazytpu.record import dispatch, shortcuts
 from lazytpu.tape.tape import state
 from tests.support import DEVICE, assert_matches_cpu
 
@@ -42,9 +42,9 @@ def recorded(call):
 def test_shortcuts_record_what_the_general_path_does(name, monkeypatch):
     assert_matches_cpu(CALLS[name], values())
     with_shortcuts = recorded(CALLS[name])
-    monkeypatch.setattr(shortcuts, "write", lambda plan, args, kwargs, general: general)
-    for plan in dispatch._plans.values():
-        monkeypatch.setattr(plan, "shortcuts", {})
+    monkeypatch.setattr(shortcuts, "write", lambda route, args, kwargs, general: general)
+    for route in dispatch._routes.values():
+        monkeypatch.setattr(route, "shortcuts", {})
     assert recorded(CALLS[name]) == with_shortcuts
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from lazytpu.device import memory, torch_module
-from lazytpu.frontend import rng
-from lazytpu.frontend.tensor import DEVICE_TYPE
+from lazytpu.record import rng
+from lazytpu.record.tensor import DEVICE_TYPE
 
 
 def _current_accelerator() -> torch.device | None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from lazytpu.frontend.dispatch import call
-from lazytpu.frontend.handlers.adam import Tensors, adam_step
-from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.record.dispatch import call
+from lazytpu.record.handlers.adam import Tensors, adam_step
+from lazytpu.record.tensor import LazyTPUTensor
 
 _UNUSUAL = ("fused", "capturable", "differentiable", "has_complex")
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor
 from lazytpu.lowering.registry import aten
+from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 from lazytpu.untraced import untraced
 
 LOWER_PRECISION = """

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lazytpu.device import libraries
-from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor
+from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 
 #: Their reference kernels are made of other ops. `cond` and `while_loop` read their condition.
 _CONTROL_FLOW = (

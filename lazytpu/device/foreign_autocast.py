@@ -8,7 +8,7 @@ import torch
 from lazytpu.device import torch_module
 from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUWarning
-from lazytpu.frontend.tensor import DEVICE_TYPE
+from lazytpu.record.tensor import DEVICE_TYPE
 
 _warned: set[str] = set()
 

@@ -6,7 +6,7 @@ They pass an op on to any subclass that they do not know, and so would leave it 
 from typing import Any
 
 from lazytpu.device import libraries
-from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.record.tensor import LazyTPUTensor
 
 
 def patch() -> None:

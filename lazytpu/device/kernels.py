@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from lazytpu.frontend.dispatch import call
 from lazytpu.lowering.registry import aten, overloads
+from lazytpu.record.dispatch import call
 from lazytpu.untraced import untraced
 
 _FACTORIES = (

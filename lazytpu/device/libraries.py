@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from lazytpu.frontend.tensor import DEVICE_TYPE
+from lazytpu.record.tensor import DEVICE_TYPE
 
 
 def _accept_in_kernels(module: Any) -> None:

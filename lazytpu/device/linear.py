@@ -3,8 +3,8 @@
 import torch
 from torch.autograd import forward_ad
 
-from lazytpu.frontend.tensor import LazyTPUTensor
 from lazytpu.lowering.registry import aten
+from lazytpu.record.tensor import LazyTPUTensor
 from lazytpu.untraced import untraced
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd

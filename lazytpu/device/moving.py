@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from lazytpu.device import subclasses
-from lazytpu.frontend.plans import handler
-from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.record.routes import handler
+from lazytpu.record.tensor import LazyTPUTensor
 
 _data: Any = torch._C.TensorBase.__dict__["data"]
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from lazytpu import interrupts
-from lazytpu.frontend import missing_barrier, optimizer_steps
-from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor
+from lazytpu.record import missing_barrier, optimizer_steps
+from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 
 
 def patch() -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from lazytpu.frontend import copying
-from lazytpu.frontend.tensor import DEVICE, DEVICE_TYPE
+from lazytpu.record import copying
+from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 
 _HostGenerator: Any = torch._C.Generator
 

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from lazytpu.frontend import transfers
+from lazytpu.record import transfers
 
 _KINDS = {
     "SparsePrivateUse1": "sparse",

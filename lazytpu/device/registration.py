@@ -30,7 +30,7 @@ from lazytpu.device import (
     torchscript,
     transformer_encoder,
 )
-from lazytpu.frontend.tensor import DEVICE_TYPE, on_first_use
+from lazytpu.record.tensor import DEVICE_TYPE, on_first_use
 
 
 class _Hooks(torch._C._acc.PrivateUse1Hooks):

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from lazytpu.device import storages, subclasses
-from lazytpu.frontend import copying
-from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor, whole, wrap
 from lazytpu.ir import Layout
+from lazytpu.record import copying
+from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, whole, wrap
 
 #: Ahead of PyTorch's own entry for devices of this kind, which is 23.
 _PRIORITY = 19

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from lazytpu.frontend.dispatch import call
-from lazytpu.frontend.plans import handler
 from lazytpu.lowering.registry import aten
+from lazytpu.record.dispatch import call
+from lazytpu.record.routes import handler
 
 _library = torch.library.Library("aten", "IMPL")
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from lazytpu.frontend import copying, geometry, transfers
-from lazytpu.frontend.plans import handler
-from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor, lay_out, whole, wrap
 from lazytpu.ir import Layout
 from lazytpu.ir.types import contiguous_strides
 from lazytpu.lowering.registry import aten
+from lazytpu.record import copying, geometry, transfers
+from lazytpu.record.routes import handler
+from lazytpu.record.tensor import DEVICE, LazyTPUTensor, lay_out, whole, wrap
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import state
 

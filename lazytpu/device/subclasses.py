@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.record.tensor import LazyTPUTensor
 
 #: The attributes that a tensor has only while it is on the device.
 PRIVATE = ("_ref", "_is_param")

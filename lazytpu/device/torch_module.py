@@ -8,8 +8,8 @@ import torch
 
 from lazytpu.device import memory
 from lazytpu.execute import barrier
-from lazytpu.frontend import copying, rng
-from lazytpu.frontend.tensor import DEVICE_TYPE, on_first_use
+from lazytpu.record import copying, rng
+from lazytpu.record.tensor import DEVICE_TYPE, on_first_use
 from lazytpu.runtime import client
 
 #: Whether the user has chosen this device. Activation checkpointing reads it by this name.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazytpu.frontend.tensor import DEVICE_TYPE
+from lazytpu.record.tensor import DEVICE_TYPE
 
 _load: Any = torch.jit.load
 

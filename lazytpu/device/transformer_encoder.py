@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lazytpu.frontend.tensor import LazyTPUTensor
+from lazytpu.record.tensor import LazyTPUTensor
 
 
 def patch() -> None:

@@ -13,9 +13,9 @@ from rich.text import Text
 from lazytpu import counters, settings
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute.barrier import mark_step
-from lazytpu.frontend.tensor import DEVICE
 from lazytpu.inspection import styles, units
 from lazytpu.ir import locations
+from lazytpu.record.tensor import DEVICE
 from lazytpu.runtime import client, disk_cache, tpu_compiler
 
 _SWITCHES = ("LAZYTPU_", "XLA_FLAGS", "JAX_PLATFORMS", "LIBTPU_INIT_ARGS")

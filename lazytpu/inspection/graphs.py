@@ -18,7 +18,6 @@ from lazytpu.diagnostics import journal
 from lazytpu.diagnostics.printing import Labels, Listing
 from lazytpu.errors import CompileError, LazyTPUError
 from lazytpu.execute import barrier, programs
-from lazytpu.frontend.tensor import LazyTPUTensor
 from lazytpu.inspection import naming, styles
 from lazytpu.inspection.tpu_report import TPUReport
 from lazytpu.ir import primitives
@@ -28,6 +27,7 @@ from lazytpu.ir.source import describe
 from lazytpu.lowering.partitioning import MeshConflictError, SeveralMeshesError
 from lazytpu.lowering.program import Interface, LoweringError
 from lazytpu.lowering.target import Target
+from lazytpu.record.tensor import LazyTPUTensor
 from lazytpu.runtime import executables, tpu_compiler
 from lazytpu.runtime.code import Code
 from lazytpu.tape.step import Demand, Step

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from lazytpu.diagnostics.printing import BUFFER, GRADIENT, PARAMETER, STATE, Labels, Name, Scope
-from lazytpu.frontend.tensor import LazyTPUTensor
 from lazytpu.ir import Graph, Node, locations
+from lazytpu.record.tensor import LazyTPUTensor
 from lazytpu.tape.storage import Storage
 
 _PACKAGE = __name__.partition(".")[0]

@@ -6,9 +6,9 @@ from typing import Any
 
 from lazytpu.device import torch_module
 from lazytpu.errors import LazyTPUWarning
-from lazytpu.frontend.tensor import DEVICE, DEVICE_TYPE
 from lazytpu.integrations import barriers, torch_xla, versions
 from lazytpu.integrations.patching import around
+from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 
 versions.require("accelerate")
 torch_xla.switch_off()

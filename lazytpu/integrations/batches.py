@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from lazytpu.frontend import copying
-from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
+from lazytpu.record import copying
+from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 
 if TYPE_CHECKING:
     from lazytpu.parallel import Mesh

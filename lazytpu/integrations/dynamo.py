@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import _disable_current_modes
 
-from lazytpu.frontend.regions import Region
+from lazytpu.record.regions import Region
 
 
 def backend(module: torch.fx.GraphModule, examples: Sequence[Any], **options: Any) -> Any:

@@ -13,10 +13,10 @@ from torch.utils import _pytree as pytree
 
 from lazytpu.device import torch_module
 from lazytpu.execute.barrier import mark_step
-from lazytpu.frontend import transfers
-from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor
 from lazytpu.integrations import batches, versions
 from lazytpu.integrations.patching import around
+from lazytpu.record import transfers
+from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 
 __all__: list[str] = []
 

@@ -13,8 +13,8 @@ import torch
 from keras.src.backend.torch.random import get_device
 from torch.utils import _pytree as pytree
 
-from lazytpu.frontend.tensor import LazyTPUTensor
 from lazytpu.integrations.patching import around
+from lazytpu.record.tensor import LazyTPUTensor
 
 Function = Callable[..., Any]
 

@@ -15,9 +15,9 @@ import torch
 
 from lazytpu.device import memory, torch_module
 from lazytpu.execute.barrier import mark_step
-from lazytpu.frontend.tensor import DEVICE, DEVICE_TYPE
 from lazytpu.integrations import barriers, batches, versions
 from lazytpu.integrations.patching import around
+from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 from lazytpu.runtime import client, platforms
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ import torch
 
 from lazytpu.device import libraries, torch_module
 from lazytpu.execute.barrier import mark_step
-from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
 from lazytpu.integrations import batches, versions
 from lazytpu.integrations.patching import around
+from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 
 versions.require("transformers")
 

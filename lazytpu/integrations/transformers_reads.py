@@ -13,8 +13,8 @@ import torch
 from transformers.trainer import Trainer
 from transformers.utils import import_utils
 
-from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
 from lazytpu.integrations.patching import around
+from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 
 Function = Callable[..., Any]
 

@@ -62,7 +62,7 @@ class PassedComplex(PassedNumber, complex):
     pass
 
 
-def passed_number(value: PyNumber, slot: int) -> PassedNumber:
+def passed_number(value: PyNumber, slot: int) -> Any:
     kinds: dict[type, Any] = {int: PassedInt, float: PassedFloat, complex: PassedComplex}
     number = next(cls for kind, cls in kinds.items() if isinstance(value, kind))(value)
     number.slot = slot

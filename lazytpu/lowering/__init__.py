@@ -1,1 +1,1 @@
-"""From the IR to StableHLO text."""
+"""From aten ops to instructions. The rules are in `ops`, and what they share in `math`."""

@@ -20,7 +20,7 @@ def lower_op(b: Context, op: Op, operands: list[Value], numbers: Sequence[Number
     return [*results, *(written[index] for index in op.writes)]
 
 
-def rehearse(op: Op, numbers: Sequence[PyNumber]) -> None:
+def lower_on_trial(op: Op, numbers: Sequence[PyNumber]) -> None:
     """Lowers a new signature once, to fill in what only its rule knows.
 
     It raises `Unsupported` if the rule declines, and whatever else the rule raises.

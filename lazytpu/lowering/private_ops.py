@@ -1,4 +1,4 @@
-"""Ops of our own that the front end records in place of an aten op."""
+"""Ops of our own that are recorded in place of an aten op."""
 
 from collections.abc import Callable
 from typing import Any

@@ -39,7 +39,7 @@ def _moving_dims(view: Layout) -> list[int]:
 
 
 @dataclass(frozen=True)
-class _Window:
+class _GridSlice:
     """Part of a grid: along each axis, `sizes` elements that lie `steps` apart."""
 
     grid: Shape
@@ -48,7 +48,7 @@ class _Window:
     steps: Shape
 
     @classmethod
-    def over(cls, length: int, axes: Sequence[tuple[int, int]]) -> "_Window":
+    def over(cls, length: int, axes: Sequence[tuple[int, int]]) -> "_GridSlice":
         """For a storage of this length and a view's (size, stride) pairs, outermost first."""
         rows, outer = [], length
         for size, stride in [*axes, (1, 1)]:
@@ -79,7 +79,7 @@ class _Window:
         ]
 
 
-def _window(length: int, view: Layout, offset: Number) -> _Window | None:
+def _window(length: int, view: Layout, offset: Number) -> _GridSlice | None:
     axes = [(view.shape[dim], view.strides[dim]) for dim in _moving_dims(view)]
     merged: list[tuple[int, int]] = []
     for size, stride in axes:
@@ -88,7 +88,7 @@ def _window(length: int, view: Layout, offset: Number) -> _Window | None:
         merged.append((size, stride))
     # Unmerged first: it keeps the user's dimensions, and with them their sharding.
     for candidate in (axes, merged):
-        window = _Window.over(length, candidate)
+        window = _GridSlice.over(length, candidate)
         if apply(window.holds, offset):
             return window
     return None
@@ -140,7 +140,7 @@ def write(value: Value, update: Value, base: Layout, view: Layout, offset: Numbe
     )
 
 
-def _spread(update: Value, window: _Window, grid: Value, starts: list[Number]) -> Value:
+def _spread(update: Value, window: _GridSlice, grid: Value, starts: list[Number]) -> Value:
     """The update, with the grid's old values in the gaps between its elements."""
     if window.spans == window.sizes:
         return update

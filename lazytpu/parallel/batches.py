@@ -9,12 +9,12 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lazytpu.execute import barrier
-from lazytpu.frontend import transfers
-from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor, whole
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Axes, Sharding, describe_mesh
 from lazytpu.parallel import marking
 from lazytpu.parallel.mesh import Mesh, usable_axes
+from lazytpu.record import transfers
+from lazytpu.record.tensor import DEVICE, LazyTPUTensor, whole
 from lazytpu.runtime import meshes
 from lazytpu.tape import sharded
 from lazytpu.tape.storage import Storage

@@ -22,9 +22,9 @@ from torch.utils import _pytree as pytree
 
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier
-from lazytpu.frontend.tensor import LazyTPUTensor
 from lazytpu.parallel.chunks import Incoming, Outgoing
 from lazytpu.parallel.marking import sharding_of
+from lazytpu.record.tensor import LazyTPUTensor
 
 _METADATA = ".metadata"
 _PARTS_FOLDER = re.compile(r"parts-[0-9a-f]{32}")

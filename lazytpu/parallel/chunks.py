@@ -7,10 +7,10 @@ from torch.distributed.checkpoint import ChunkStorageMetadata, WriteItem
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
-from lazytpu.frontend import transfers
-from lazytpu.frontend.tensor import LazyTPUTensor, whole
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
+from lazytpu.record import transfers
+from lazytpu.record.tensor import LazyTPUTensor, whole
 from lazytpu.runtime import buffers, meshes
 from lazytpu.tape import sharded
 from lazytpu.tape.storage import Storage

@@ -10,10 +10,10 @@ import torch
 
 from lazytpu.diagnostics import journal
 from lazytpu.execute import barrier
-from lazytpu.frontend.tensor import DEVICE_TYPE, LazyTPUTensor
 from lazytpu.ir import primitives, source
 from lazytpu.ir.sharding import Axes, Sharding, describe_mesh, split_alike
 from lazytpu.parallel.mesh import Mesh, usable_axes
+from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 from lazytpu.tape import sharded
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import covers, state

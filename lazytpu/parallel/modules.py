@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from lazytpu.frontend import transfers
-from lazytpu.frontend.tensor import DEVICE, LazyTPUTensor
 from lazytpu.ir.sharding import Axes, Sharding
 from lazytpu.parallel import marking
 from lazytpu.parallel.batches import BatchAxis, batch_axes, by_rows
 from lazytpu.parallel.mesh import Mesh, usable_axes
+from lazytpu.record import transfers
+from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 from lazytpu.tape import sharded
 from lazytpu.tape.storage import Storage
 

@@ -15,10 +15,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lazytpu.frontend import rng
-from lazytpu.frontend.arguments import tensors_in
-from lazytpu.frontend.optimizer_steps import HostState
-from lazytpu.frontend.tensor import LazyTPUTensor, ref_of
+from lazytpu.record import rng
+from lazytpu.record.arguments import tensors_in
+from lazytpu.record.optimizer_steps import HostState
+from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.tape.storage import Storage
 
 Undo = Callable[[Any], None]

@@ -235,7 +235,7 @@ class State:
         self.tape = Tape()
         #: The line of the call being recorded.
         self.source: RawSource | None = None
-        #: If set, it is called as `interceptor(plan, args, kwargs)` in place of `plan.run`.
+        #: If set, it is called as `interceptor(route, args, kwargs)` in place of `route.run`.
         self.interceptor: Callable[..., Any] | None = None
 
     def commit(self, step: Step, buffers: Iterable[Any]) -> None:

@@ -9,8 +9,8 @@ from torch import nn
 
 import lazytpu
 from lazytpu.diagnostics import DebugError, debug
-from lazytpu.frontend import dispatch
 from lazytpu.lowering.registry import rules
+from lazytpu.record import dispatch
 from tests.diagnostics.planted import line
 from tests.support import DEVICE, run_script
 
@@ -62,10 +62,10 @@ def test_a_nan_written_in_place_or_uploaded():
 
 def test_the_first_op_that_departs_from_the_cpu(monkeypatch):
     op = torch.ops.aten.tan.default
-    plan = dispatch.plan_for(op)
-    wrong = dataclasses.replace(plan.rule, lower=lambda b, x: x)
+    route = dispatch.route_for(op)
+    wrong = dataclasses.replace(route.rule, lower=lambda b, x: x)
     monkeypatch.setitem(rules(), op, wrong)
-    monkeypatch.setattr(plan, "cache", {})
+    monkeypatch.setattr(route, "cache", {})
     x = torch.tensor([0.0, 1.0]).to(DEVICE)
     with pytest.raises(DebugError) as caught, debug(compare=True):
         y = x.abs()
@@ -98,4 +98,4 @@ def test_the_environment_switches_it_on():
 def test_an_unknown_mode_is_refused(monkeypatch):
     monkeypatch.setenv("LAZYTPU_DEBUG", "nans")
     with pytest.raises(RuntimeError, match="must be eager, nan, compare"):
-        lazytpu.frontend.debugging.enable_from_environment()
+        lazytpu.record.debugging.enable_from_environment()

@@ -132,7 +132,7 @@ def test_a_number_of_a_decomposition_that_starts_to_move():
     for limit in (0.5, 0.7):
         _held = torch.renorm(x, 2, 0, limit)  # here
         lazytpu.mark_step()
-    assert_recompiled(line(), "had maxnorm=0.5 and now has maxnorm=0.7", None)
+    assert_recompiled(line(), "maxnorm of renorm was 0.5 and is now 0.7", None)
 
 
 def test_a_number_that_a_decomposition_branches_on():

@@ -88,7 +88,8 @@ def test_the_time_bound_counts_each_pass(monkeypatch, dtype, passes):
     def refuse(*args, **options):
         raise RefusedError("RESOURCE_EXHAUSTED: Used 40.2G of 15.75G hbm")
 
-    monkeypatch.setattr(tpu_compiler, "compile_text", refuse)
+    monkeypatch.setattr(tpu_compiler, "compile_code", refuse)
+    monkeypatch.setattr(tpu_compiler, "device_kind", lambda _: "TPU v5 lite")
     monkeypatch.setattr(tpu_compiler, "memory_bytes", lambda topology: GIB)
     monkeypatch.setattr(tpu_compiler, "devices", lambda topology: [None])
 

@@ -15,10 +15,10 @@ from lazytpu.parallel import fully_shard, shard_batch, spec_of
 from tests.support import assert_same
 
 
-@pytest.mark.parametrize("plan", sharding.PLANS)
-def test_a_transformer_trains_as_on_the_cpu(plan):
+@pytest.mark.parametrize("route", sharding.PLANS)
+def test_a_transformer_trains_as_on_the_cpu(route):
     model, ids, targets = GPT(32, 16, 2, 1, 4), torch.randint(32, (4, 4)), torch.randint(32, (16,))
-    run = sharding.train(copy.deepcopy(model), ids, targets, plan)
+    run = sharding.train(copy.deepcopy(model), ids, targets, route)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     for seen in run.losses:
         optimizer.zero_grad()
@@ -27,7 +27,7 @@ def test_a_transformer_trains_as_on_the_cpu(plan):
         optimizer.step()
         assert seen == pytest.approx(loss.item(), abs=1e-4)
     assert run.late_compiles == 0
-    assert (run.share == 0.25) == (plan == "fully sharded")
+    assert (run.share == 0.25) == (route == "fully sharded")
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,0 @@
-"""Turns PyTorch's calls into a recording, and a recording into a launched program."""

@@ -1,0 +1,1 @@
+"""Records what PyTorch does to device tensors: dispatch, signatures, handlers and bodies."""

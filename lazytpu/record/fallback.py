@@ -1,0 +1,113 @@
+"""Runs an op on the CPU, where the device cannot. It is always counted, and warned of once."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from lazytpu import counters, settings
+from lazytpu.diagnostics import journal
+from lazytpu.errors import FallbackError, FallbackWarning
+from lazytpu.ir import Layout, source
+from lazytpu.ir.op import substitute
+from lazytpu.record import arguments, geometry, rng, transfers
+from lazytpu.record.host import cpu_dispatch
+from lazytpu.record.routes import Args, Kwargs, Route
+from lazytpu.record.tensor import DEVICE, LazyTPUTensor, wrap
+from lazytpu.tape.tape import UntraceableError, state
+
+#: Arguments that an op updates, though its schema does not say so.
+_UNDECLARED_WRITES = {"aten.batch_norm_update_stats.default": ["running_mean", "running_var"]}
+
+_warned: set[str] = set()
+
+
+def run_custom_op(route: Route, args: Args, kwargs: Kwargs) -> Any:
+    """An op from `torch.library` that has no rule. Its author may have given it a kernel for us."""
+    if route.has_kernel("PrivateUse1"):
+        return route.func._op_dk(torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
+    if route.func.namespace == "torch_nn":  # PyTorch's own, which are made of other ops
+        return route.func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+    return run_on_cpu(route, args, kwargs, "it has no lowering")
+
+
+def run_on_cpu(route: Route, args: Args, kwargs: Kwargs, reason: str) -> Any:
+    if state.tape.tracing:
+        raise UntraceableError(f"it needs {route.name}, and {reason}")
+    start = time.perf_counter()
+    operands = arguments.tensors_in(args, *kwargs.values())
+    for tensor in operands:
+        transfers.refuse_unsupported(tensor)
+        # A custom op decides for itself which of its arguments may stay on the host.
+        may_stay = tensor.is_cpu and (not tensor.dim() or route.func.namespace != "aten")
+        if not (may_stay or isinstance(tensor, LazyTPUTensor)):
+            raise arguments.mixed_devices(tensor)
+    _announce(route.name, reason)
+
+    ours = list({id(t): t for t in operands if isinstance(t, LazyTPUTensor)}.values())
+    hosts = transfers.download_together([tensor._ref for tensor in ours]) if ours else []
+    host_of = {id(tensor): host for tensor, host in zip(ours, hosts, strict=True)}
+    original_of = {id(host): tensor for tensor, host in zip(ours, hosts, strict=True)}
+    given, named = arguments.map_tensors(lambda t: host_of.get(id(t), t), args, kwargs)
+    if named.get("device") is not None:
+        named["device"] = torch.device("cpu")
+    with cpu_dispatch(), _device_random_stream(route, args, kwargs):
+        returned = route.func(*given, **named)
+
+    passed = arguments.by_name(route, given, named)
+    written = [a.name for a in route.schema.arguments if a.alias_info and a.alias_info.is_write]
+    written += _UNDECLARED_WRITES.get(route.name, [])
+    for host in arguments.tensors_in([passed.get(name) for name in written]):
+        if id(host) in original_of:
+            _write_back(original_of[id(host)], host)
+
+    def to_device(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if written and id(leaf) in original_of:
+            return original_of[id(leaf)]
+        transfers.refuse_unsupported(leaf)
+        memory = leaf.untyped_storage()
+        bases = (original_of[id(host)] for host in hosts if host.untyped_storage() is memory)
+        if route.func.is_view and (base := next(bases, None)) is not None:
+            return wrap((base._ref[0], Layout.of(leaf), int(leaf.storage_offset())))
+        return leaf.to(DEVICE)
+
+    result = substitute(returned, to_device)
+    counters.totals.fallbacks[route.name] = counters.totals.fallbacks.get(route.name, 0) + 1
+    journal.fallback(route.name, reason, time.perf_counter() - start)
+    return result
+
+
+def _announce(name: str, reason: str) -> None:
+    if settings.strict():
+        raise FallbackError(
+            f"{name} at {source.describe(state.source)} cannot run on the device, because "
+            f"{reason}. LAZYTPU_STRICT forbids running it on the CPU."
+        )
+    if name not in _warned:
+        _warned.add(name)
+        journal.warn(
+            f"{name} runs on the CPU, because {reason}. Each call waits for the device and splits "
+            "the step in two. lazytpu.metrics().fallbacks counts the calls.",
+            FallbackWarning,
+        )
+
+
+def _write_back(tensor: LazyTPUTensor, host: torch.Tensor) -> None:
+    if tensor.shape != host.shape:
+        geometry.resize(tensor, Layout.of(host).packed())
+    state.tape.write(tensor._ref, state.tape.read(transfers.upload(host)._ref))
+
+
+@contextlib.contextmanager
+def _device_random_stream(route: Route, args: Args, kwargs: Kwargs) -> Iterator[None]:
+    """A random op draws from the device's generator, wherever it runs."""
+    draws = torch.Tag.nondeterministic_seeded in route.func.tags
+    with torch.random.fork_rng(devices=[], enabled=draws):
+        if draws:
+            high, low = rng.next_key(args, kwargs)
+            torch.default_generator.manual_seed(high << 32 | low)
+        yield

@@ -1,0 +1,54 @@
+"""Matrix products whose meta or composite kernels refuse good arguments."""
+
+from typing import Any
+
+import torch
+
+from lazytpu.lowering.ops.grouped_products import grouped_product
+from lazytpu.lowering.registry import aten
+from lazytpu.record.dispatch import call
+from lazytpu.record.routes import handler
+
+
+@handler(aten._grouped_mm.default)
+def grouped_mm(
+    x: torch.Tensor, y: torch.Tensor, ends: Any = None, bias: Any = None, dtype: Any = None
+) -> torch.Tensor:
+    def require(good: bool, what: str) -> None:
+        if not good:
+            raise RuntimeError(f"grouped_mm: {what}")
+
+    require({x.dim(), y.dim()} <= {2, 3}, f"operands must be 2-d or 3-d, not {x.dim()}, {y.dim()}")
+    require(x.dtype == y.dtype, f"expected one dtype, got {x.dtype} and {y.dtype}")
+    require(x.is_floating_point(), f"expected floating-point operands, got {x.dtype}")
+    require(dtype in (None, x.dtype), "the result must have the operands' dtype")
+    require(bias is None, "a bias is not supported")
+    require(x.shape[-1] == y.shape[-2], f"cannot multiply {list(x.shape)} by {list(y.shape)}")
+    require(
+        (ends is None) == (x.dim() == y.dim() == 3), "offsets go with a 2-d operand, and only so"
+    )
+    if ends is None:
+        return call(aten.bmm.default, x, y)
+    require(ends.dim() == 1 and ends.dtype == torch.int32, "offsets must be a vector of int32")
+    counts = {len(ends), *(len(operand) for operand in (x, y) if operand.dim() == 3)}
+    require(len(counts) == 1, "there must be one offset for each matrix")
+    return call(grouped_product, x, y, ends)
+
+
+@handler(aten.addmm.dtype, aten.baddbmm.dtype)
+def add_product_in_dtype(
+    bias: torch.Tensor, x: Any, y: Any, dtype: torch.dtype, *, beta: Any = 1, alpha: Any = 1
+) -> torch.Tensor:
+    total = call(aten.mm.dtype if x.dim() == 2 else aten.bmm.dtype, x, y, dtype).mul_(alpha)
+    return total.add_(bias, alpha=beta) if beta else total
+
+
+@handler(aten.matmul.out)
+def matmul_into(x: torch.Tensor, y: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    """PyTorch's kernel asks C++ whether a view shares the memory of `out`, and C++ cannot tell."""
+    product = aten.matmul.default.decompose(x, y)
+    if product.dtype != out.dtype:
+        raise RuntimeError(
+            f"Expected out tensor to have dtype {product.dtype}, but got {out.dtype} instead"
+        )
+    return call(aten.clone.out, product, out=out)

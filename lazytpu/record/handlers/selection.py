@@ -1,0 +1,141 @@
+"""Ops that must tell the host something: a truth value, or the size of their result.
+
+Each does its work on the device, and makes one host read.
+"""
+
+from typing import Any
+
+import torch
+
+from lazytpu.lowering import selection_ops
+from lazytpu.lowering.registry import aten
+from lazytpu.record import transfers
+from lazytpu.record.dispatch import call
+from lazytpu.record.routes import handler
+
+Groups = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+"""The distinct values, which of them each element is, and how often each occurs."""
+
+
+@handler(aten.equal.default)
+def equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and bool((a == b).all())
+
+
+@handler(aten.allclose.default)
+def allclose(a: torch.Tensor, b: torch.Tensor, *tolerances: float) -> bool:
+    return bool(aten.isclose.default(a, b, *tolerances).all())
+
+
+@handler(aten.nonzero.default)
+def nonzero(x: torch.Tensor) -> torch.Tensor:
+    count = int(x.bool().sum()) if x.numel() else 0
+    return call(aten.nonzero_static.default, x, size=count)
+
+
+@handler(aten.masked_select.default)
+def masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    if mask.dtype != torch.bool:
+        raise RuntimeError("masked_select: expected BoolTensor for mask")
+    x, mask = torch.broadcast_tensors(x, mask)
+    return call(aten.take.default, x, nonzero(mask.reshape(-1)).view(-1))
+
+
+@handler(aten.repeat_interleave.Tensor)
+def repeat_interleave(repeats: torch.Tensor, *, output_size: int | None = None) -> Any:
+    if repeats.dim() != 1:
+        raise RuntimeError("repeat_interleave only accept 1D vector as repeat")
+    if repeats.dtype not in (torch.int32, torch.int64):
+        raise NotImplementedError(f"repeats has to be Long or Int tensor, not {repeats.dtype}")
+    if repeats.numel() == 0:
+        return torch.empty_like(repeats)
+    if output_size is not None:
+        return NotImplemented
+    least, total = torch.stack([repeats.min(), repeats.sum()]).tolist()
+    if least < 0:
+        raise RuntimeError("repeats can not be negative")
+    return call(aten.repeat_interleave.Tensor, repeats, output_size=total)
+
+
+@handler(aten.bincount.default)
+def bincount(
+    x: torch.Tensor, weights: torch.Tensor | None = None, minlength: int = 0
+) -> torch.Tensor:
+    if x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
+        raise NotImplementedError(f"bincount is not implemented for {x.dtype}")
+    if minlength < 0:
+        raise RuntimeError("minlength should be >= 0")
+    if x.shape == (0,):
+        return x.new_zeros(minlength, dtype=torch.int64)
+    if weights is not None and weights.shape != x.shape:
+        raise RuntimeError("weights should be 1-d and have the same length as input")
+    least, most = torch.stack([x.min(), x.max()]).tolist() if x.dim() == 1 else (-1, -1)
+    if least < 0:
+        raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
+    if weights is None:
+        weights = torch.ones_like(x, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(max(most + 1, minlength)).index_add(0, x.long(), weights)
+
+
+def _groups(rows: torch.Tensor, order: torch.Tensor | None) -> Groups:
+    """The runs of equal rows in a matrix, whose rows had the positions `order`."""
+    starts = aten.constant_pad_nd((rows[1:] != rows[:-1]).any(1), [1, 0], True)
+    firsts = nonzero(starts).view(-1)
+    owners = starts.cumsum(0) - 1
+    counts = aten.constant_pad_nd(firsts[1:], [0, 1], len(rows)) - firsts
+    inverse = owners if order is None else owners.scatter(0, order, owners)
+    return rows.index_select(0, firsts), inverse, counts
+
+
+def _of_nothing(func: Any, x: torch.Tensor, *args: Any) -> Any:
+    """An empty tensor has no values to read. The CPU kernel knows the shapes, or the error."""
+    stand_in = torch.empty(x.shape, dtype=x.dtype, device="cpu")
+    return tuple(transfers.upload(result) for result in func(stand_in, *args))
+
+
+def _unique_elements(x: torch.Tensor, sort: bool, with_inverse: bool, with_counts: bool) -> Groups:
+    if x.numel() == 0:
+        return _of_nothing(aten._unique2, x, True, with_inverse, with_counts)
+    elements, order = x.reshape(-1), None
+    if sort:
+        elements, order = elements.sort(stable=True)
+    values, inverse, counts = _groups(elements.unsqueeze(1), order)
+    inverse = inverse.view(x.shape) if with_inverse else inverse.new_empty(0)
+    return values.view(-1), inverse, counts if with_counts else counts.new_empty(0)
+
+
+def _unique_slices(x: torch.Tensor, dim: int, sort: bool) -> Groups:
+    if x.numel() == 0 or x.dim() == 0:
+        return _of_nothing(aten.unique_dim, x, dim)
+    slices = x.movedim(dim, 0)
+    rows = slices.reshape(len(slices), -1)
+    order = call(selection_ops.row_order, rows) if sort else None
+    values, inverse, counts = _groups(rows if order is None else rows[order], order)
+    return values.view(-1, *slices.shape[1:]).movedim(0, dim), inverse, counts
+
+
+@handler(aten._unique2.default)
+def unique(
+    x: torch.Tensor, _sorted: bool = True, with_inverse: bool = False, with_counts: bool = False
+) -> Groups:
+    return _unique_elements(x, True, with_inverse, with_counts)
+
+
+@handler(aten._unique.default)
+def unique_without_counts(x: torch.Tensor, *flags: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    return unique(x, *flags)[:2]
+
+
+@handler(aten.unique_consecutive.default)
+def unique_consecutive(
+    x: torch.Tensor, with_inverse: bool = False, with_counts: bool = False, dim: int | None = None
+) -> Groups:
+    if dim is None or (dim == 0 and x.dim() == 1):
+        return _unique_elements(x, False, with_inverse, with_counts)
+    return _unique_slices(x, dim, sort=False)
+
+
+handler(aten.unique_dim.default)(lambda x, dim, *_: _unique_slices(x, dim, sort=True))
+handler(aten.unique_dim_consecutive.default)(lambda x, dim, *_: _unique_slices(x, dim, sort=False))

@@ -1,0 +1,45 @@
+"""Ops on batches of sequences."""
+
+from typing import Any
+
+import torch
+
+from lazytpu.lowering.registry import aten
+from lazytpu.record.dispatch import call
+from lazytpu.record.routes import handler
+from lazytpu.record.tensor import DEVICE
+
+
+@handler(aten._pack_padded_sequence)
+def pack_padded_sequence(*args: Any) -> Any:
+    """PyTorch's kernel reads the lengths, and only slices and joins the data."""
+    kernel = torch._C.DispatchKey.CompositeExplicitAutograd
+    return aten._pack_padded_sequence.default._op_dk(kernel, *args)
+
+
+@handler(aten._thnn_fused_lstm_cell)
+def lstm_cell(gates: torch.Tensor, hidden_gates: Any, cell: Any, bias: Any = None, *_: Any) -> Any:
+    """PyTorch's meta kernel fails on a cell without biases."""
+    if bias is not None:
+        return NotImplemented
+    zeros = gates.new_zeros(gates.shape[1])
+    return call(aten._thnn_fused_lstm_cell.default, gates, hidden_gates, cell, zeros, zeros)
+
+
+def _lengths_on_device(lengths: Any) -> torch.Tensor:
+    if not isinstance(lengths, torch.Tensor):
+        lengths = torch.tensor(lengths, dtype=torch.int64, device="cpu")
+    return lengths.to(DEVICE)
+
+
+@handler(aten._ctc_loss.default)
+def ctc_loss(log_probs: Any, targets: Any, steps: Any, sizes: Any, *rest: Any) -> Any:
+    """As part of the signature, the lengths would cost a compile for each batch."""
+    lengths = map(_lengths_on_device, (steps, sizes))
+    return call(aten._ctc_loss.Tensor, log_probs, targets, *lengths, *rest)
+
+
+@handler(aten._ctc_loss_backward.default)
+def ctc_loss_backward(*args: Any) -> Any:
+    lengths = map(_lengths_on_device, args[3:5])
+    return call(aten._ctc_loss_backward.Tensor, *args[:3], *lengths, *args[5:])

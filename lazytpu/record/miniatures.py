@@ -1,0 +1,107 @@
+"""Shrinks a call on large tensors to a like call on small ones.
+
+Its sizes and integer arguments are renumbered together, in order, so that those which were equal
+stay equal and the smaller stays the smaller. Many large calls have one miniature.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lazytpu.ir import Layout
+from lazytpu.ir.op import substitute
+from lazytpu.ir.types import strides_in_order
+from lazytpu.record.arguments import by_name, tensors_in
+from lazytpu.record.routes import Args, Kwargs, Route, takes_scalars
+
+#: Integers up to this may be dimensions, modes or the like, and are left as they are.
+_LARGEST_KEPT = 4
+_MOST_ELEMENTS = 2**20
+
+Resize = Callable[[int], int]
+
+
+def candidates(route: Route, args: Args, kwargs: Kwargs) -> Iterator[tuple[Args, Kwargs]]:
+    """The arguments of miniatures, with a `Layout` for each tensor.
+
+    Shrinking may break a relation such as a sum of sizes, so each needs to be checked.
+    """
+    if route.func.namespace not in ("aten", "prims"):
+        return  # a custom kernel may count on its sizes without saying so
+    tensors = tensors_in(args, *kwargs.values())
+    for resize in _resizings(route, args, kwargs, tensors):
+        if sum(torch.Size(map(resize, x.shape)).numel() for x in tensors) <= _MOST_ELEMENTS:
+            yield resized(route, args, kwargs, resize)
+
+
+def _resizings(
+    route: Route, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
+) -> Iterator[Resize]:
+    kept = max([_LARGEST_KEPT, *(x.dim() for x in tensors)])
+    sizes = {size for x in tensors for size in x.shape}
+    if torch.Tag.pointwise in route.func.tags:
+        yield lambda size: min(size, 2)
+        return
+    leaves: list[Any] = []
+    passed, counting = by_name(route, args, kwargs), _counting(route)
+    substitute([value for name, value in passed.items() if name in counting], leaves.append)
+    integers = {abs(leaf) for leaf in leaves if type(leaf) is int}
+    large = sorted(size for size in sizes | integers if size > kept)
+
+    yield _by_table({size: kept + rank for rank, size in enumerate(large, 1)})
+
+    # Powers of two keep one size a multiple of another. An integer may also be a product of sizes.
+    shape = tensors[0].shape if tensors else torch.Size()
+    products = {shape[start:].numel(): shape[start:] for start in range(len(shape))}
+    factors = [size for size in large if size in sizes or size not in products]
+    table = {size: 2 ** (kept.bit_length() + rank) for rank, size in enumerate(factors)}
+    for size in set(large) - set(factors):
+        table[size] = torch.Size(map(_by_table(table), products[size])).numel()
+    yield _by_table(table)
+
+
+def _by_table(table: dict[int, int]) -> Resize:
+    return lambda size: table.get(size, size)
+
+
+def _counting(route: Route) -> set[str]:
+    """The arguments whose integers may be sizes or positions."""
+    if torch.Tag.pointwise in route.func.tags:
+        return set()
+    return {argument.name for argument in route.schema.arguments if not takes_scalars(argument)}
+
+
+def resized(route: Route, args: Args, kwargs: Kwargs, resize: Resize | None) -> tuple[Args, Kwargs]:
+    """The arguments with a `Layout` for each tensor. Without `resize`, they keep their sizes."""
+    counting = _counting(route)
+
+    def convert(name: str, value: Any) -> Any:
+        def fill(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                layout = Layout.get(leaf.shape, leaf.stride(), leaf.dtype)
+                return _resized_layout(layout, resize) if resize else layout
+            if resize and name in counting and type(leaf) is int:
+                return resize(leaf) if leaf >= 0 else -resize(-leaf)
+            return None if isinstance(leaf, torch.Generator) else leaf
+
+        return substitute(value, fill)
+
+    positional = tuple(map(convert, route.numeric_by_name, args))
+    return positional, {name: convert(name, value) for name, value in kwargs.items()}
+
+
+def _resized_layout(layout: Layout, resize: Resize) -> Layout:
+    """It keeps the order of the dimensions, their expansion, and the gaps between them."""
+    shape = [resize(size) for size in layout.shape]
+    if layout.row_major:
+        return Layout.contiguous(shape, layout.dtype)
+    # Of two dimensions with one stride, that of size 1 lies inside the other.
+    order = sorted(layout.order, key=lambda dim: (-layout.strides[dim], shape[dim] == 1))
+    strides, step, old_step = list(strides_in_order(shape, order)), 1, 1
+    for dim in reversed(order):
+        old = layout.strides[dim]
+        strides[dim] = 0 if old == 0 else step + (old > old_step)
+        if old:
+            step, old_step = strides[dim] * max(shape[dim], 1), old * layout.shape[dim]
+    return Layout.get(shape, strides, layout.dtype)
