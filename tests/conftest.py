@@ -34,6 +34,20 @@ def clean_device():
 
 
 @pytest.fixture
+def nothing_compiled_yet(clean_device, monkeypatch):
+    """For tests that ask why a step compiled: no other test's program may serve it."""
+    from lazytpu.diagnostics import journal
+    from lazytpu.execute import programs
+    from lazytpu.lru import LRU
+    from lazytpu.runtime import executables
+
+    monkeypatch.setattr(executables, "_loaded", LRU(capacity=256))
+    monkeypatch.setattr(programs, "_cache", LRU(capacity=256))
+    journal.new_programs.clear()
+    journal.last_launch.clear()
+
+
+@pytest.fixture
 def relowering(monkeypatch):
     """Each hit in the cache of programs is lowered again, and must give the same text."""
     monkeypatch.setenv("_LAZYTPU_SELF_CHECK", "programs,keys")

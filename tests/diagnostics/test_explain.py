@@ -12,8 +12,10 @@ from torch import nn
 import lazytpu
 from lazytpu.diagnostics import journal
 from lazytpu.errors import FallbackWarning, PerformanceWarning
-from tests.diagnostics.planted import line
+from tests.planted import line
 from tests.support import DEVICE
+
+pytestmark = pytest.mark.usefixtures("nothing_compiled_yet")
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 

@@ -8,8 +8,10 @@ import torch
 
 import lazytpu
 from lazytpu.errors import PerformanceWarning
-from tests.diagnostics.planted import line
+from tests.planted import line
 from tests.support import DEVICE
+
+pytestmark = pytest.mark.usefixtures("nothing_compiled_yet")
 
 LIBRARY = """
 def fit(x):

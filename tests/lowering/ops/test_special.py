@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import special
 
-from tests.ops.nn_cases import assert_cases_match, assert_float32_cases_match
+from tests.lowering.ops.nn_cases import assert_cases_match, assert_float32_cases_match
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 1e-20, 1e4, math.inf, -math.inf, math.nan]
 UNARY = """

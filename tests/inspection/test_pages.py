@@ -14,7 +14,10 @@ from benchmarks import workloads
 from lazytpu.tape.tape import state
 from tests.support import DEVICE
 
-pytestmark = pytest.mark.filterwarnings("ignore::lazytpu.errors.PerformanceWarning")
+pytestmark = [
+    pytest.mark.usefixtures("nothing_compiled_yet"),
+    pytest.mark.filterwarnings("ignore::lazytpu.errors.PerformanceWarning"),
+]
 
 
 class Page(HTMLParser):

@@ -16,8 +16,10 @@ import lazytpu
 from lazytpu.diagnostics.view_text import view_text
 from lazytpu.errors import LazyTPUError
 from lazytpu.ir import Layout
-from tests.diagnostics.planted import line
+from tests.planted import line
 from tests.support import DEVICE
+
+pytestmark = pytest.mark.usefixtures("nothing_compiled_yet")
 
 
 class Net(nn.Module):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lazytpu.lowering.registry import aten, overloads
-from tests.ops.nn_cases import assert_cases_match
+from tests.lowering.ops.nn_cases import assert_cases_match
 
 NAMES = {
     name.removeprefix("aten::").partition(".")[0]

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch.nn.functional as F
 
-from tests.ops.nn_cases import assert_float32_cases_match, randn
+from tests.lowering.ops.nn_cases import assert_float32_cases_match, randn
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate"])

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
-from lazytpu.record import plans, trials
+from lazytpu.record import routes, trials
 from lazytpu.record.dispatch import route_for
 from tests.support import DEVICE, assert_same
 
@@ -154,7 +154,7 @@ def test_large_shapes_of_one_kind_share_their_trials(cpu_trials):
 
 
 def test_a_signature_in_use_outlives_any_number_of_others(monkeypatch):
-    monkeypatch.setattr(plans, "_SIGNATURES_PER_OP", 16)
+    monkeypatch.setattr(routes, "_SIGNATURES_PER_OP", 16)
     x = rows(1, "cpu").to(DEVICE)
     for length in range(1, 40):
         if length == 2:

@@ -11,8 +11,10 @@ import lazytpu
 from lazytpu.diagnostics import DebugError, debug
 from lazytpu.lowering.registry import rules
 from lazytpu.record import dispatch
-from tests.diagnostics.planted import line
+from tests.planted import line
 from tests.support import DEVICE, run_script
+
+pytestmark = pytest.mark.usefixtures("nothing_compiled_yet")
 
 
 def test_each_op_runs_at_its_call():

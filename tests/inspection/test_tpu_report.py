@@ -12,6 +12,8 @@ from lazytpu.runtime import tpu_compiler
 from lazytpu.runtime.executables import RefusedError
 from tests.support import DEVICE, needs_libtpu, output_of
 
+pytestmark = pytest.mark.usefixtures("nothing_compiled_yet")
+
 GIB = 2**30
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ops.nn_cases import assert_cases_match, assert_float32_cases_match, randn
+from tests.lowering.ops.nn_cases import assert_cases_match, assert_float32_cases_match, randn
 from tests.support import DEVICE
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
-from tests.ops.nn_cases import assert_float32_cases_match, randn
+from tests.lowering.ops.nn_cases import assert_float32_cases_match, randn
 from tests.support import DEVICE, assert_same
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils import rnn
 
-from tests.ops.nn_cases import assert_cases_match, assert_float32_cases_match, randn
+from tests.lowering.ops.nn_cases import assert_cases_match, assert_float32_cases_match, randn
 
 
 def case(module, run, *inputs):
