@@ -4,7 +4,7 @@ import torch
 from torch.autograd import forward_ad
 
 from lazytpu.lowering.registry import aten
-from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.untraced import untraced
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -24,9 +24,9 @@ def _dispatch(
 ) -> torch.Tensor:
     whole = (
         type(x) is type(weight) is LazyTPUTensor
-        and x._ref[1].dtype.is_floating_point
-        and len(x._ref[1].shape) >= len(shape := weight._ref[1].shape) == 2
-        and (bias is None or (type(bias) is LazyTPUTensor and bias._ref[1].shape == shape[:1]))
+        and (layout := ref_of(x)[1]).dtype.is_floating_point
+        and len(layout.shape) >= len(shape := ref_of(weight)[1].shape) == 2
+        and (bias is None or (type(bias) is LazyTPUTensor and ref_of(bias)[1].shape == shape[:1]))
         and forward_ad._current_level < 0  # that derivative has no forward mode
         and not torch._C._len_torch_dispatch_stack()  # modes such as FlopCounterMode expect mm
     )

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from lazytpu.device import subclasses
-from lazytpu.record.routes import handler
-from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.record.handlers.assigning import can_assign_data
+from lazytpu.record.tensor import LazyTPUTensor, hand_over_ref, ref_of, set_ref
 
 _data: Any = torch._C.TensorBase.__dict__["data"]
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -16,16 +16,7 @@ _library = torch.library.Library("aten", "IMPL")
 
 def register() -> None:
     name = "_has_compatible_shallow_copy_type"
-    _library.impl(name, _can_assign_data, "AutogradPrivateUse1")
-    handler(getattr(torch.ops.aten, name))(_can_assign_data)
-
-
-def _can_assign_data(*tensors: torch.Tensor) -> bool:
-    """Makes `Module.to` assign `.data`, which keeps parameters' identity and so their ties."""
-    return all(
-        isinstance(tensor, LazyTPUTensor) or (tensor.is_cpu and tensor.layout == torch.strided)
-        for tensor in tensors
-    )
+    _library.impl(name, can_assign_data, "AutogradPrivateUse1")
 
 
 def patch() -> None:
@@ -40,7 +31,7 @@ def _set_data(tensor: torch.Tensor, source: Any) -> None:
         return
     _data.__set__(tensor, source)
     if isinstance(tensor, LazyTPUTensor):
-        tensor._ref = source._ref
+        set_ref(tensor, ref_of(source))
 
 
 def _move(tensor: Any, source: torch.Tensor) -> None:
@@ -57,10 +48,10 @@ def _move(tensor: Any, source: torch.Tensor) -> None:
     attributes = vars(tensor)
     if isinstance(tensor, LazyTPUTensor):
         new_class = subclasses.host_class(tensor)
-        replacement._ref = attributes.pop("_ref")
+        hand_over_ref(tensor, replacement)
         attributes.pop("_is_param", None)
     else:
-        attributes["_ref"] = vars(replacement).pop("_ref")
+        hand_over_ref(replacement, tensor)
         if isinstance(tensor, nn.Parameter):
             attributes["_is_param"] = True
         new_class = subclasses.device_class(old_class)

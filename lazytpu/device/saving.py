@@ -14,7 +14,7 @@ from torch import nn
 from lazytpu.device import storages, subclasses
 from lazytpu.ir import Layout
 from lazytpu.record import copying
-from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, whole, wrap
+from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of, set_ref, whole, wrap
 
 #: Ahead of PyTorch's own entry for devices of this kind, which is 23.
 _PRIORITY = 19
@@ -40,7 +40,7 @@ def _attributes(tensor: LazyTPUTensor) -> dict[str, Any]:
 def _recipe(tensor: LazyTPUTensor) -> tuple[Any, tuple[Any, ...]]:
     """The function and arguments that PyTorch saves for a plain CPU tensor."""
     torch.utils.hooks.warn_if_has_hooks(tensor)
-    _, layout, offset = tensor._ref
+    _, layout, offset = ref_of(tensor)
     is_new = layout.dtype in torch.storage._new_dtypes()  # these have no typed storage
     storage = _typed(tensor.untyped_storage(), torch.uint8 if is_new else layout.dtype)
     args = [storage, offset, layout.shape, layout.strides, tensor.requires_grad, OrderedDict()]
@@ -75,9 +75,9 @@ def deepcopy(tensor: LazyTPUTensor, memo: dict[Any, Any]) -> torch.Tensor:
         # Like a CPU parameter, it leaves its gradient and attributes behind.
         result = memo[id(tensor)] = host_class(tensor.data.clone(), tensor.requires_grad)
         return result
-    storage, layout, offset = tensor._ref
+    storage, layout, offset = ref_of(tensor)
     if storage not in memo:
-        memo[storage] = whole(storage).clone()._ref[0]  # type: ignore[attr-defined]
+        memo[storage] = ref_of(whole(storage).clone())[0]
     result = memo[id(tensor)] = wrap((memo[storage], layout, offset))
     result.requires_grad = tensor.requires_grad
     if tensor.grad is not None:
@@ -109,7 +109,7 @@ def patch() -> None:
     def set_tensor_metadata(tensor: torch.Tensor, metadata: dict[str, bool]) -> None:
         set_metadata(tensor, metadata)
         if isinstance(tensor, LazyTPUTensor):
-            storage, _, offset = tensor._ref
-            tensor._ref = (storage, Layout.of(tensor), offset)
+            storage, _, offset = ref_of(tensor)
+            set_ref(tensor, (storage, Layout.of(tensor), offset))
 
     torch._utils.set_tensor_metadata = set_tensor_metadata

@@ -5,8 +5,6 @@ from typing import Any
 import torch
 
 from lazytpu.lowering.registry import aten
-from lazytpu.record.dispatch import call
-from lazytpu.record.routes import handler
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -19,11 +17,3 @@ def register() -> None:
 
 def _gather_backward(x: torch.Tensor, dim: int, index: Any, grad: torch.Tensor) -> torch.Tensor:
     return aten.gather_backward(grad, x, dim, index, False)
-
-
-@handler(aten._embedding_bag_backward.default)
-def _embedding_bag_backward(*args: Any) -> Any:
-    before, sparse, after = args[:9], args[9], args[10:]
-    if not sparse:
-        return NotImplemented
-    return call(aten._embedding_bag_backward.default, *before, False, *after)

@@ -16,7 +16,7 @@ from lazytpu.ir.types import contiguous_strides
 from lazytpu.lowering.registry import aten
 from lazytpu.record import copying, geometry, transfers
 from lazytpu.record.routes import handler
-from lazytpu.record.tensor import DEVICE, LazyTPUTensor, lay_out, whole, wrap
+from lazytpu.record.tensor import DEVICE, LazyTPUTensor, lay_out, ref_of, whole, wrap
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import state
 
@@ -74,7 +74,7 @@ class DeviceStorage(torch.UntypedStorage):
             return host
         fills = like.plain and like.type.nbytes == host.nbytes()
         layout = like if fills else _flat(host.nbytes(), like.dtype)
-        self._contents = storage = transfers.upload(_host_view(host, layout), layout)._ref[0]
+        self._contents = storage = ref_of(transfers.upload(_host_view(host, layout), layout))[0]
         _addresses[storage] = self._address
         return storage
 
@@ -174,7 +174,7 @@ def from_host(memory: torch.UntypedStorage | torch.Tensor) -> DeviceStorage:
 
 
 def untyped_storage(tensor: LazyTPUTensor) -> DeviceStorage:
-    storage = tensor._ref[0]
+    storage = ref_of(tensor)[0]
     address = _address(storage)
     handle = _handles.get(address)
     if handle is None or torch.UntypedStorage.nbytes(handle) != storage.nbytes:
@@ -183,7 +183,7 @@ def untyped_storage(tensor: LazyTPUTensor) -> DeviceStorage:
 
 
 def data_ptr(tensor: LazyTPUTensor) -> int:
-    storage, layout, offset = tensor._ref
+    storage, layout, offset = ref_of(tensor)
     return _address(storage) + offset * layout.dtype.itemsize if layout.extent else 0
 
 

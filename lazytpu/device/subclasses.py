@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.record.tensor import REF_ATTRIBUTE, LazyTPUTensor
 
 #: The attributes that a tensor has only while it is on the device.
-PRIVATE = ("_ref", "_is_param")
+PRIVATE = (REF_ATTRIBUTE, "_is_param")
 _convert_results = vars(torch.Tensor)["__torch_function__"].__func__
 
 

@@ -27,7 +27,7 @@ from lazytpu.ir.source import describe
 from lazytpu.lowering.partitioning import MeshConflictError, SeveralMeshesError
 from lazytpu.lowering.program import Interface, LoweringError
 from lazytpu.lowering.target import Target
-from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.runtime import executables, tpu_compiler
 from lazytpu.runtime.code import Code
 from lazytpu.tape.step import Demand, Step
@@ -192,7 +192,7 @@ def _behind(tape: Tape, tensors: Sequence[torch.Tensor]) -> Step:
     if not tensors:
         return scratch.step_for(tape.pending_storages(), tape.checks, barrier.executor.shards)
     wanted: list[Storage] = []
-    for ref in dict.fromkeys(tensor._ref for tensor in tensors):  # type: ignore[attr-defined]
+    for ref in dict.fromkeys(map(ref_of, tensors)):
         storage = ref[0]
         if tape.is_pending(storage):
             value = scratch.read(ref)

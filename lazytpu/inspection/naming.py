@@ -13,7 +13,7 @@ from torch import nn
 
 from lazytpu.diagnostics.printing import BUFFER, GRADIENT, PARAMETER, STATE, Labels, Name, Scope
 from lazytpu.ir import Graph, Node, locations
-from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.tape.storage import Storage
 
 _PACKAGE = __name__.partition(".")[0]
@@ -154,5 +154,5 @@ def _label_states(everything: list[Any], names: dict[Storage, Name]) -> None:
 def _whole_storage(tensor: Any) -> Storage | None:
     if not issubclass(type(tensor), LazyTPUTensor):
         return None
-    storage, layout, _ = tensor._ref
+    storage, layout, _ = ref_of(tensor)
     return storage if layout.type.nbytes == storage.nbytes else None

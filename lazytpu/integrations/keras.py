@@ -16,7 +16,7 @@ from lazytpu.execute.barrier import mark_step
 from lazytpu.integrations import batches, versions
 from lazytpu.integrations.patching import around
 from lazytpu.record import transfers
-from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
+from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of
 
 __all__: list[str] = []
 
@@ -119,7 +119,7 @@ def _on_host(logs: Any) -> Any:
     tensors = batches.device_tensors(logs)
     if not tensors:
         return logs
-    values = iter(transfers.download_together([tensor._ref for tensor in tensors]))
+    values = iter(transfers.download_together([ref_of(tensor) for tensor in tensors]))
     return batches.map_leaves(lambda x: next(values) if isinstance(x, LazyTPUTensor) else x, logs)
 
 

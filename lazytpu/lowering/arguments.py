@@ -44,3 +44,20 @@ def _fits(number: Any, dtype: torch.dtype) -> bool:
     limits = torch.iinfo(dtype)
     wraps = not dtype.is_signed and isinstance(number, int)
     return bool((-limits.max if wraps else limits.min) <= number <= limits.max)
+
+
+def check_values_fit(values: Sequence[int], selection: Sequence[int]) -> None:
+    pairs = zip(reversed(values), reversed(selection), strict=False)
+    if len(values) > len(selection) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise RuntimeError(
+            f"shape mismatch: value tensor of shape {list(values)} cannot be broadcast to "
+            f"indexing result of shape {list(selection)}"
+        )
+
+
+def check_put_dtypes(destination: torch.dtype, source: torch.dtype) -> None:
+    if source != destination:
+        raise RuntimeError(
+            "Index put requires the source and destination dtypes match, "
+            f"got {destination} for the destination and {source} for the source."
+        )

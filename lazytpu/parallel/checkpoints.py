@@ -24,7 +24,7 @@ from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier
 from lazytpu.parallel.chunks import Incoming, Outgoing
 from lazytpu.parallel.marking import sharding_of
-from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.record.tensor import LazyTPUTensor, ref_of
 
 _METADATA = ".metadata"
 _PARTS_FOLDER = re.compile(r"parts-[0-9a-f]{32}")
@@ -165,7 +165,7 @@ def _receiver(shape: tuple[int, ...], dtype: torch.dtype, like: Any) -> torch.Te
 
 
 def _unviewed(tensor: LazyTPUTensor) -> torch.Tensor:
-    storage, layout, _ = tensor._ref
+    storage, layout, _ = ref_of(tensor)
     return tensor if layout is storage.layout else tensor.detach().clone()
 
 

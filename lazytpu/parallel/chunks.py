@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
 from lazytpu.record import transfers
-from lazytpu.record.tensor import LazyTPUTensor, whole
+from lazytpu.record.tensor import LazyTPUTensor, ref_of, whole
 from lazytpu.runtime import buffers, meshes
 from lazytpu.tape import sharded
 from lazytpu.tape.storage import Storage
@@ -62,7 +62,7 @@ class Outgoing(_Chunked):
     @classmethod
     def of(cls, tensor: LazyTPUTensor) -> torch.Tensor:
         """For a tensor that has been computed, and is all of its storage."""
-        held = tensor._ref[0].buffer
+        held = ref_of(tensor)[0].buffer
         if type(held) is not sharded.ShardedBuffer:
             return tensor.detach().cpu()
         self = cls(held.shape, tensor.dtype, held.sharding)
@@ -101,7 +101,7 @@ class Incoming(_Chunked):
         if target is None:
             target = whole(Storage(Layout.contiguous(shape, self.dtype)))
         with state.lock:
-            storage, layout, _ = target._ref
+            storage, layout, _ = ref_of(target)
             storage.layout = layout
             storage.assign(sharded.ShardedBuffer(array, self.sharding, shape))
             sharded.mark(storage, self.sharding)

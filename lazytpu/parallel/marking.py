@@ -13,7 +13,7 @@ from lazytpu.execute import barrier
 from lazytpu.ir import primitives, source
 from lazytpu.ir.sharding import Axes, Sharding, describe_mesh, split_alike
 from lazytpu.parallel.mesh import Mesh, usable_axes
-from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
+from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of
 from lazytpu.tape import sharded
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import covers, state
@@ -51,8 +51,8 @@ def spec_of(t: torch.Tensor) -> tuple[str | tuple[str, ...] | None, ...]:
 def sharding_of(t: torch.Tensor) -> Sharding | None:
     if not isinstance(t, LazyTPUTensor):
         return None
-    layout, sharding = getattr(t._ref[0], "mark", None) or (None, None)
-    return sharding if layout is t._ref[1] else None
+    layout, sharding = getattr(ref_of(t)[0], "mark", None) or (None, None)
+    return sharding if layout is ref_of(t)[1] else None
 
 
 def parse(shape: Sequence[int], mesh: Axes, spec: UserSpec, yields: bool = False) -> Sharding:
@@ -100,7 +100,7 @@ def apply(t: LazyTPUTensor, sharding: Sharding) -> None:
 def _place(t: LazyTPUTensor, sharding: Sharding) -> None:
     """What is on one device, or on another mesh, moves now. The rest is left to the program."""
     with state.lock:
-        storage, layout, _ = ref = t._ref
+        storage, layout, _ = ref = ref_of(t)
         if state.tape.tracing:
             return
         barrier.use_meshes()

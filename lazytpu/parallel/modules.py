@@ -14,7 +14,7 @@ from lazytpu.parallel import marking
 from lazytpu.parallel.batches import BatchAxis, batch_axes, by_rows
 from lazytpu.parallel.mesh import Mesh, usable_axes
 from lazytpu.record import transfers
-from lazytpu.record.tensor import DEVICE, LazyTPUTensor
+from lazytpu.record.tensor import DEVICE, LazyTPUTensor, ref_of
 from lazytpu.tape import sharded
 from lazytpu.tape.storage import Storage
 
@@ -108,12 +108,12 @@ class _InputSplitter:
         for x in pytree.tree_leaves((args, kwargs)):
             if self._wants(x):
                 marking.apply(x, by_rows(x.shape, self.mesh, self.names))
-                _split_unasked.add(x._ref[0])
+                _split_unasked.add(ref_of(x)[0])
 
     def _wants(self, x: Any) -> bool:
         if not isinstance(x, LazyTPUTensor) or isinstance(x, nn.Parameter) or not x.dim():
             return False
-        storage, layout, _ = x._ref
+        storage, layout, _ = ref_of(x)
         mark = sharded.mark_of(storage)
         is_free = mark is None or (mark.mesh != self.mesh and storage in _split_unasked)
         return is_free and layout is storage.layout and len(x) % self.ways == 0

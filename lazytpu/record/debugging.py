@@ -12,7 +12,7 @@ from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier, in_flight
 from lazytpu.ir import Layout, locations
-from lazytpu.record import arguments, transfers
+from lazytpu.record import arguments, dispatch, transfers
 from lazytpu.record.host import cpu_dispatch
 from lazytpu.record.routes import Args, Kwargs, Route
 from lazytpu.record.tensor import LazyTPUTensor
@@ -47,11 +47,11 @@ def debug(*, nan: bool = False, compare: bool = False) -> Iterator[None]:
     with state.lock:
         barrier.flush(journal.BARRIER)
         in_flight.finish_all()
-        outer, state.interceptor = state.interceptor, _Stepper(nan, compare)
+        outer, dispatch.interceptor = dispatch.interceptor, _Stepper(nan, compare)
     try:
         yield
     finally:
-        state.interceptor = outer
+        dispatch.interceptor = outer
 
 
 def enable_from_environment() -> None:
@@ -62,7 +62,7 @@ def enable_from_environment() -> None:
         raise LazyTPUError(
             f"LAZYTPU_DEBUG must be eager, nan, compare or nan,compare, not {settings.debug()!r}"
         )
-    state.interceptor = _Stepper("nan" in modes, "compare" in modes)
+    dispatch.interceptor = _Stepper("nan" in modes, "compare" in modes)
 
 
 @dataclass

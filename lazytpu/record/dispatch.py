@@ -31,6 +31,8 @@ from lazytpu.untraced import untraced
 _routes: dict[int, Route] = {}  # by id, because an overload hashes in Python
 _NO_KWARGS: Kwargs = {}
 _clock = counters.clock
+#: The debug mode's, which is then called in place of each route's own runner.
+interceptor: Runner | None = None
 
 
 @untraced
@@ -52,7 +54,7 @@ def dispatch(
         tape = state.tape
         if len(tape.entries) >= tape.review_at:
             missing_barrier.review(route, args)
-        result = (state.interceptor or route.run)(route, args, kwargs or _NO_KWARGS)
+        result = (interceptor or route.run)(route, args, kwargs or _NO_KWARGS)
         spent = perf_counter() - _clock.accounted - start
         _clock.recording += spent
         _clock.accounted += spent

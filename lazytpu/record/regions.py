@@ -12,7 +12,7 @@ from lazytpu.ir import Op, OperandRef
 from lazytpu.ir.source import capture
 from lazytpu.lowering.nodes import lower_on_trial
 from lazytpu.lru import LRU
-from lazytpu.record import bundles, missing_barrier, recording
+from lazytpu.record import bundles, dispatch, missing_barrier, recording
 from lazytpu.record.bundles import Contents, SavedView
 from lazytpu.record.tensor import LazyTPUTensor, whole
 from lazytpu.record.tracing import trace
@@ -85,7 +85,7 @@ class Region:
     def _signature(self, call: _Call) -> _Traced:
         others = [arg for arg in call.args if not isinstance(arg, LazyTPUTensor)]
         if (
-            state.interceptor
+            dispatch.interceptor
             or any(isinstance(arg, torch.Tensor) for arg in others)
             or (self.addresses_storage and any(ref[1] is not ref[0].layout for ref in call.refs))
         ):

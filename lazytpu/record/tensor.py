@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,10 @@ DEVICE = torch.device(DEVICE_TYPE, 0)
 
 #: Called, and forgotten, just before the first tensor is made on the device.
 on_first_use: list[Callable[[], None]] = []
+
+REF_ATTRIBUTE = "_ref"
+#: A device tensor's storage, layout and offset, for code outside this package.
+ref_of: Callable[[Any], Ref] = operator.attrgetter(REF_ATTRIBUTE)
 
 _make_wrapper = torch.Tensor._make_wrapper_subclass
 _STRIDED = torch.strided
@@ -73,9 +78,14 @@ def wrap(ref: Ref) -> LazyTPUTensor:
     return tensor
 
 
-def ref_of(tensor: Any) -> Ref:
-    """A device tensor's storage, layout and offset, for code outside this package."""
-    return tensor._ref
+def set_ref(tensor: Any, ref: Ref) -> None:
+    """For a tensor to which PyTorch has already given this layout and offset. See `repoint`."""
+    tensor._ref = ref
+
+
+def hand_over_ref(giver: torch.Tensor, taker: torch.Tensor) -> None:
+    """For two objects that are about to exchange their `TensorImpl`s."""
+    vars(taker)[REF_ATTRIBUTE] = vars(giver).pop(REF_ATTRIBUTE)
 
 
 def whole(storage: Storage) -> LazyTPUTensor:

@@ -228,15 +228,13 @@ def covers(ref: Ref) -> bool:
 class State:
     """All threads share one tape, and hold `lock` while they use it."""
 
-    __slots__ = ("interceptor", "lock", "source", "tape")
+    __slots__ = ("lock", "source", "tape")
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.tape = Tape()
         #: The line of the call being recorded.
         self.source: RawSource | None = None
-        #: If set, it is called as `interceptor(route, args, kwargs)` in place of `route.run`.
-        self.interceptor: Callable[..., Any] | None = None
 
     def commit(self, step: Step, buffers: Iterable[Any]) -> None:
         """Gives a launched step's storages their buffers, and takes the step off the tape.

@@ -9,7 +9,6 @@ from lazytpu import hlo
 from lazytpu.hlo import linalg
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.lowering.math import lines
-from lazytpu.lowering.ops.reductions import extreme_with_index
 
 #: Up to this order a plain loop is as fast as XLA's blocked algorithms, and more exact.
 _SMALL = 64
@@ -143,7 +142,7 @@ def _lu_by_columns(a: Value, pivoting: bool) -> list[Value]:
             size = hlo.absolute(hlo.real(column))
             if a.dtype.is_complex:
                 size = size + hlo.absolute(hlo.imag(column))
-            best = extreme_with_index(hlo.where(_rows(a) >= k, size, -1), 1, largest=True)[1]
+            best = lines.extreme_with_index(hlo.where(_rows(a) >= k, size, -1), 1, largest=True)[1]
             best = hlo.unsqueeze(best, 1)
             a, order = _swap_rows(a, k, best), _swap_rows(order, k, best)
             pivots = hlo.update_at(pivots, best, [0, k, 0])

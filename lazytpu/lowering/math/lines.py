@@ -113,3 +113,20 @@ def segment_numbers(starts: Value, count: int) -> Value:
         b.full((count,), 0, dtype), [starts], [0], b.constant(1, dtype), Value.__add__
     )
     return running_sum(marks, 0)
+
+
+def extreme_with_index(x: Value, dim: int, largest: bool) -> tuple[Value, Value]:
+    """The extreme along `dim` and its first position. NaN beats every number."""
+
+    def better(a: Value, i: Value, c: Value, j: Value) -> list[Value]:
+        beats, ties = (a > c if largest else a < c), a == c
+        if a.dtype.is_floating_point:
+            beats = beats | (hlo.is_nan(a) & ~hlo.is_nan(c))
+            ties = ties | (hlo.is_nan(a) & hlo.is_nan(c))
+        first = beats | (ties & (i < j))
+        return [hlo.where(first, a, c), hlo.where(first, i, j)]
+
+    index = x.builder.iota(x.shape, dim, hlo.index_dtype(x.shape[dim]))
+    worst = dtypes.lowest(x.dtype) if largest else dtypes.highest(x.dtype)
+    value, position = hlo.reduce([x, index], [worst, x.shape[dim]], [dim], better)
+    return value, position

@@ -4,35 +4,14 @@ Each group is padded to whole tiles of one size, so the work is one batched prod
 shape. It is about twice the arithmetic that the groups need, however many there are.
 """
 
-from collections.abc import Sequence
-
 import torch
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import lines
-from lazytpu.lowering.private_ops import define
+from lazytpu.lowering.product_ops import grouped_product
 from lazytpu.lowering.registry import rule
-
-
-def result_shape(x: Sequence[int], y: Sequence[int], groups: int) -> tuple[int, ...]:
-    return (*([groups] if len(x) == len(y) else []), x[-2], y[-1])
-
-
-@define("grouped_product(Tensor x, Tensor y, Tensor ends) -> Tensor")
-def grouped_product(x: torch.Tensor, y: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """`_grouped_mm` without its demands on dtypes and alignment. What no group covers is zero."""
-    out = x.new_zeros(result_shape(x.shape, y.shape, len(ends)))
-    stops = [] if x.is_meta else ends.tolist()
-    for group, part in enumerate(map(slice, [0, *stops], stops)):
-        if x.dim() == y.dim():
-            out[group] = x[:, part] @ y[part]
-        elif x.dim() == 2:
-            out[part] = x[part] @ y[group]
-        else:
-            out[:, part] = x[group] @ y[:, part]
-    return out
 
 
 class _Tiling:

@@ -11,7 +11,7 @@ from lazytpu.hlo.builder import broadcast_shapes
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir.numbers import Number, apply
 from lazytpu.lowering import selection_ops
-from lazytpu.lowering.arguments import fill_value
+from lazytpu.lowering.arguments import check_put_dtypes, check_values_fit, fill_value
 from lazytpu.lowering.bounds import checked_along, checked_index
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import lines
@@ -50,23 +50,6 @@ def _coordinates(b: Context, x: Value, indices: Indices) -> tuple[list[Value], l
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(b: Context, x: Value, indices: Indices) -> Value:
     return hlo.gather(x, *_coordinates(b, x, indices))
-
-
-def check_values_fit(values: Sequence[int], selection: Sequence[int]) -> None:
-    pairs = zip(reversed(values), reversed(selection), strict=False)
-    if len(values) > len(selection) or any(size not in (1, wanted) for size, wanted in pairs):
-        raise RuntimeError(
-            f"shape mismatch: value tensor of shape {list(values)} cannot be broadcast to "
-            f"indexing result of shape {list(selection)}"
-        )
-
-
-def check_put_dtypes(destination: torch.dtype, source: torch.dtype) -> None:
-    if source != destination:
-        raise RuntimeError(
-            "Index put requires the source and destination dtypes match, "
-            f"got {destination} for the destination and {source} for the source."
-        )
 
 
 @rule(aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)

@@ -9,6 +9,7 @@ from lazytpu.ir import dtypes
 from lazytpu.ir.numbers import Number, apply
 from lazytpu.lowering.arguments import axes
 from lazytpu.lowering.context import Context
+from lazytpu.lowering.math.lines import extreme_with_index
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
 
@@ -58,23 +59,6 @@ def any_(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Valu
 @rule(aten.all.default, aten.all.dim, aten.all.dims, aten._is_all_true)
 def all_(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     return hlo.all(x, _logical_axes(dims, x.rank), keepdim)
-
-
-def extreme_with_index(x: Value, dim: int, largest: bool) -> tuple[Value, Value]:
-    """The extreme along `dim` and its first position. NaN beats every number."""
-
-    def better(a: Value, i: Value, c: Value, j: Value) -> list[Value]:
-        beats, ties = (a > c if largest else a < c), a == c
-        if a.dtype.is_floating_point:
-            beats = beats | (hlo.is_nan(a) & ~hlo.is_nan(c))
-            ties = ties | (hlo.is_nan(a) & hlo.is_nan(c))
-        first = beats | (ties & (i < j))
-        return [hlo.where(first, a, c), hlo.where(first, i, j)]
-
-    index = x.builder.iota(x.shape, dim, hlo.index_dtype(x.shape[dim]))
-    worst = dtypes.lowest(x.dtype) if largest else dtypes.highest(x.dtype)
-    value, position = hlo.reduce([x, index], [worst, x.shape[dim]], [dim], better)
-    return value, position
 
 
 def _indexed(b: Context, x: Value, dim: int | None, largest: bool) -> list[Value]:

@@ -12,7 +12,6 @@ from lazytpu.ir.numbers import Number
 from lazytpu.lowering.bounds import checked_index
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import lines
-from lazytpu.lowering.ops.reductions import extreme_with_index
 from lazytpu.lowering.promotion import common_dtype
 from lazytpu.lowering.registry import aten, rule
 
@@ -82,7 +81,7 @@ def mode(b: Context, x: Value, dim: int, _keepdim: bool) -> list[Value]:
     place = lines.positions(x, dim)
     starts = hlo.where(values != hlo.pad_dim(values, dim, 1, -1), place, 0)
     run_lengths = place - lines.running_max(starts, dim)
-    end = extreme_with_index(run_lengths, dim, largest=True)[1]
+    end = lines.extreme_with_index(run_lengths, dim, largest=True)[1]
     return _picked(b, [values, order], hlo.unsqueeze(end, dim), dim)
 
 

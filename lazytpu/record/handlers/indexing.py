@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload
 
 from lazytpu.lowering import selection_ops
-from lazytpu.lowering.ops.indexing import check_put_dtypes, check_values_fit
+from lazytpu.lowering.arguments import check_put_dtypes, check_values_fit
 from lazytpu.lowering.registry import aten
 from lazytpu.record import arguments, transfers
 from lazytpu.record.dispatch import call

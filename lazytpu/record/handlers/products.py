@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lazytpu.lowering.ops.grouped_products import grouped_product
+from lazytpu.lowering.product_ops import grouped_product
 from lazytpu.lowering.registry import aten
 from lazytpu.record.dispatch import call
 from lazytpu.record.routes import handler
