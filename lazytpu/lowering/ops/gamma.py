@@ -27,21 +27,17 @@ def _is_whole(x: Value) -> Value:
 
 
 def _digamma(x: Value) -> Value:
-    y = hlo.where(x < 0, 1 - x, x)
-    far = y + _FAR
-    series = [0.0, *(number / (2 * k) for k, number in enumerate(_BERNOULLI, 1))]
-    total = hlo.log(far) - 0.5 / far - polynomial(1 / (far * far), series)
-    for shift in reversed(range(_FAR)):
-        total = total - 1 / (y + shift)
-    reflected = total - math.pi / hlo.tan(math.pi * (x - hlo.round_to_even(x)))
+    """chlo's has NaN at zero, where eager has the limit from the side of the zero's sign."""
     pole = hlo.copysign(x.builder.constant(math.inf, x.dtype), -x)
-    return hlo.where(
-        x < 0, hlo.where(_is_whole(x), math.nan, reflected), hlo.where(x == 0, pole, total)
-    )
+    return hlo.where(x == 0, pole, x.builder.elementwise("chlo.digamma", x))
 
 
 def _zeta(s: Value, q: Value) -> Value:
-    """Hurwitz's function: the first terms one by one, and the rest by Euler and Maclaurin."""
+    """Hurwitz's function: the first terms one by one, and the rest by Euler and Maclaurin.
+
+    `chlo.zeta` and `chlo.polygamma` always sum ten terms or so, which is far off for a `q` below
+    about -8. In float32 they also lose a large `q` to underflow.
+    """
     s, q = s.builder.align(s, q)
     pole, undefined = (q <= 0) & _is_whole(q), (q <= 0) & ~_is_whole(s)
 

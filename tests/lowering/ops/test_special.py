@@ -38,6 +38,15 @@ def test_polygamma_of_negative_numbers():
     assert_cases_match([(partial(special.polygamma, n), x) for n in (1, 2)], rtol=1e-4, atol=1e-4)
 
 
+def test_the_gamma_family_near_poles_and_far_from_zero():
+    near = (-torch.arange(20.0)[:, None] + torch.tensor([-1e-3, 1e-5])).flatten()
+    large = torch.logspace(2, 30, 15)
+    cases = [(special.digamma, torch.cat([near, large, 1 / large, -1 / large, -large - 0.25]))]
+    cases += [(partial(special.polygamma, 1), large), (special.zeta, torch.tensor(2.0), large)]
+    cases += [(special.zeta, torch.tensor(4.0), -torch.arange(60.0) - 0.25)]
+    assert_cases_match(cases, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_functions_of_two_arguments(dtype):
     sizes = torch.tensor([0, 1e-3, 0.4, 1, 1.5, 3, 9, 11, 40, 45, 900, 930, 1e6, 1.001e6, math.inf])
