@@ -5,14 +5,16 @@ drawing suits a light theme and a dark one, with or without a style sheet.
 """
 
 import math
+from importlib import metadata
 from typing import Any
 
-import graphlay
 from markupsafe import Markup
 
 from lazytpu.inspection.folding import INPUT, Box, Diagram
 from lazytpu.inspection.styles import HUES
 from lazytpu.ir import locations
+
+REQUIREMENT = "graphlay>=0.3.1,<0.4"
 
 _WIDEST_TEXT = 40
 _TITLE_SIZE, _CAPTION_SIZE = 12, 11
@@ -35,7 +37,19 @@ _LAYOUT = {
 Point = tuple[float, float]
 
 
+def is_available() -> bool:
+    """graphlay is optional, and young enough for any other minor release to differ."""
+    try:
+        import graphlay  # noqa: F401
+
+        return metadata.version("graphlay").startswith("0.3.")
+    except ImportError:
+        return False
+
+
 def draw(diagram: Diagram) -> Markup:
+    import graphlay
+
     graph = graphlay.Graph()
     for box in diagram.boxes:
         graph.node(width=_width(box), height=_BOX_HEIGHT)

@@ -19,19 +19,13 @@ _SHORT_IR = 60
 
 
 def render(listing: Listing, stablehlo: str, title: str) -> str:
-    figures = [
-        Markup("<figure><figcaption>{}</figcaption>{}</figure>").format(
-            locations.clipped(diagram.title, 48), drawing.draw(diagram)
-        )
-        for diagram in folding.fold(listing)
-    ]
-    parts = [_header(listing, title), _row(figures[:_DIAGRAMS_SHOWN])]
-    if more := figures[_DIAGRAMS_SHOWN:]:
-        parts.append(_section("More drawings", str(len(more)), _row(more)))
+    is_drawn = drawing.is_available()
+    hint = styles.span("comment", f'For drawings: pip install "{drawing.REQUIREMENT}"')
+    parts = [_header(listing, title), _drawings(listing) if is_drawn else _row([hint])]
     ir = _cut(listing.lines(_MOST_LISTED), "print(graph)")
     mlir = _cut(stablehlo.splitlines(), "graph.stablehlo()")
     parts += [
-        _section("IR", "", styles.code_html(ir), is_open=len(ir) <= _SHORT_IR),
+        _section("IR", "", styles.code_html(ir), is_open=len(ir) <= _SHORT_IR or not is_drawn),
         _section("Source lines", "the ops that each recorded", _source_lines(listing)),
         _section("StableHLO", "what XLA compiles", styles.code_html(mlir, mlir=True)),
     ]
@@ -54,6 +48,17 @@ def _header(listing: Listing, title: str) -> Markup:
     if listing.labels.mesh:
         facts.append(styles.span("type", listing.labels.mesh))
     return Markup("<header><b>{}</b> {}</header>").format(title, Markup(" ").join(facts))
+
+
+def _drawings(listing: Listing) -> Markup:
+    figures = [
+        Markup("<figure><figcaption>{}</figcaption>{}</figure>").format(
+            locations.clipped(diagram.title, 48), drawing.draw(diagram)
+        )
+        for diagram in folding.fold(listing)
+    ]
+    shown, more = _row(figures[:_DIAGRAMS_SHOWN]), figures[_DIAGRAMS_SHOWN:]
+    return shown + _section("More drawings", str(len(more)), _row(more)) if more else shown
 
 
 def _row(figures: list[Markup]) -> Markup:

@@ -18,7 +18,7 @@ from lazytpu.diagnostics import journal
 from lazytpu.diagnostics.printing import Labels, Listing
 from lazytpu.errors import CompileError, LazyTPUError
 from lazytpu.execute import barrier, programs
-from lazytpu.inspection import naming, styles
+from lazytpu.inspection import graph_page, naming, styles
 from lazytpu.inspection.tpu_report import TPUReport
 from lazytpu.ir import primitives
 from lazytpu.ir.numbers import Slot
@@ -76,8 +76,6 @@ class Graph:
         printer.text("\n".join(lines))
 
     def _repr_html_(self) -> str:
-        from lazytpu.inspection import graph_page  # only this needs the layout library
-
         code = self._lowered.code
         text = code if isinstance(code, str) else code.text
         return graph_page.render(self._listing, text, self._title)

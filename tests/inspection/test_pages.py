@@ -1,6 +1,8 @@
 """The notebook views: self-contained, escaped, and small however large the graph."""
 
 import re
+import sys
+import tomllib
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -11,8 +13,9 @@ from torch import nn
 
 import lazytpu
 from benchmarks import workloads
+from lazytpu.inspection import drawing
 from lazytpu.tape.tape import state
-from tests.support import DEVICE
+from tests.support import DEVICE, ROOT
 
 pytestmark = [
     pytest.mark.usefixtures("nothing_compiled_yet"),
@@ -46,6 +49,24 @@ def test_a_small_graph_is_drawn_op_by_op():
     for part in ("y: f32[3, 3] = relu(v0)", "stablehlo.dot_general", "y = (x @ x).relu()"):
         assert part in page.text
     assert html.isascii() and "http" not in html and "url(" not in html
+
+
+@pytest.mark.parametrize("graphlay", ["missing", "too new"])
+def test_without_graphlay_the_page_has_the_listing_and_says_what_to_install(graphlay, monkeypatch):
+    if graphlay == "missing":
+        monkeypatch.setitem(sys.modules, "graphlay", None)
+    else:
+        monkeypatch.setattr(drawing.metadata, "version", lambda _: "0.4.0")
+    y = torch.ones(2).to(DEVICE)
+    for _ in range(100):
+        y = y.sin()
+    html = lazytpu.graph(y)._repr_html_()
+    page = Page(html)
+    assert not page.drawings and "<details open><summary>IR" in html
+    assert "y: f32[2] = sin(v98)" in page.text and "stablehlo.sine" in page.text
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (requirement,) = project["optional-dependencies"]["notebook"]
+    assert f'pip install "{requirement}"' in page.text
 
 
 def test_a_transformer_step_folds_by_module():
