@@ -8,7 +8,7 @@ PYTEST := -n 2 --dist worksteal
 # tests' many processes would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-xla conformance snapshots test-versions
+.PHONY: demo test lint bench bench-xla conformance snapshots patches test-versions
 
 demo: $(VENV)/.core
 	$(BIN)/python -m lazytpu demo
@@ -35,6 +35,9 @@ conformance: $(VENV)/.dev
 
 snapshots: $(VENV)/.dev
 	$(BIN)/python -m snapshots $(ARGS)
+
+patches: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m scripts.patches $(ARGS)
 
 test-versions:
 	OMP_NUM_THREADS=1 scripts/test-versions $(PYTEST) $(ARGS)

@@ -1,7 +1,7 @@
 """Keeps Ctrl-C out of the places where it would abort the process, be lost, or leave half a step.
 
 Python runs a signal's handler on the main thread, between instructions and inside some functions of
-its C API. Once `relay_signals` has been called, each handler is reached through `_relay`.
+its C API. Once the device has been used, each handler is reached through `_relay`.
 """
 
 import _thread
@@ -16,6 +16,9 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 from types import FrameType
 from typing import Any
+
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 
 Handler = Callable[[int, FrameType | None], Any]
 
@@ -52,15 +55,23 @@ class _Relayed(functools.partial[None]):
     """`_relay` with its handler, told apart from a handler that is itself a `partial`."""
 
 
-def relay_signals() -> None:
-    """`signal.signal` and `signal.getsignal` go on taking and giving the program's own handlers."""
-    _native.signal, _native.getsignal = _set_relayed, _get_relayed
+def _start_relaying(*_: Any) -> None:
+    """For the handlers that are already set, which only the main thread can replace."""
     if not _state.is_relaying and _on_main_thread():
         _state.idle_references = _references()
-        for number in signal.valid_signals():
-            if callable(handler := _get_relayed(number)):
-                _set_relayed(number, handler)
+        _set_each_again(_set_relayed)
         _state.is_relaying = True
+
+
+def _stop_relaying(*_: Any) -> None:
+    _set_each_again(_set_handler)
+    _state.is_relaying = False
+
+
+def _set_each_again(set_handler: Callable[[int, Any], Any]) -> None:
+    for number in signal.valid_signals():
+        if callable(handler := _get_relayed(number)):
+            set_handler(number, handler)
 
 
 def _set_relayed(number: int, handler: Any, /) -> Any:
@@ -154,7 +165,7 @@ def defer(owner: FrameType) -> None:
     """Signals wait until `resume(owner)`, or, if that never comes, for as long as `owner` runs."""
     if _on_main_thread() and not _is_in_section(owner.f_back):
         if not _state.is_relaying:  # the device was first used on another thread
-            relay_signals()
+            _start_relaying()
         _state.owner = _identity(owner)
 
 
@@ -186,3 +197,16 @@ def _identity(frame: FrameType) -> tuple[int, object]:
 
 def _is_in_section(frame: FrameType | None) -> bool:
     return _state.owner is not None and _state.owner in map(_identity, _stack(frame))
+
+
+patch(
+    When.FIRST_USE,
+    "`_signal.signal` and `_signal.getsignal`, behind those of `signal`",
+    changes.replace("_signal:signal", _set_relayed),
+    changes.replace("_signal:getsignal", _get_relayed),
+    changes.call("_signal:signal", _start_relaying, _stop_relaying),
+    why="An exception from a handler, such as Ctrl-C's, could abort the process or split a "
+    "step. The program still sets and gets its own handlers",
+    test="execute/test_interrupts.py::"
+    "test_a_programs_own_handler_sees_a_whole_step_and_is_given_back",
+)

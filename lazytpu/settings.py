@@ -52,6 +52,11 @@ def checks_itself(what: str) -> bool:
     return what in os.environ.get("_LAZYTPU_SELF_CHECK", "")
 
 
+def patch_left_out() -> str:
+    """For the check that each patch's test fails without it."""
+    return _text("_LAZYTPU_WITHOUT_PATCH")
+
+
 def cache_dir() -> Path:
     text = _text("LAZYTPU_CACHE_DIR")
     return Path(text).expanduser() if text else platformdirs.user_cache_path("lazytpu")

@@ -1,12 +1,12 @@
 """Sends the usual step of `Adam` and `AdamW` to the one op that does all of it."""
 
-import functools
-from importlib import import_module
 from itertools import chain
 from typing import Any
 
 import torch
 
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record.dispatch import call
 from lazytpu.record.handlers.adam import Tensors, adam_step
 from lazytpu.record.tensor import LazyTPUTensor
@@ -14,20 +14,13 @@ from lazytpu.record.tensor import LazyTPUTensor
 _UNUSUAL = ("fused", "capturable", "differentiable", "has_complex")
 
 
-def patch() -> None:
-    module: Any = import_module("torch.optim.adam")
-    stock = module.adam
-
-    @functools.wraps(stock)
-    def adam(*lists: Any, **options: Any) -> None:
-        if torch.compiler.is_compiling() or not _is_usual(lists, options):
-            return stock(*lists, **options)
-        counts = {step.item() for step in lists[5]}
-        if len(counts) > 1:  # some parameters have missed steps, and each has its own corrections
-            return stock(*lists, **options)
-        return _step(*lists, **options)
-
-    module.adam = adam
+def _adam(stock: Any, *lists: Any, **options: Any) -> None:
+    if torch.compiler.is_compiling() or not _is_usual(lists, options):
+        return stock(*lists, **options)
+    counts = {step.item() for step in lists[5]}
+    if len(counts) > 1:  # some parameters have missed steps, and each has its own corrections
+        return stock(*lists, **options)
+    return _step(*lists, **options)
 
 
 def _is_usual(lists: tuple[Any, ...], options: dict[str, Any]) -> bool:
@@ -80,3 +73,12 @@ def _step(
         decay=decay if decay and not decoupled_weight_decay else None,
         maximize=bool(maximize),
     )
+
+
+patch(
+    When.FIRST_USE,
+    "`torch.optim.adam.adam`",
+    changes.wrap("torch.optim.adam:adam", _adam),
+    why="The usual step of `Adam` and `AdamW` is then one op",
+    test="lowering/ops/test_optimizers.py::test_a_step_of_adam_is_one_op",
+)

@@ -6,14 +6,11 @@ from typing import Any
 import torch
 
 from lazytpu.lowering.registry import aten
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.untraced import untraced
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_library = torch.library.Library("aten", "IMPL")
-
-
-def register() -> None:
-    _library.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
 
 
 @untraced
@@ -61,3 +58,12 @@ def _fits_one_op(
         if mask.dim() not in (2, 4) or any(size not in (1, full) for size, full in sizes):
             return False
     return torch._C._get_flash_sdp_enabled()
+
+
+patch(
+    When.IMPORT,
+    "An autograd kernel for the device: `scaled_dot_product_attention`",
+    changes.kernels("AutogradPrivateUse1", {"scaled_dot_product_attention": _attention}),
+    why="It stays one op, forward and backward",
+    test="device/test_patched_torch.py::test_attention_is_one_op",
+)

@@ -12,6 +12,8 @@ import torch
 from torch._ops import OpOverload
 
 from lazytpu.lowering.registry import aten
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 from lazytpu.untraced import untraced
 
@@ -44,7 +46,6 @@ WIDEST = (
 
 _KEY = "AutocastPrivateUse1"
 _AUTOCAST = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEY))
-_libraries = [torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")]
 
 Policy = Callable[[tuple[Any, ...]], torch.dtype | None]
 """From a call's arguments, the dtype to cast them to, if any."""
@@ -114,11 +115,26 @@ def _policies() -> Iterator[tuple[OpOverload, Policy]]:
         yield func, functools.partial(_float32_unless_dtype, position)
 
 
-def register() -> None:
-    _libraries[1].fallback(torch.library.fallthrough_kernel, _KEY)
-    torch.set_autocast_dtype(DEVICE_TYPE, torch.bfloat16)
+def _kernels() -> changes.Kernels:
+    return {func: functools.partial(_kernel, func, policy) for func, policy in _policies()}
 
 
-def patch() -> None:
-    for func, policy in _policies():
-        _libraries[0].impl(func, functools.partial(_kernel, func, policy), _KEY)
+patch(
+    When.IMPORT,
+    "Autocast for the device falls through, and defaults to bfloat16",
+    changes.fallback(_KEY, torch.library.fallthrough_kernel),
+    changes.call(
+        "torch:set_autocast_dtype",
+        lambda set_dtype: set_dtype(DEVICE_TYPE, torch.bfloat16),
+        lambda set_dtype: set_dtype(DEVICE_TYPE, torch.float16),
+    ),
+    why="Ops that are on no list must pass",
+    test="device/test_autocast.py::test_default_is_bfloat16_and_gradients_stay_float32",
+)
+patch(
+    When.FIRST_USE,
+    "Autocast kernels for the device",
+    changes.kernels(_KEY, _kernels),
+    why="They follow CUDA's op lists",
+    test="device/test_autocast.py::test_result_dtypes_follow_cuda",
+)

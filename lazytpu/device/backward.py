@@ -7,7 +7,6 @@ For the same reason Ctrl-C must never be raised in the guard, which forward ops 
 """
 
 import contextlib
-import functools
 import itertools
 import re
 import threading
@@ -18,7 +17,10 @@ import torch
 
 from lazytpu import interrupts
 from lazytpu.errors import LazyTPUError
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 
+_ENGINE = ("torch.autograd.graph:_engine_run_backward", "torch.autograd:_engine_run_backward")
 _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
 #: If an exception is pending when such a call returns, CPython raises a `SystemError` from it.
 _checked_device_type = itertools.repeat(_DEVICE_TYPE).__next__
@@ -48,32 +50,14 @@ def _has_another_accelerator() -> bool:
     return bool(torch.cuda.device_count() or torch._C._has_xpu or torch._C._has_mps)
 
 
-def start_engine_without_threads() -> None:
+def _start_engine(backward: Callable[..., Any]) -> None:
     """The first backward starts a thread for each device, and after that none works in a fork.
 
     So the first is run here, before the engine can count this device, which needs no thread.
+    Beside another accelerator that would start its threads early.
     """
-    if _has_another_accelerator():
-        return  # that would start their threads early
     with contextlib.suppress(RuntimeError), torch.inference_mode(False), torch.enable_grad():
-        torch.ones((), device="cpu", requires_grad=True).backward()
-
-
-def register() -> None:
-    if _has_another_accelerator():
-        _wrap_engine(_naming_the_clash)
-
-
-def patch() -> None:
-    interrupts.relay_signals()
-    _wrap_engine(_guarded)
-
-
-def _wrap_engine(wrapper: Callable[..., Any]) -> None:
-    run_backward = torch.autograd.graph._engine_run_backward
-    wrapped = functools.wraps(run_backward)(functools.partial(wrapper, run_backward))
-    torch.autograd.graph._engine_run_backward = wrapped
-    torch.autograd._engine_run_backward = wrapped  # type: ignore[attr-defined]
+        backward(torch.ones((), device="cpu", requires_grad=True))
 
 
 def _naming_the_clash(run_backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -106,3 +90,30 @@ def _guarded(run_backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
     if errors[0] is not None:
         raise errors.pop()  # a variable would make a cycle, and keep the step's tensors alive
     return result
+
+
+ENGINE_START = patch(
+    When.IMPORT,
+    "One backward pass on the CPU, where there is no GPU",
+    changes.call("torch.autograd:backward", _start_engine),
+    why="The engine then starts no thread for this device. With one, backward would fail in "
+    "forked processes",
+    test="device/test_import.py::test_cpu_answers_are_the_same",
+    only_if=lambda: not _has_another_accelerator(),
+)
+BESIDE_A_GPU = patch(
+    When.IMPORT,
+    "`torch.autograd._engine_run_backward`, where there is a GPU",
+    *(changes.wrap(target, _naming_the_clash) for target in _ENGINE),
+    why="It turns an internal assertion into [a clear error](#beside-a-gpu)",
+    test="execute/test_interrupts.py::test_a_backward_on_a_gpu_gets_a_clear_error",
+    only_if=_has_another_accelerator,
+)
+patch(
+    When.FIRST_USE,
+    "`torch.autograd._engine_run_backward`",
+    *(changes.wrap(target, _guarded) for target in _ENGINE),
+    why="An exception in backward would abort the process. It also keeps backward on the "
+    "caller's thread, for every device",
+    test="execute/test_errors.py::test_an_exception_in_backward_leaves_the_process_alive",
+)

@@ -8,15 +8,20 @@ from typing import Any
 import torch
 
 from lazytpu.lowering.registry import aten
-
-_library = torch.library.Library("aten", "IMPL")
-
-
-def register() -> None:
-    _library.impl("ctc_loss.Tensor", _ctc_loss, "AutogradPrivateUse1")
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 
 
 def _ctc_loss(log_probs: torch.Tensor, *rest: Any) -> torch.Tensor:
     moved = [tensor.to(log_probs.device) for tensor in rest[:3]]
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     return aten.ctc_loss.Tensor._op_dk(composite, log_probs, *moved, *rest[3:])
+
+
+patch(
+    When.IMPORT,
+    "An autograd kernel for the device: `ctc_loss`",
+    changes.kernels("AutogradPrivateUse1", {"ctc_loss.Tensor": _ctc_loss}),
+    why="It takes lengths and targets on the CPU, as CUDA does",
+    test="device/test_patched_torch.py::test_ctc_loss_takes_targets_and_lengths_from_the_cpu",
+)

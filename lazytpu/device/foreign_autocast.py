@@ -1,6 +1,5 @@
 """Warns of an autocast that is left over from another accelerator, and does nothing here."""
 
-import functools
 from typing import Any
 
 import torch
@@ -8,31 +7,31 @@ import torch
 from lazytpu.device import torch_module
 from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUWarning
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE_TYPE
 
 _warned: set[str] = set()
 
 
-def register() -> None:
-    """At import, because a decorator is made before the device is first used."""
-    autocast: Any = torch.autocast
-    init, enter = autocast.__init__, autocast.__enter__
+def _remember_request(
+    init: Any,
+    self: Any,
+    device_type: str,
+    dtype: Any = None,
+    enabled: bool = True,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    init(self, device_type, dtype, enabled, *args, **kwargs)
+    # Not by `_enabled`, which PyTorch clears where there is no CUDA.
+    self._is_foreign = enabled and device_type not in ("cpu", DEVICE_TYPE)
 
-    @functools.wraps(init)
-    def remember_request(
-        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kw: Any
-    ) -> None:
-        init(self, device_type, dtype, enabled, *args, **kw)
-        # Not by `_enabled`, which PyTorch clears where there is no CUDA.
-        self._is_foreign = enabled and device_type not in ("cpu", DEVICE_TYPE)
 
-    @functools.wraps(enter)
-    def warn_and_enter(self: Any) -> Any:
-        if getattr(self, "_is_foreign", False) and self.device not in _warned:
-            _warn_if_in_use(self.device)
-        return enter(self)
-
-    autocast.__init__, autocast.__enter__ = remember_request, warn_and_enter
+def _warn_and_enter(enter: Any, self: Any) -> Any:
+    if getattr(self, "_is_foreign", False) and self.device not in _warned:
+        _warn_if_in_use(self.device)
+    return enter(self)
 
 
 def _warn_if_in_use(device_type: str) -> None:
@@ -43,3 +42,15 @@ def _warn_if_in_use(device_type: str) -> None:
             f'float32 ops stay in float32. Use torch.autocast("{DEVICE_TYPE}").',
             LazyTPUWarning,
         )
+
+
+# At import, because a decorator is made before the device is first used.
+patch(
+    When.IMPORT,
+    "`torch.autocast`: `__init__` and `__enter__`",
+    changes.wrap("torch:autocast.__init__", _remember_request),
+    changes.wrap("torch:autocast.__enter__", _warn_and_enter),
+    why="They warn of one that is left over from another accelerator. Without CUDA, PyTorch "
+    "forgets that it was asked for",
+    test="device/test_autocast.py::test_autocast_for_another_accelerator_warns_once",
+)

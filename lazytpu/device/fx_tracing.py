@@ -5,25 +5,39 @@ They pass an op on to any subclass that they do not know, and so would leave it 
 
 from typing import Any
 
-from lazytpu.device import libraries
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import LazyTPUTensor
 
 
-def patch() -> None:
-    libraries.amend("torch.fx.experimental.proxy_tensor", _accept_in_proxy_mode)
-    libraries.amend("torch._subclasses.fake_tensor", _accept_in_fake_mode)
+def _is_another_subclass(is_subclass: Any, value: Any) -> bool:
+    return type(value) is not LazyTPUTensor and is_subclass(value)
 
 
-def _accept_in_proxy_mode(module: Any) -> None:
-    module.HANDLED_TYPES += (LazyTPUTensor,)
+def _set_constant(fake: Any, value: Any) -> None:
+    """The mode computes with a fake tensor's constant under `no_dispatch`, where ours cannot."""
+    vars(fake)["constant"] = None if isinstance(value, LazyTPUTensor) else value
 
 
-def _accept_in_fake_mode(module: Any) -> None:
-    is_subclass = module._check_for_subclass_arg
-    module._check_for_subclass_arg = lambda x: type(x) is not LazyTPUTensor and is_subclass(x)
-
-    # The mode computes with a fake tensor's constant under `no_dispatch`, where ours cannot.
-    def set_constant(fake: Any, value: Any) -> None:
-        vars(fake)["constant"] = None if isinstance(value, LazyTPUTensor) else value
-
-    module.FakeTensor.constant = property(lambda fake: vars(fake)["constant"], set_constant)
+patch(
+    When.FIRST_USE,
+    "The tensor types that `make_fx` takes for plain",
+    changes.derive(
+        "torch.fx.experimental.proxy_tensor:HANDLED_TYPES", lambda types: (*types, LazyTPUTensor)
+    ),
+    why="It would leave out ops on a tensor that it does not track",
+    test="device/test_tracing.py::test_traced_function_follows_its_input",
+    waits_for_import=True,
+)
+patch(
+    When.FIRST_USE,
+    "The tensor types that fake mode takes for plain, and `FakeTensor.constant`",
+    changes.wrap("torch._subclasses.fake_tensor:_check_for_subclass_arg", _is_another_subclass),
+    changes.add(
+        "torch._subclasses.fake_tensor:FakeTensor.constant",
+        property(lambda fake: vars(fake)["constant"], _set_constant),
+    ),
+    why="`torch.export` would fail on a tensor that the module closes over",
+    test="device/test_tracing.py::test_fake_mode_takes_real_parameters",
+    waits_for_import=True,
+)

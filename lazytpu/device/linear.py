@@ -4,6 +4,8 @@ import torch
 from torch.autograd import forward_ad
 
 from lazytpu.lowering.registry import aten
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.untraced import untraced
 
@@ -11,11 +13,6 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 #: `linear` has a derivative of its own, which the dispatcher gives only to nested tensors.
 _WHOLE = torch._C.DispatchKey.Autograd
 _linear = aten.linear.default._op_dk
-_library = torch.library.Library("aten", "IMPL")
-
-
-def register() -> None:
-    _library.impl("linear", _dispatch, "AutogradPrivateUse1")
 
 
 @untraced
@@ -31,3 +28,12 @@ def _dispatch(
         and not torch._C._len_torch_dispatch_stack()  # modes such as FlopCounterMode expect mm
     )
     return _linear(_WHOLE if whole else _COMPOSITE, x, weight, bias)
+
+
+patch(
+    When.IMPORT,
+    "An autograd kernel for the device: `linear`",
+    changes.kernels("AutogradPrivateUse1", {"linear": _dispatch}),
+    why="It stays one op, forward and backward",
+    test="device/test_patched_torch.py::test_linear_is_one_op",
+)

@@ -6,21 +6,13 @@ import torch
 from torch import nn
 
 from lazytpu.device import subclasses
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record.handlers.assigning import can_assign_data
 from lazytpu.record.tensor import LazyTPUTensor, hand_over_ref, ref_of, set_ref
 
 _data: Any = torch._C.TensorBase.__dict__["data"]
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_library = torch.library.Library("aten", "IMPL")
-
-
-def register() -> None:
-    name = "_has_compatible_shallow_copy_type"
-    _library.impl(name, can_assign_data, "AutogradPrivateUse1")
-
-
-def patch() -> None:
-    torch.Tensor.data = property(_data.__get__, _set_data)  # type: ignore[assignment]
 
 
 def _set_data(tensor: torch.Tensor, source: Any) -> None:
@@ -61,3 +53,19 @@ def _move(tensor: Any, source: torch.Tensor) -> None:
     for name, registered in hooks.items():
         if registered is not None:
             setattr(tensor, name, registered)
+
+
+patch(
+    When.IMPORT,
+    "`_has_compatible_shallow_copy_type` for the device",
+    changes.kernels("AutogradPrivateUse1", {"_has_compatible_shallow_copy_type": can_assign_data}),
+    why="`Module.to` then keeps parameters' identity and ties",
+    test="device/test_modules.py::test_round_trip_keeps_identity_ties_hooks_and_grads",
+)
+patch(
+    When.FIRST_USE,
+    "The setter of `Tensor.data`",
+    changes.replace("torch:Tensor.data", property(_data.__get__, _set_data)),
+    why="C++ cannot move a tensor object to or from a subclass",
+    test="device/test_modules.py::test_round_trip_keeps_identity_ties_hooks_and_grads",
+)

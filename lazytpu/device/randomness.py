@@ -1,10 +1,11 @@
 """`torch.Generator(device="lazytpu")`, and the random state of a checkpointed function."""
 
-from importlib import import_module
 from typing import Any
 
 import torch
 
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record import copying
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 
@@ -42,25 +43,28 @@ class Generator(_HostGenerator, metaclass=_StandsForGenerator):
         return _HostGenerator.__new__(cls, device)
 
 
-def register() -> None:
-    """At import, since a generator is often made before the first tensor."""
-    torch.Generator = Generator  # type: ignore[assignment, misc]
+def _get_device_states(get_states: Any, *args: Any) -> tuple[list[int], list[torch.Tensor]]:
+    if torch.utils.checkpoint._infer_device_type(*args) != DEVICE_TYPE:
+        return get_states(*args)
+    return [0], [torch.get_device_module(DEVICE).get_rng_state()]
 
 
-def patch() -> None:
-    """Checkpointing finds the device in a function's positional arguments, and there may be none.
-
-    It would then recompute with other dropout masks and without autocast, and say nothing.
-    """
-    if torch.cuda.is_available():
-        return
-    checkpoint: Any = import_module("torch.utils.checkpoint")
-    checkpoint.DefaultDeviceType.set_device_type(DEVICE_TYPE)
-    get_states = checkpoint.get_device_states
-
-    def get_device_states(*args: Any) -> tuple[list[int], list[torch.Tensor]]:
-        if checkpoint._infer_device_type(*args) != DEVICE_TYPE:
-            return get_states(*args)
-        return [0], [torch.get_device_module(DEVICE).get_rng_state()]
-
-    checkpoint.get_device_states = get_device_states
+# At import, since a generator is often made before the first tensor.
+patch(
+    When.IMPORT,
+    "`torch.Generator` is a subclass that returns PyTorch's own",
+    changes.replace("torch:Generator", Generator),
+    why="Python cannot supply a device's generator. `isinstance` is unchanged, but `type(g) "
+    "is torch.Generator` is false",
+    test="device/test_device_module.py::test_generator_has_its_own_stream",
+)
+patch(
+    When.FIRST_USE,
+    "`torch.utils.checkpoint`: its default device and `get_device_states`, where there is no CUDA",
+    changes.replace("torch.utils.checkpoint:DefaultDeviceType._default_device_type", DEVICE_TYPE),
+    changes.wrap("torch.utils.checkpoint:get_device_states", _get_device_states),
+    why="It finds the device in a function's positional arguments. With no tensor there, it "
+    "would recompute with other dropout masks and without autocast",
+    test="device/test_device_module.py::test_checkpoint_recomputes_the_same_dropout",
+    only_if=lambda: not torch.cuda.is_available(),
+)

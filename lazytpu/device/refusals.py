@@ -3,8 +3,8 @@
 import functools
 from typing import Any, NoReturn
 
-import torch
-
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record import transfers
 
 _KINDS = {
@@ -14,13 +14,15 @@ _KINDS = {
     "QuantizedPrivateUse1": "quantized",
 }
 
-_library = torch.library.Library("_", "IMPL")
-
 
 def _refuse(kind: str, /, *_: Any, **__: Any) -> NoReturn:
     raise transfers.unsupported(kind)
 
 
-def register() -> None:
-    for key, kind in _KINDS.items():
-        _library.fallback(functools.partial(_refuse, kind), key)
+patch(
+    When.IMPORT,
+    "Kernels for the device that refuse sparse, nested and quantized tensors",
+    *(changes.fallback(key, functools.partial(_refuse, kind)) for key, kind in _KINDS.items()),
+    why="The error then names them",
+    test="record/test_unsupported_tensors.py::test_refused_by_name",
+)

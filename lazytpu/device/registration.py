@@ -3,9 +3,8 @@
 from typing import Any
 
 import torch
-from torch.utils import backend_registration
 
-from lazytpu.device import (
+from lazytpu.device import (  # noqa: F401  each declares its patches
     accelerator,
     adam,
     attention,
@@ -30,7 +29,9 @@ from lazytpu.device import (
     torchscript,
     transformer_encoder,
 )
-from lazytpu.record.tensor import DEVICE_TYPE, on_first_use
+from lazytpu.patching import changes, table
+from lazytpu.patching.table import When, patch
+from lazytpu.record.tensor import DEVICE_TYPE
 
 
 class _Hooks(torch._C._acc.PrivateUse1Hooks):
@@ -48,26 +49,24 @@ class _Hooks(torch._C._acc.PrivateUse1Hooks):
 _registered: list[Any] = []
 
 
-def register() -> None:
-    backward.start_engine_without_threads()
+def _set_up(set_up_backend: Any) -> None:
     _registered.extend([_Hooks(), backward.DeviceGuard()])
-    backend_registration._setup_privateuseone_for_python_backend(
-        DEVICE_TYPE, torch_module, *_registered
-    )
-    backward.register()
-    kernels.register()
-    attention.register()
-    linear.register()
-    ctc.register()
-    refusals.register()
-    sparse_gradients.register()
-    libraries.register()
-    foreign_autocast.register()
-    torchscript.register()
-    parts = (accelerator, autocast, moving, randomness, saving, storages, subclasses)
-    for part in parts:
-        part.register()
-    # Patches wait for the first device tensor, so that the import alone changes nothing.
-    on_first_use.append(torch_module.init)
-    patched = (*parts, adam, backward, compiling, fx_tracing, optimizers, transformer_encoder)
-    on_first_use.extend(part.patch for part in patched)
+    set_up_backend(DEVICE_TYPE, torch_module, *_registered)
+
+
+_DEVICE = patch(
+    When.IMPORT,
+    "The PrivateUse1 device is named `lazytpu`",
+    changes.call(
+        "torch.utils.backend_registration:_setup_privateuseone_for_python_backend", _set_up
+    ),
+    why="It is PyTorch's one slot for an outside device, so no other such package can share "
+    "the process",
+    test="record/test_tensor.py::test_every_way_onto_the_device_gives_the_subclass",
+)
+
+
+def register() -> None:
+    backward.ENGINE_START.apply()
+    _DEVICE.apply()
+    table.apply(When.IMPORT)

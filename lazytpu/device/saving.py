@@ -13,6 +13,8 @@ from torch import nn
 
 from lazytpu.device import storages, subclasses
 from lazytpu.ir import Layout
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record import copying
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of, set_ref, whole, wrap
 
@@ -96,20 +98,35 @@ def _restore(storage: Any, location: str) -> Any:
     return None
 
 
-def register() -> None:
-    LazyTPUTensor.__reduce_ex__ = reduce  # type: ignore[assignment, method-assign]
-    LazyTPUTensor.__deepcopy__ = deepcopy  # type: ignore[assignment, method-assign]
-    torch.serialization.register_package(_PRIORITY, _tag, _restore)
+def _set_tensor_metadata(original: Any, tensor: torch.Tensor, metadata: dict[str, bool]) -> None:
+    original(tensor, metadata)
+    if isinstance(tensor, LazyTPUTensor):
+        storage, _, offset = ref_of(tensor)
+        set_ref(tensor, (storage, Layout.of(tensor), offset))
 
 
-def patch() -> None:
-    """Loading sets a tensor's conjugate and negative bits without going through the dispatcher."""
-    set_metadata = torch._utils.set_tensor_metadata
-
-    def set_tensor_metadata(tensor: torch.Tensor, metadata: dict[str, bool]) -> None:
-        set_metadata(tensor, metadata)
-        if isinstance(tensor, LazyTPUTensor):
-            storage, _, offset = ref_of(tensor)
-            set_ref(tensor, (storage, Layout.of(tensor), offset))
-
-    torch._utils.set_tensor_metadata = set_tensor_metadata
+patch(
+    When.IMPORT,
+    "`__reduce_ex__` and `__deepcopy__`, for device tensors",
+    changes.replace("lazytpu.record.tensor:LazyTPUTensor.__reduce_ex__", reduce),
+    changes.replace("lazytpu.record.tensor:LazyTPUTensor.__deepcopy__", deepcopy),
+    why="A saved file is then the one that CPU tensors would give, and copies share memory as "
+    "their sources do",
+    test="device/test_saving.py::test_views_keep_layout_and_sharing",
+)
+patch(
+    When.IMPORT,
+    "`torch.serialization.register_package`",
+    changes.call(
+        "torch.serialization:register_package", lambda register: register(_PRIORITY, _tag, _restore)
+    ),
+    why="It saves device storages as CPU ones, and serves `map_location`",
+    test="device/test_saving.py::test_views_keep_layout_and_sharing",
+)
+patch(
+    When.FIRST_USE,
+    "`torch._utils.set_tensor_metadata`",
+    changes.wrap("torch._utils:set_tensor_metadata", _set_tensor_metadata),
+    why="Loading sets a tensor's conjugate and negative bits without the dispatcher",
+    test="device/test_saving.py::test_views_keep_layout_and_sharing",
+)

@@ -5,15 +5,24 @@ from typing import Any
 import torch
 
 from lazytpu.lowering.registry import aten
-
-_library = torch.library.Library("aten", "IMPL")
-
-
-def register() -> None:
-    dense_embedding = aten.embedding_dense_backward.default
-    _library.impl("embedding_sparse_backward", dense_embedding, "AutogradPrivateUse1")
-    _library.impl("_gather_sparse_backward", _gather_backward, "AutogradPrivateUse1")
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 
 
 def _gather_backward(x: torch.Tensor, dim: int, index: Any, grad: torch.Tensor) -> torch.Tensor:
     return aten.gather_backward(grad, x, dim, index, False)
+
+
+patch(
+    When.IMPORT,
+    "Autograd kernels for the device: the sparse backwards of `embedding` and `gather`",
+    changes.kernels(
+        "AutogradPrivateUse1",
+        {
+            "embedding_sparse_backward": aten.embedding_dense_backward.default,
+            "_gather_sparse_backward": _gather_backward,
+        },
+    ),
+    why="They give dense gradients",
+    test="lowering/ops/test_indexing.py::test_sparse_gradients_come_dense",
+)

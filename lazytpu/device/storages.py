@@ -11,9 +11,12 @@ from typing import Any
 
 import torch
 
+from lazytpu.device import torch_module
 from lazytpu.ir import Layout
 from lazytpu.ir.types import contiguous_strides
 from lazytpu.lowering.registry import aten
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record import copying, geometry, transfers
 from lazytpu.record.routes import handler
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor, lay_out, ref_of, whole, wrap
@@ -169,6 +172,7 @@ DeviceStorage.__name__ = "UntypedStorage"
 
 def from_host(memory: torch.UntypedStorage | torch.Tensor) -> DeviceStorage:
     """Takes over CPU memory, which the caller must not write to again."""
+    torch_module.init()
     host = memory.untyped_storage() if isinstance(memory, torch.Tensor) else memory
     return DeviceStorage._holding(host, _new_address())
 
@@ -216,17 +220,34 @@ def _new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
     return from_host(torch.UntypedStorage(*args))
 
 
-def register() -> None:
-    LazyTPUTensor.untyped_storage = untyped_storage  # type: ignore[assignment, method-assign]
-    LazyTPUTensor.data_ptr = data_ptr  # type: ignore[assignment, method-assign]
-    torch.UntypedStorage.__new__ = staticmethod(_new_storage)  # type: ignore[method-assign]
+def _copy_from_host(copy: Any, target: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
+    return copy(target, src.cpu() if isinstance(src, DeviceStorage) else src, *args, **kwargs)
 
 
-def patch() -> None:
-    is_storage, copy = torch.is_storage, torch.UntypedStorage.copy_
+def _is_storage(is_storage: Any, obj: Any) -> bool:
+    return isinstance(obj, DeviceStorage) or is_storage(obj)
 
-    def copy_(target: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
-        return copy(target, src.cpu() if isinstance(src, DeviceStorage) else src, *args, **kwargs)
 
-    torch.UntypedStorage.copy_ = copy_  # type: ignore[assignment, method-assign]
-    torch.is_storage = lambda obj: isinstance(obj, DeviceStorage) or is_storage(obj)  # type: ignore[assignment]
+patch(
+    When.IMPORT,
+    "`untyped_storage` and `data_ptr`, for device tensors",
+    changes.replace("lazytpu.record.tensor:LazyTPUTensor.untyped_storage", untyped_storage),
+    changes.replace("lazytpu.record.tensor:LazyTPUTensor.data_ptr", data_ptr),
+    why="Libraries find shared memory by them, and a wrapper subclass has none",
+    test="device/test_saving.py::test_addresses_tell_what_is_shared",
+)
+patch(
+    When.IMPORT,
+    "`torch.UntypedStorage.__new__`",
+    changes.replace("torch:UntypedStorage.__new__", staticmethod(_new_storage)),
+    why='With `device="lazytpu"` it would call an allocator that does not exist, and crash',
+    test="device/test_saving.py::test_storage_methods_match_cpu",
+)
+patch(
+    When.FIRST_USE,
+    "`torch.is_storage`, `UntypedStorage.copy_`",
+    changes.wrap("torch:is_storage", _is_storage),
+    changes.wrap("torch:UntypedStorage.copy_", _copy_from_host),
+    why="They must know device storages",
+    test="device/test_saving.py::test_storage_methods_match_cpu",
+)

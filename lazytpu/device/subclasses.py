@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import REF_ATTRIBUTE, LazyTPUTensor
 
 #: The attributes that a tensor has only while it is on the device.
@@ -61,26 +63,33 @@ def _as_subclass(tensor: LazyTPUTensor, cls: type) -> Any:
         return become(torch.ops.aten.alias.default(tensor), cls)
 
 
-def register() -> None:
-    LazyTPUTensor.as_subclass = _as_subclass  # type: ignore[assignment, method-assign]
+def _make_subclass(
+    original: Any, cls: type, data: Any, require_grad: bool = False, **options: Any
+) -> Any:
+    if not isinstance(data, LazyTPUTensor):
+        return original(getattr(cls, "_host_class", cls), data, require_grad, **options)
+    with torch._C.DisableTorchFunctionSubclass():
+        return become(data.detach().requires_grad_(require_grad), cls)
 
 
-def patch() -> None:
-    make_subclass, new_parameter = torch.Tensor._make_subclass, nn.Parameter.__new__
+def _new_parameter(original: Any, cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+    if isinstance(data, LazyTPUTensor) and cls is not nn.Parameter:
+        return torch.Tensor._make_subclass(cls, data, requires_grad)
+    return original(cls, data, requires_grad)
 
-    @functools.wraps(make_subclass)
-    def _make_subclass(cls: type, data: Any, require_grad: bool = False, **options: Any) -> Any:
-        if not isinstance(data, LazyTPUTensor):
-            cls = getattr(cls, "_host_class", cls)
-            return make_subclass(cls, data, require_grad, **options)
-        with torch._C.DisableTorchFunctionSubclass():
-            return become(data.detach().requires_grad_(require_grad), cls)
 
-    @functools.wraps(new_parameter)
-    def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
-        if isinstance(data, LazyTPUTensor) and cls is not nn.Parameter:
-            return _make_subclass(cls, data, requires_grad)
-        return new_parameter(cls, data, requires_grad)
-
-    torch.Tensor._make_subclass = staticmethod(_make_subclass)  # type: ignore[assignment, method-assign]
-    nn.Parameter.__new__ = staticmethod(new)  # type: ignore[method-assign]
+patch(
+    When.IMPORT,
+    "`as_subclass`, for device tensors",
+    changes.replace("lazytpu.record.tensor:LazyTPUTensor.as_subclass", _as_subclass),
+    why="The result needs a class that is also a `LazyTPUTensor`",
+    test="device/test_modules.py::test_tensor_subclass",
+)
+patch(
+    When.FIRST_USE,
+    "`Tensor._make_subclass`, `Parameter.__new__`",
+    changes.wrap("torch:Tensor._make_subclass", _make_subclass),
+    changes.wrap("torch.nn:Parameter.__new__", _new_parameter),
+    why="Subclasses, such as lazy modules' parameters, need a class that is also a `LazyTPUTensor`",
+    test="device/test_modules.py::test_parameter_subclass",
+)

@@ -8,8 +8,9 @@ import torch
 
 from lazytpu.device import memory
 from lazytpu.execute import barrier
+from lazytpu.patching import table
 from lazytpu.record import copying, rng
-from lazytpu.record.tensor import DEVICE_TYPE, on_first_use
+from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.runtime import client
 
 #: Whether the user has chosen this device. Activation checkpointing reads it by this name.
@@ -44,9 +45,9 @@ def stream(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
 def init() -> None:
     """Chooses this device, as making a tensor on it does."""
     global _initialized
-    _initialized = True
-    while on_first_use:
-        on_first_use.pop()()
+    if not _initialized:  # so if a patch fails, each later use tries it again
+        table.apply(table.When.FIRST_USE)
+        _initialized = True
 
 
 def is_available() -> bool:

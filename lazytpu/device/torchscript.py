@@ -1,21 +1,14 @@
 """Moves TorchScript modules to the device. Their tensors are held, and loaded, by C++."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE_TYPE
-
-_load: Any = torch.jit.load
-
-
-def register() -> None:
-    """Not on first use, which may be in the middle of one of these calls."""
-    torch.jit.ScriptModule._apply = _apply  # type: ignore[assignment, method-assign]
-    torch.jit.load = _load_through_host
 
 
 def _apply(module: Any, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
@@ -32,9 +25,21 @@ def _apply(module: Any, fn: Callable[[torch.Tensor], torch.Tensor], recurse: boo
     return module
 
 
-@functools.wraps(_load)
-def _load_through_host(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _load_through_host(
+    load: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     """C++ would set the loaded tensors' sizes without going through the dispatcher."""
     if str(map_location).partition(":")[0] != DEVICE_TYPE:
-        return _load(f, map_location, *args, **kwargs)
-    return _load(f, "cpu", *args, **kwargs).to(map_location)
+        return load(f, map_location, *args, **kwargs)
+    return load(f, "cpu", *args, **kwargs).to(map_location)
+
+
+# Not on first use, which may be in the middle of one of these calls.
+patch(
+    When.IMPORT,
+    "`ScriptModule._apply`, `torch.jit.load`",
+    changes.replace("torch.jit:ScriptModule._apply", _apply),
+    changes.wrap("torch.jit:load", _load_through_host),
+    why="C++ holds a TorchScript module's parameters, and would keep the old ones after a move",
+    test="device/test_torch_features.py::test_a_torchscript_module_moves_with_its_ties",
+)

@@ -10,13 +10,14 @@ import types
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import LazyTPUTensor
 
 
-def patch() -> None:
-    original = nn.TransformerEncoder.forward
+def _scriptable_wrapper(original: Any) -> Any:
     ours = functools.partial(_forward, original)
 
     def forward(*args: Any, **kwargs: Any) -> Tensor:
@@ -26,7 +27,7 @@ def patch() -> None:
     wrapper = types.FunctionType(
         forward.__code__, original.__globals__, closure=forward.__closure__
     )
-    nn.TransformerEncoder.forward = functools.wraps(original)(wrapper)  # type: ignore[method-assign]
+    return functools.wraps(original)(wrapper)
 
 
 def _forward(
@@ -59,3 +60,12 @@ def _would_pack(encoder: Any, src: Tensor) -> bool:
         and src.dim() == 3
         and not (torch.is_grad_enabled() and any(x.requires_grad for x in inputs))
     )
+
+
+patch(
+    When.FIRST_USE,
+    "`nn.TransformerEncoder`, for device inputs",
+    changes.derive("torch.nn:TransformerEncoder.forward", _scriptable_wrapper),
+    why="In evaluation with a padding mask it would make a nested tensor",
+    test="lowering/ops/test_transformer_inference.py::test_encoder_with_padding",
+)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from lazytpu.device import torch_module
 from lazytpu.record import copying
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 
@@ -61,6 +62,7 @@ def to_device(batch: Any, mesh: Mesh | None = None, must_divide: bool = False) -
 def _upload(leaf: Any) -> Any:
     """`to` holds the tape's lock, and would stop the step that is being recorded meanwhile."""
     if type(leaf) is torch.Tensor and not leaf.requires_grad:
+        torch_module.init()
         return copying.to_copy(leaf)
     return leaf.to(DEVICE)
 

@@ -1,6 +1,7 @@
 """Importing this before `keras` runs Keras 3 on the device, through its torch back end."""
 
 import copy
+import functools
 import os
 import sys
 import weakref
@@ -14,7 +15,8 @@ from torch.utils import _pytree as pytree
 from lazytpu.device import torch_module
 from lazytpu.execute.barrier import mark_step
 from lazytpu.integrations import batches, versions
-from lazytpu.integrations.patching import around
+from lazytpu.patching import changes, table
+from lazytpu.patching.table import When, patch
 from lazytpu.record import transfers
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of
 
@@ -28,8 +30,15 @@ def _import_keras() -> Any:
             "keras is already imported, and has chosen its back end and device. Put `import "
             "lazytpu.integrations.keras` before `import keras`; in a notebook, restart the kernel."
         )
+    patch(
+        When.KERAS,
+        "`KERAS_BACKEND=torch`",
+        changes.put("os:environ", "KERAS_BACKEND", "torch"),
+        why="It selects the back end",
+        test="integrations/test_keras.py::test_fit_evaluate_predict_match_cpu",
+    ).apply()
     # The device's name is taken away again, since a child process may not have lazytpu.
-    os.environ.update(KERAS_BACKEND="torch", KERAS_TORCH_DEVICE=DEVICE_TYPE)
+    os.environ["KERAS_TORCH_DEVICE"] = DEVICE_TYPE
     try:
         import keras
     finally:
@@ -41,15 +50,11 @@ _keras = _import_keras()
 torch_module.init()
 
 from keras.src.backend.common.stateless_scope import in_stateless_scope  # noqa: E402
-from keras.src.backend.common.variables import Variable  # noqa: E402
 from keras.src.backend.torch import random as _random  # noqa: E402
 from keras.src.random import seed_generator  # noqa: E402
-from keras.src.utils import python_utils  # noqa: E402
 from keras.src.utils.python_utils import is_default  # noqa: E402
 
-from lazytpu.integrations import keras_reads  # noqa: E402
-
-keras_reads.patch()
+from lazytpu.integrations import keras_reads  # noqa: E402, F401  it declares its patches
 
 Function = Callable[..., Any]
 
@@ -70,37 +75,33 @@ def _flatten_and_let_go(tree: Any, is_leaf: Function | None = None) -> Any:
     return pytree.tree_flatten(tree, is_leaf and weakref.proxy(is_leaf))
 
 
-if _trees := sys.modules.get("keras.src.tree.torchtree_impl"):
-    _amended = vars(pytree) | {"tree_flatten": _flatten_and_let_go}
-    vars(_trees).update(torch_tree=SimpleNamespace(**_amended))
-
-
-def _place_barriers(stage: str) -> None:
+def _make_with_barriers(
+    stage: str, original: Function, model: Any, *args: Any, **kwargs: Any
+) -> Any:
     attribute = f"{stage}_function"
+    before, jit_compile = getattr(model, attribute), model._jit_compile
+    # Each step is one XLA program already.
+    model._jit_compile = jit_compile and not _is_on_device()
+    try:
+        original(model, *args, **kwargs)
+    finally:
+        model._jit_compile = jit_compile
+    run_steps = getattr(model, attribute)
 
-    @around(_keras.Model, f"make_{attribute}")
-    def make(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
-        before, jit_compile = getattr(model, attribute), model._jit_compile
-        # Each step is one XLA program already.
-        model._jit_compile = jit_compile and not _is_on_device()
-        try:
-            original(model, *args, **kwargs)
-        finally:
-            model._jit_compile = jit_compile
-        run_steps = getattr(model, attribute)
+    def run_as_one_program(data: Any) -> Any:
+        mark_step()  # what callbacks left, which would make this step a different program
+        result = run_steps(data)
+        mark_step()
+        return result
 
-        def run_as_one_program(data: Any) -> Any:
-            mark_step()  # what callbacks left, which would make this step a different program
-            result = run_steps(data)
-            mark_step()
-            return result
-
-        if run_steps is not before:
-            setattr(model, attribute, run_as_one_program)
-        return getattr(model, attribute)
+    if run_steps is not before:
+        setattr(model, attribute, run_as_one_program)
+    return getattr(model, attribute)
 
 
-def _read_logs_only_if_used(stage: str) -> None:
+def _read_logs_only_if_used(
+    stage: str, original: Function, callbacks: Any, batch: int, logs: Any = None
+) -> None:
     """Keras reads each value of each batch from a thread, which could cut the next step in two."""
     hooks = [f"on_{stage}_batch_end", *["on_batch_end"] * (stage == "train")]
 
@@ -109,10 +110,8 @@ def _read_logs_only_if_used(stage: str) -> None:
             return callback.verbose == 1 and stage != "predict"
         return not all(is_default(getattr(callback, hook)) for hook in hooks)
 
-    @around(_keras.callbacks.CallbackList, hooks[0])
-    def on_batch_end(original: Function, callbacks: Any, batch: int, logs: Any = None) -> None:
-        is_used = any(map(uses_logs, callbacks.callbacks))
-        original(callbacks, batch, _on_host(logs) if is_used else None)
+    is_used = any(map(uses_logs, callbacks.callbacks))
+    original(callbacks, batch, _on_host(logs) if is_used else None)
 
 
 def _on_host(logs: Any) -> Any:
@@ -123,18 +122,11 @@ def _on_host(logs: Any) -> Any:
     return batches.map_leaves(lambda x: next(values) if isinstance(x, LazyTPUTensor) else x, logs)
 
 
-for _stage in ("train", "test", "predict"):
-    _place_barriers(_stage)
-    _read_logs_only_if_used(_stage)
-
-
-@around(python_utils, "pythonify_logs")
 def _pythonify_logs(original: Function, logs: Any) -> Any:
     """One read for all values, and outside the `except` with which Keras hides a late error."""
     return original(_on_host(logs))
 
 
-@around(Variable, "_initialize_with_initializer")
 def _initialize_on_host(original: Function, variable: Any, initializer: Function) -> None:
     """A seed then gives the weights that it gives on the CPU, and nothing is compiled for them."""
 
@@ -145,7 +137,6 @@ def _initialize_on_host(original: Function, variable: Any, initializer: Function
     original(variable, on_host if _is_on_device() else initializer)
 
 
-@around(_random, "torch_seed_generator")
 def _seed_from_host(original: Function, seed: Any) -> Any:
     """Keras would read its seed state from the device before each random op."""
     if not _is_on_device() or in_stateless_scope():
@@ -171,3 +162,57 @@ def _host_twin(source: Any) -> Any:
         with _keras.device("cpu"):
             twin.state = _keras.Variable(state.cpu(), dtype=source.state.dtype, trainable=False)
     return twin
+
+
+def _in_each_stage(target: str, wrapper: Function) -> list[changes.Change]:
+    stages = ("train", "test", "predict")
+    return [changes.wrap(target.format(each), functools.partial(wrapper, each)) for each in stages]
+
+
+patch(
+    When.KERAS,
+    "`make_train_function`, and those for test and predict",
+    *_in_each_stage("keras:Model.make_{}_function", _make_with_barriers),
+    why="Barriers",
+    test="integrations/test_keras.py::test_fit_evaluate_predict_match_cpu",
+)
+patch(
+    When.KERAS,
+    "`CallbackList.on_*_batch_end`, `pythonify_logs`",
+    *_in_each_stage("keras:callbacks.CallbackList.on_{}_batch_end", _read_logs_only_if_used),
+    changes.wrap("keras.src.utils.python_utils:pythonify_logs", _pythonify_logs),
+    why="Logs are read once, on the caller's thread, and only if used. Keras would also "
+    "swallow a late error",
+    test="integrations/test_keras.py::test_bad_index_in_the_last_step_is_raised",
+)
+patch(
+    When.KERAS,
+    "`torch_seed_generator`",
+    changes.wrap("keras.src.backend.torch.random:torch_seed_generator", _seed_from_host),
+    why="Each seeded random op would read from the device",
+    test="integrations/test_keras.py::test_random_layers_need_no_read_and_the_progress_bar_one",
+)
+patch(
+    When.KERAS,
+    "The `tree_flatten` that Keras calls",
+    changes.replace(
+        "keras.src.tree.torchtree_impl:torch_tree",
+        SimpleNamespace(**vars(pytree) | {"tree_flatten": _flatten_and_let_go}),
+        optional=True,
+    ),
+    why="A reference cycle would keep each layer's tensors until a garbage collection, and "
+    "change the step's outputs",
+    test="integrations/test_keras.py::test_a_layers_tensors_do_not_wait_for_the_garbage_collector",
+    waits_for_import=True,
+)
+patch(
+    When.KERAS,
+    "Variables' initialization",
+    changes.wrap(
+        "keras.src.backend.common.variables:Variable._initialize_with_initializer",
+        _initialize_on_host,
+    ),
+    why="It runs on the CPU, so a seed gives the weights that it gives there",
+    test="integrations/test_keras.py::test_fit_evaluate_predict_match_cpu",
+)
+table.apply(When.KERAS)

@@ -3,9 +3,9 @@
 These only save time, so a function that this version of Keras lacks is passed over.
 """
 
+import functools
 import sys
-from collections.abc import Callable
-from importlib import import_module
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -13,7 +13,8 @@ import torch
 from keras.src.backend.torch.random import get_device
 from torch.utils import _pytree as pytree
 
-from lazytpu.integrations.patching import around
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import LazyTPUTensor
 
 Function = Callable[..., Any]
@@ -27,36 +28,29 @@ _PURE_BRANCHES = {
 }
 
 
-def patch() -> None:
-    _around_backend("cond", _choose_on_device)
-    _around_backend("segment_sum", _segment_sum)
-    _around_backend("repeat", _repeat)
+def _updates_by_variable() -> Iterator[changes.Change]:
     # Their updates for torch read a factor. From 3.16 only Nadam's does.
     reads_rate = keras.__version__.startswith(("3.14.", "3.15."))
     for name in ("Nadam", *("SGD", "Adadelta") * reads_rate):
-        _update_by_variable(name)
+        if general := getattr(getattr(keras.optimizers, name), "_backend_update_step", None):
+            for_torch = f"{_TORCH_BACKEND}.optimizers.torch_{name.lower()}:{name}"
+            update = functools.partial(_update, general)
+            yield changes.wrap(f"{for_torch}._backend_update_step", update)
 
 
-def _update_by_variable(name: str) -> None:
+def _update(general: Function, original: Function, optimizer: Any, grads: Any, *args: Any) -> None:
     """Takes the optimizer's update for other back ends."""
-    general = getattr(keras.optimizers, name)
-    if not hasattr(general, "_backend_update_step"):
-        return
-    for_torch = getattr(import_module(f"{_TORCH_BACKEND}.optimizers.torch_{name.lower()}"), name)
-
-    @around(for_torch, "_backend_update_step")
-    def update(original: Function, optimizer: Any, grads: Any, *args: Any) -> None:
-        on_device = any(isinstance(grad, LazyTPUTensor) for grad in grads)
-        with torch.no_grad():
-            (general._backend_update_step if on_device else original)(optimizer, grads, *args)
+    on_device = any(isinstance(grad, LazyTPUTensor) for grad in grads)
+    with torch.no_grad():
+        (general if on_device else original)(optimizer, grads, *args)
 
 
-def _around_backend(name: str, replacement: Function) -> None:
+def _in_backend(name: str, wrapper: Function) -> Iterator[changes.Change]:
     """Keras offers a back end's function under several modules, which differ between versions."""
     for path, module in list(sys.modules.items()):
         function = vars(module).get(name) if path.startswith("keras.src.backend") else None
         if getattr(function, "__module__", "").startswith(_TORCH_BACKEND):
-            around(module, name)(replacement)
+            yield changes.wrap(f"{path}:{name}", wrapper)
 
 
 def _choose_on_device(original: Function, pred: Any, true_fn: Function, false_fn: Function) -> Any:
@@ -98,3 +92,27 @@ def _repeat(original: Function, x: Any, repeats: Any, axis: int | None = None) -
     if isinstance(x, LazyTPUTensor) and type(repeats) is int and get_device() != "meta":
         return keras.ops.convert_to_tensor(x).repeat_interleave(repeats, dim=axis)
     return original(x, repeats, axis)
+
+
+patch(
+    When.KERAS,
+    "`cond`, in Keras's own losses, schedules and layers",
+    *_in_backend("cond", _choose_on_device),
+    why="It would read from the device. Such a `cond` now computes both branches",
+    test="integrations/test_keras.py::test_keras_own_branches_and_counts_need_no_read",
+)
+patch(
+    When.KERAS,
+    "`segment_sum` and `repeat`",
+    *_in_backend("segment_sum", _segment_sum),
+    *_in_backend("repeat", _repeat),
+    why="Each would read from the device",
+    test="integrations/test_keras.py::test_keras_own_branches_and_counts_need_no_read",
+)
+patch(
+    When.KERAS,
+    "Nadam's update, and before 3.16 SGD's and Adadelta's",
+    *_updates_by_variable(),
+    why="Each would read from the device",
+    test="integrations/test_keras.py::test_optimizers_need_no_read",
+)

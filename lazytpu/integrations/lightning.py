@@ -7,7 +7,6 @@ mixins, and each package that is installed gets its own subclasses.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,8 @@ import torch
 from lazytpu.device import memory, torch_module
 from lazytpu.execute.barrier import mark_step
 from lazytpu.integrations import barriers, batches, versions
-from lazytpu.integrations.patching import around
+from lazytpu.patching import changes, table
+from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 from lazytpu.runtime import client, platforms
 
@@ -151,22 +151,24 @@ class _FabricStrategy(_Strategy):
         return result
 
 
-def _teach_connector(connector: Any, strategy: type, mixed_precision: type) -> None:
+def _connector_changes(
+    connector: str, strategy: type, mixed_precision: type
+) -> list[changes.Change]:
     """By itself, it would give an accelerator it does not know the CPU, and CUDA's autocast."""
 
     def is_ours(self: Any) -> bool:
         return isinstance(self.accelerator, _Accelerator)
 
-    @around(connector, "_choose_auto_accelerator")
-    def choose_accelerator(original: Function, self: Any = None) -> str:
-        asked = getattr(self, "_strategy_flag", None)
-        return DEVICE_TYPE if asked in ("auto", DEVICE_TYPE) else original()
+    def as_method(original: Function) -> Function:  # Lightning's is static
+        def choose_accelerator(self: Any = None) -> str:
+            asked = getattr(self, "_strategy_flag", None)
+            return DEVICE_TYPE if asked in ("auto", DEVICE_TYPE) else original()
 
-    @around(connector, "_choose_strategy")
+        return choose_accelerator
+
     def choose_strategy(original: Function, self: Any) -> Any:
         return strategy() if is_ours(self) else original(self)
 
-    @around(connector, "_init_strategy")
     def init_strategy(original: Function, self: Any) -> None:
         original(self)
         if is_ours(self) != isinstance(self.strategy, _Strategy):
@@ -181,7 +183,6 @@ def _teach_connector(connector: Any, strategy: type, mixed_precision: type) -> N
             torch_module.init()
             self.strategy.use_chips(len(self._parallel_devices))
 
-    @around(connector, "_check_and_init_precision")
     def choose_precision(original: Function, self: Any) -> Any:
         flags = vars(self)  # Trainer's names, then Fabric's
         precision = flags.get("_precision_flag", flags.get("_precision_input"))
@@ -193,6 +194,13 @@ def _teach_connector(connector: Any, strategy: type, mixed_precision: type) -> N
             raise ValueError(f'MixedPrecision needs device="lazytpu" here, not {device!r}')
         return original(self)
 
+    return [
+        changes.derive(f"{connector}._choose_auto_accelerator", as_method),
+        changes.wrap(f"{connector}._choose_strategy", choose_strategy),
+        changes.wrap(f"{connector}._init_strategy", init_strategy),
+        changes.wrap(f"{connector}._check_and_init_precision", choose_precision),
+    ]
+
 
 def _subclass(name: str, *bases: type) -> type:
     """Kept in this module under a name of its own, so that it can be pickled."""
@@ -201,25 +209,33 @@ def _subclass(name: str, *bases: type) -> type:
     return globals().setdefault(qualified, made)
 
 
-def _register(package: str, is_fabric: bool) -> None:
-    def find(path: str) -> Any:
-        module, _, name = path.rpartition(".")
-        return getattr(import_module(f"{package}.{module}"), name)
+def _registered(registry: str, kind: type, description: str) -> changes.Change:
+    return changes.call(
+        registry,
+        lambda entries: entries.register(DEVICE_TYPE, kind, description=description),
+        lambda entries: entries.remove(DEVICE_TYPE),
+    )
 
-    accelerator = _subclass("LazyTPUAccelerator", _Accelerator, find("accelerators.Accelerator"))
-    mixin = _FabricStrategy if is_fabric else _TrainerStrategy
-    strategy = _subclass("LazyTPUStrategy", mixin, find("strategies.SingleDeviceStrategy"))
+
+def _choosing_the_device(package: str, is_fabric: bool) -> list[changes.Change]:
+    base = changes.find(f"{package}.accelerators:Accelerator")
+    accelerator = _subclass("LazyTPUAccelerator", _Accelerator, base)
+    base = changes.find(f"{package}.strategies:SingleDeviceStrategy")
+    strategy = _subclass(
+        "LazyTPUStrategy", _FabricStrategy if is_fabric else _TrainerStrategy, base
+    )
     if is_fabric:
-        accelerators = find("accelerators.ACCELERATOR_REGISTRY")
-        strategies, connector = find("strategies.STRATEGY_REGISTRY"), find("connector._Connector")
-        around(find("wrappers._FabricDataLoader"), "__iter__")(_with_barriers)
+        accelerators, strategies = "ACCELERATOR_REGISTRY", "STRATEGY_REGISTRY"
+        connector = "connector:_Connector"
     else:
-        accelerators = find("accelerators.AcceleratorRegistry")
-        strategies = find("strategies.StrategyRegistry")
-        connector = find("trainer.connectors.accelerator_connector._AcceleratorConnector")
-    accelerators.register(DEVICE_TYPE, accelerator, description="TPUs, through lazytpu")
-    strategies.register(DEVICE_TYPE, strategy, description="One process for all chips")
-    _teach_connector(connector, strategy, find("plugins.precision.MixedPrecision"))
+        accelerators, strategies = "AcceleratorRegistry", "StrategyRegistry"
+        connector = "trainer.connectors.accelerator_connector:_AcceleratorConnector"
+    mixed_precision = changes.find(f"{package}.plugins.precision:MixedPrecision")
+    return [
+        _registered(f"{package}.accelerators:{accelerators}", accelerator, "TPUs, through lazytpu"),
+        _registered(f"{package}.strategies:{strategies}", strategy, "One process for all chips"),
+        *_connector_changes(f"{package}.{connector}", strategy, mixed_precision),
+    ]
 
 
 def _with_barriers(original: Function, loader: Any) -> Iterator[Any]:
@@ -237,6 +253,34 @@ if not _installed:
     raise ModuleNotFoundError("Lightning is not installed: pip install 'lazytpu[lightning]'")
 for _package in _installed:
     versions.require(_package.partition(".")[0])
-for _package in _installed:
-    _register(_package, is_fabric=_PACKAGES[_package])
-platforms.survive_libtpus_profiler()  # libtpu may first load inside `fit`
+
+
+patch(
+    When.LIGHTNING,
+    "The registries of accelerators and strategies, and the connectors' choice of those "
+    "and of precision",
+    *(change for name in _installed for change in _choosing_the_device(name, _PACKAGES[name])),
+    why="They would train on the CPU, or in float32, and say nothing",
+    test="integrations/test_lightning.py::test_it_is_the_default_and_can_be_pickled",
+)
+patch(
+    When.LIGHTNING,
+    "Iteration of Fabric's loader",
+    *(
+        changes.wrap(f"{name}.wrappers:_FabricDataLoader.__iter__", _with_barriers)
+        for name in _installed
+        if _PACKAGES[name]
+    ),
+    why="Barriers",
+    test="integrations/test_lightning.py::test_fabrics_loader_ends_each_step",
+)
+# Now, since libtpu may first load inside `fit`.
+patch(
+    When.LIGHTNING,
+    "`SIGPROF` is ignored, if it has no handler; loading libtpu does this too",
+    changes.call("signal:SIGPROF", lambda _: platforms.survive_libtpus_profiler()),
+    why="libtpu sends itself that signal. Lightning resets its handler after a run, and the "
+    "default one ends the process",
+    test="integrations/test_lightning.py::test_libtpus_profiling_signal_is_harmless_after_a_run",
+)
+table.apply(When.LIGHTNING)

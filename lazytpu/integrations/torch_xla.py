@@ -1,19 +1,37 @@
 """Keeps accelerate and transformers from PyTorch/XLA, which they prefer if it is installed."""
 
-import os
 import sys
+from collections.abc import Iterator
 from importlib.util import find_spec
+from typing import Any
+
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 
 #: Each reads USE_TORCH_XLA once, and keeps it in a type of its own.
 _SWITCHES = {"accelerate.utils.imports": False, "transformers.utils.import_utils": "0"}
 
 
-def switch_off() -> None:
-    """Call it before they load if that can be done, so that they do not even import it."""
-    if "torch_xla" not in sys.modules and find_spec("torch_xla") is None:
-        return
-    os.environ["USE_TORCH_XLA"] = "0"
-    for name, off in _SWITCHES.items():
-        if (module := sys.modules.get(name)) is not None:
-            vars(module).update(USE_TORCH_XLA=off, _torch_xla_available=False)
-            module.is_torch_xla_available.cache_clear()
+def _switched_off() -> Iterator[changes.Change]:
+    for module, off in _SWITCHES.items():
+        yield changes.add(f"{module}:USE_TORCH_XLA", off)
+        yield changes.add(f"{module}:_torch_xla_available", False)
+        yield changes.call(f"{module}:is_torch_xla_available", _forget_answer, _forget_answer)
+
+
+def _forget_answer(cached: Any) -> None:
+    cached.cache_clear()
+
+
+#: Apply it before they load if that can be done, so that they do not even import it.
+SWITCH_OFF = patch(
+    When.ACCELERATE,
+    "`USE_TORCH_XLA=0`, and accelerate's and transformers's copies of it, if `torch_xla` "
+    "is installed",
+    changes.put("os:environ", "USE_TORCH_XLA", "0"),
+    *_switched_off(),
+    why="Both would pick its device",
+    test="integrations/test_torch_xla.py::test_trainer_stays_on_the_device",
+    only_if=lambda: "torch_xla" in sys.modules or find_spec("torch_xla") is not None,
+    waits_for_import=True,
+)

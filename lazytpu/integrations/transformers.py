@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from lazytpu.device import libraries, torch_module
+from lazytpu.device import torch_module
 from lazytpu.execute.barrier import mark_step
 from lazytpu.integrations import batches, versions
-from lazytpu.integrations.patching import around
+from lazytpu.patching import changes, table
+from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 
 versions.require("transformers")
@@ -22,14 +23,10 @@ versions.require("transformers")
 import lazytpu.integrations.accelerate  # noqa: F401  first, as it switches torch_xla off
 
 # isort: split
-from transformers import trainer as trainer_module
-from transformers import training_args
 from transformers.modeling_utils import PreTrainedModel
-from transformers.trainer import Trainer
 from transformers.trainer_callback import TrainerCallback
-from transformers.trainer_pt_utils import EvalLoopContainer
 
-from lazytpu.integrations import transformers_reads
+from lazytpu.integrations import transformers_reads  # noqa: F401  it declares its patches
 
 __all__: list[str] = []
 
@@ -39,11 +36,7 @@ _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 #: Models that were given a `device_map`. From version 5, a map of one device leaves no trace.
 _mapped: weakref.WeakSet[Any] = weakref.WeakSet()
 
-transformers_reads.patch()
-training_args.is_torch_bf16_gpu_available = torch_module.is_bf16_supported
 
-
-@around(training_args.TrainingArguments._setup_devices, "func")
 def _follow_accelerate(original: Function, args: Any) -> torch.device:
     """transformers picks its device apart from accelerate, from a list that does not have ours."""
     device = original(args)
@@ -53,7 +46,6 @@ def _follow_accelerate(original: Function, args: Any) -> torch.device:
     return DEVICE
 
 
-@around(PreTrainedModel, "from_pretrained")
 def _load_to_device(original: Function, *args: Any, **kwargs: Any) -> Any:
     """An automatic map knows only the listed devices too, and would put the model on the CPU."""
     if kwargs.get("device_map") in _AUTOMATIC_MAPS and kwargs.get("max_memory") is None:
@@ -73,12 +65,6 @@ def _start_pipeline(original: Function, *args: Any, **kwargs: Any) -> None:
     original(*call.args, **call.kwargs)
 
 
-# Pipelines are slow to import, so this waits until someone does.
-libraries.amend(
-    "transformers.pipelines.base", lambda base: around(base.Pipeline, "__init__")(_start_pipeline)
-)
-
-
 class LazyTPUBarriers(TrainerCallback):
     """Ends each step before `Trainer` logs or saves, so that those steps are no different."""
 
@@ -89,10 +75,6 @@ class LazyTPUBarriers(TrainerCallback):
     on_substep_end = on_prediction_step = on_step_end
 
 
-trainer_module.DEFAULT_CALLBACKS.append(LazyTPUBarriers)
-
-
-@around(Trainer, "_save")
 def _save(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
     """The arguments are pickled too, and the device's name in them would not load elsewhere."""
     own = trainer.args
@@ -106,21 +88,18 @@ def _save(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
         trainer.args = own
 
 
-@around(Trainer, "_save_rng_state")
 def _save_rng_state(original: Function, trainer: Any, output_dir: str) -> None:
     original(trainer, output_dir)
     if trainer.args.device == DEVICE:
         torch.save(torch_module.get_rng_state(), Path(output_dir, _RNG_FILE))
 
 
-@around(Trainer, "_load_rng_state")
 def _load_rng_state(original: Function, trainer: Any, checkpoint: str | None) -> None:
     original(trainer, checkpoint)
     if checkpoint is not None and (file := Path(checkpoint, _RNG_FILE)).is_file():
         torch_module.set_rng_state(torch.load(file, weights_only=True))
 
 
-@around(EvalLoopContainer, "add")
 def _keep_apart(original: Function, container: Any, tensors: Any) -> None:
     """Joining batches on the device would make a longer tensor, and a new program, each step."""
     if batches.device_tensors(tensors) or "_joins" in vars(container):
@@ -129,7 +108,6 @@ def _keep_apart(original: Function, container: Any, tensors: Any) -> None:
         original(container, tensors)
 
 
-@around(EvalLoopContainer, "to_cpu_and_numpy")
 def _join_on_host(original: Function, container: Any) -> None:
     for add, tensors in vars(container).pop("_joins", ()):
         add(container, batches.map_leaves(_to_host, tensors))
@@ -138,3 +116,63 @@ def _join_on_host(original: Function, container: Any) -> None:
 
 def _to_host(leaf: Any) -> Any:
     return leaf.cpu() if isinstance(leaf, LazyTPUTensor) else leaf
+
+
+patch(
+    When.TRANSFORMERS,
+    "`TrainingArguments`: its device and its bfloat16 check",
+    changes.wrap(
+        "transformers.training_args:TrainingArguments._setup_devices.func", _follow_accelerate
+    ),
+    changes.replace(
+        "transformers.training_args:is_torch_bf16_gpu_available", torch_module.is_bf16_supported
+    ),
+    why="Both know only listed devices",
+    test="integrations/test_transformers.py::test_trainer_matches_cpu",
+)
+patch(
+    When.TRANSFORMERS,
+    "An automatic `device_map` in `from_pretrained`",
+    changes.wrap("transformers.modeling_utils:PreTrainedModel.from_pretrained", _load_to_device),
+    why="It would leave the model on the CPU",
+    test="integrations/test_transformers.py::test_pipeline_is_on_the_device_unless_told_otherwise",
+)
+patch(
+    When.TRANSFORMERS,
+    "`Pipeline.__init__`",
+    changes.wrap("transformers.pipelines.base:Pipeline.__init__", _start_pipeline),
+    why="It would leave the model on the CPU",
+    test="integrations/test_transformers.py::test_pipeline_is_on_the_device_unless_told_otherwise",
+    waits_for_import=True,
+)
+patch(
+    When.TRANSFORMERS,
+    "A default `Trainer` callback",
+    changes.append("transformers.trainer:DEFAULT_CALLBACKS", LazyTPUBarriers),
+    why="Barriers",
+    test="integrations/test_transformers.py::test_a_step_has_ended_when_callbacks_see_it",
+)
+patch(
+    When.TRANSFORMERS,
+    "`Trainer._save`",
+    changes.wrap("transformers.trainer:Trainer._save", _save),
+    why="`training_args.bin` would name the device, and not open without lazytpu",
+    test="integrations/test_transformers.py::test_resumes_with_dropout_and_opens_without_lazytpu",
+)
+patch(
+    When.TRANSFORMERS,
+    "`Trainer`'s saving and loading of random state",
+    changes.wrap("transformers.trainer:Trainer._save_rng_state", _save_rng_state),
+    changes.wrap("transformers.trainer:Trainer._load_rng_state", _load_rng_state),
+    why="It adds the device's",
+    test="integrations/test_transformers.py::test_resumes_with_dropout_and_opens_without_lazytpu",
+)
+patch(
+    When.TRANSFORMERS,
+    "`EvalLoopContainer`",
+    changes.wrap("transformers.trainer_pt_utils:EvalLoopContainer.add", _keep_apart),
+    changes.wrap("transformers.trainer_pt_utils:EvalLoopContainer.to_cpu_and_numpy", _join_on_host),
+    why="Predictions are joined on the host, or each step would compile",
+    test="integrations/test_transformers.py::test_trainer_matches_cpu",
+)
+table.apply(When.TRANSFORMERS)

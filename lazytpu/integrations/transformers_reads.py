@@ -3,63 +3,56 @@
 A model reads its mask to see if it can skip it, and `Trainer` its loss to see if it is finite.
 """
 
-import contextlib
 import sys
-from collections.abc import Callable
-from importlib import import_module
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers.trainer import Trainer
 from transformers.utils import import_utils
 
-from lazytpu.integrations.patching import around
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 
 Function = Callable[..., Any]
-
-
-def patch() -> None:
-    around(Trainer, "_inner_training_loop")(_with_loss_filter)
-    if not hasattr(import_utils, "is_tracing"):
-        _keep_masks_in_version_4()
-        return
-    for name in ("masking_utils", "modeling_attn_mask_utils", "modeling_utils"):
-        with contextlib.suppress(ImportError):  # it only saves reads, and differs between versions
-            around(import_module(f"transformers.{name}"), "is_tracing")(_is_tracing)
+_CONVERTER = "transformers.modeling_attn_mask_utils:AttentionMaskConverter"
 
 
 def _is_tracing(original: Function, tensor: Any = None) -> bool:
     return original(tensor) or isinstance(tensor, LazyTPUTensor)
 
 
-def _keep_masks_in_version_4() -> None:
-    """It has no one test for tracing, so each function that would read is told apart."""
-    from transformers import masking_utils, modeling_attn_mask_utils, modeling_utils
+def _can_skip(original: Function, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
+    is_ours = isinstance(attention_mask, LazyTPUTensor)
+    return not is_ours and original(attention_mask, *args, **kwargs)
 
-    converter = modeling_attn_mask_utils.AttentionMaskConverter
 
-    def can_skip(original: Function, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = isinstance(attention_mask, LazyTPUTensor)
-        return not is_ours and original(attention_mask, *args, **kwargs)
+def _expand(original: Function, mask: Any, dtype: torch.dtype, tgt_len: Any = None) -> Any:
+    if isinstance(mask, LazyTPUTensor):
+        original = changes.find(f"{_CONVERTER}._expand_mask")
+    return original(mask, dtype, tgt_len)
 
-    def expand(original: Function, mask: Any, dtype: torch.dtype, tgt_len: Any = None) -> Any:
-        is_ours = isinstance(mask, LazyTPUTensor)
-        return (converter._expand_mask if is_ours else original)(mask, dtype, tgt_len)
 
-    @around(modeling_utils.PreTrainedModel, "warn_if_padding_and_no_attention_mask")
-    def look_for_padding(
-        original: Function, model: Any, input_ids: Any, attention_mask: Any
-    ) -> None:
-        if not isinstance(input_ids, LazyTPUTensor):
-            original(model, input_ids, attention_mask)
+def _look_for_padding(original: Function, model: Any, input_ids: Any, attention_mask: Any) -> None:
+    if not isinstance(input_ids, LazyTPUTensor):
+        original(model, input_ids, attention_mask)
 
-    around(masking_utils, "_ignore_causal_mask_sdpa")(can_skip)
-    around(converter, "_ignore_causal_mask_sdpa")(can_skip)
+
+def _mask_readers() -> Iterator[changes.Change]:
+    if hasattr(import_utils, "is_tracing"):
+        for module in ("masking_utils", "modeling_attn_mask_utils", "modeling_utils"):
+            yield changes.wrap(f"transformers.{module}:is_tracing", _is_tracing, optional=True)
+        return
+    # Version 4 has no one test for tracing, so each function that would read is told apart.
+    model = "transformers.modeling_utils:PreTrainedModel"
+    yield changes.wrap(f"{model}.warn_if_padding_and_no_attention_mask", _look_for_padding)
+    yield changes.wrap("transformers.masking_utils:_ignore_causal_mask_sdpa", _can_skip)
+    yield changes.wrap(f"{_CONVERTER}._ignore_causal_mask_sdpa", _can_skip)
+    changes.find(_CONVERTER)  # its module must be among these
     name = "_prepare_4d_attention_mask_for_sdpa"
-    for path, module in list(sys.modules.items()):  # each model imports it by name
-        if path.startswith("transformers.") and name in vars(module):
-            around(module, name)(expand)
+    for path, loaded in list(sys.modules.items()):  # each model imports it by name
+        if path.startswith("transformers.") and name in vars(loaded):
+            yield changes.wrap(f"{path}:{name}", _expand)
 
 
 def _with_loss_filter(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,3 +98,19 @@ class _FilteredLoss(torch.Tensor):
             return False
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
+
+
+patch(
+    When.TRANSFORMERS,
+    "`Trainer._inner_training_loop`",
+    changes.wrap("transformers.trainer:Trainer._inner_training_loop", _with_loss_filter),
+    why="The NaN filter for logged losses runs on the device, and saves two reads a step",
+    test="integrations/test_transformers.py::test_trainer_matches_cpu",
+)
+patch(
+    When.TRANSFORMERS,
+    "`is_tracing`, where masks are built; in 4.57, the four functions that would call it",
+    *_mask_readers(),
+    why="Models would read their masks to see if they can be skipped",
+    test="integrations/test_transformers.py::test_models_do_not_read_their_masks",
+)

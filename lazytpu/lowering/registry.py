@@ -55,7 +55,7 @@ def overloads(targets: tuple[Selector, ...]) -> Iterator[OpOverload | str]:
                 yield overload
 
 
-def _register(table: dict[Any, Any], targets: tuple[Selector, ...], entry: Any) -> None:
+def register_once(table: dict[Any, Any], targets: tuple[Selector, ...], entry: Any) -> None:
     for target in overloads(targets):
         if target in table:
             raise ValueError(f"{target} is registered twice")
@@ -79,7 +79,7 @@ def rule(
         parameters = inspect.signature(fn, follow_wrapped=False).parameters.values()
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         keywords = getattr(fn, "keywords", keywords)
-        _register(_rules, targets, Rule(fn, keywords, moving, precision, example, name))
+        register_once(_rules, targets, Rule(fn, keywords, moving, precision, example, name))
         return fn
 
     return register
@@ -107,7 +107,7 @@ def decomposition(*targets: Selector) -> Callable[[F], F]:
     """
 
     def register(fn: F) -> F:
-        _register(_decompositions, targets, fn)
+        register_once(_decompositions, targets, fn)
         return fn
 
     return register

@@ -7,6 +7,7 @@ from torch.distributed.checkpoint import ChunkStorageMetadata, WriteItem
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
+from lazytpu.device import torch_module
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
 from lazytpu.record import transfers
@@ -94,6 +95,7 @@ class Incoming(_Chunked):
 
     def upload(self, target: LazyTPUTensor | None = None) -> LazyTPUTensor:
         """Into the storage of `target`, whose old values are then never computed, or a new one."""
+        torch_module.init()
         shape, grid = tuple(self.shape), meshes.grid(self.sharding.mesh)
         parts = [transfers.to_numpy(self._part(corner)) for corner in self.corners]
         array = grid.upload(parts, self.sharding.spec, shape)

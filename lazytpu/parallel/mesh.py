@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping
 
+from lazytpu.device import torch_module
 from lazytpu.execute import barrier
 from lazytpu.ir.sharding import Axes, describe_mesh, device_count
 
@@ -57,6 +58,7 @@ def usable_axes(mesh: Mesh) -> Axes:
     if not isinstance(mesh, Mesh):
         raise TypeError(f"expected a lazytpu.Mesh, not {type(mesh).__name__}")
     _check_fits(mesh._axes)
+    torch_module.init()  # tensors go to a mesh without passing the device's kernels
     return mesh._axes
 
 

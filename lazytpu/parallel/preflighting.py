@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Iterator, Sequence
 
 from lazytpu import counters
@@ -15,6 +14,8 @@ from lazytpu.ir.sharding import device_count
 from lazytpu.lowering.target import Target
 from lazytpu.parallel import undoing
 from lazytpu.parallel.report import CompiledStep, PreflightReport, count_collectives
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.runtime import meshes, tpu_compiler
 from lazytpu.runtime.code import Code
 from lazytpu.runtime.executables import RefusedError
@@ -55,7 +56,7 @@ def _block(topology: str, quick: bool | None) -> Iterator[PreflightReport]:
         raise LazyTPUError("preflight() blocks cannot be nested")
     executor = _ForSlice(topology, quick)
     undone = undoing.changes_to_outside(executor.had_values)
-    with barrier.using(executor), undone, _transformers_reads_nothing():
+    with barrier.using(executor), undone, _NO_MASK_READS.applied():
         try:
             yield executor.report
             barrier.mark_step()
@@ -146,11 +147,13 @@ def _with_idle(compiled: CompiledStep, idle: int) -> CompiledStep:
     return dataclasses.replace(compiled, peak_bytes=peak, fits=fits, memory=memory)
 
 
-@contextlib.contextmanager
-def _transformers_reads_nothing() -> Iterator[None]:
-    """It looks into masks to find short cuts, unless it is told that a graph is being captured."""
-    module, name = sys.modules.get("transformers.utils.import_utils"), "is_cuda_stream_capturing"
-    with contextlib.ExitStack() as stack:
-        if hasattr(module, name):
-            stack.enter_context(undoing.replaced(module, name, lambda: True))
-        yield
+_NO_MASK_READS = patch(
+    When.PREFLIGHT,
+    "`is_cuda_stream_capturing` in transformers",
+    changes.replace(
+        "transformers.utils.import_utils:is_cuda_stream_capturing", lambda: True, optional=True
+    ),
+    why="Models read their masks to find short cuts, unless a graph is being captured",
+    test="parallel/test_preflight.py::test_a_transformers_model_with_a_padding_mask_reads_nothing",
+    waits_for_import=True,
+)

@@ -4,17 +4,17 @@ Each is noted just before the block first touches it. The executor looks after t
 """
 
 import contextlib
-import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
 from lazytpu.record import rng
 from lazytpu.record.arguments import tensors_in
 from lazytpu.record.optimizer_steps import HostState
@@ -35,21 +35,9 @@ def changes_to_outside(is_from_outside: Callable[[Storage], bool]) -> Iterator[N
     with contextlib.ExitStack() as stack:
         stack.callback(rng.stream.set_state, rng.stream.get_state())
         stack.callback(log.undo)
-        stack.enter_context(register_optimizer_step_pre_hook(log.note_optimizer))
-        for name in _MODULE_WRITERS:
-            stack.enter_context(replaced(nn.Module, name, log.noting(getattr(nn.Module, name))))
+        stack.enter_context(_NOTING.applied(log))
         stack.enter_context(log)
         yield
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
 
 
 class _Log(TorchFunctionMode):
@@ -82,18 +70,14 @@ class _Log(TorchFunctionMode):
             is_new = tensor.untyped_storage() in self._new_memory
             self._undos[tensor] = None if is_new else _host_tensor(tensor)
 
-    def noting(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def noted(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if module not in self._undos:
-                # A module that is being made has no tensors yet, and no children.
-                tables = [
-                    vars(module).get(name) for name in ("_parameters", "_buffers", "_modules")
-                ]
-                self._undos[module] = _module(module) if any(tables) else None
-            return method(module, *args, **kwargs)
-
-        return noted
+    def note_module(
+        self, method: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if module not in self._undos:
+            # A module that is being made has no tensors yet, and no children.
+            tables = [vars(module).get(name) for name in ("_parameters", "_buffers", "_modules")]
+            self._undos[module] = _module(module) if any(tables) else None
+        return method(module, *args, **kwargs)
 
     def note_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if optimizer not in self._undos:
@@ -176,3 +160,13 @@ def _optimizer(optimizer: torch.optim.Optimizer) -> Undo:
             group.update(options)
 
     return undo
+
+
+_NOTING = patch(
+    When.PREFLIGHT,
+    "The methods that replace a module's tensors and hooks, and a hook before optimizer steps",
+    *(changes.wrap(f"torch.nn:Module.{name}", _Log.note_module) for name in _MODULE_WRITERS),
+    changes.hook("torch.optim.optimizer:register_optimizer_step_pre_hook", _Log.note_optimizer),
+    why="What the block does to modules and optimizers from outside is then undone",
+    test="parallel/test_preflight.py::test_what_was_made_outside_is_unharmed",
+)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload
 
-from lazytpu.lowering.registry import Rule, Selector, import_all, overloads, rules
+from lazytpu.lowering.registry import Rule, Selector, import_all, register_once, rules
 
 F = TypeVar("F", bound=Callable[..., Any])
 Args = tuple[Any, ...]
@@ -28,7 +28,9 @@ def handler(*targets: Selector) -> Callable[[F], F]:
     """
 
     def register(fn: F) -> F:
-        handlers.update(dict.fromkeys(overloads(targets), fn))
+        if fn.__module__ == "lazytpu.record.handlers.growing":  # it stands in front of `to_copy`
+            handlers.pop(targets[0], None)  # type: ignore[arg-type]
+        register_once(handlers, targets, fn)
         return fn
 
     return register

@@ -16,9 +16,6 @@ DEVICE_TYPE = "lazytpu"
 torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
 DEVICE = torch.device(DEVICE_TYPE, 0)
 
-#: Called, and forgotten, just before the first tensor is made on the device.
-on_first_use: list[Callable[[], None]] = []
-
 REF_ATTRIBUTE = "_ref"
 #: A device tensor's storage, layout and offset, for code outside this package.
 ref_of: Callable[[Any], Ref] = operator.attrgetter(REF_ATTRIBUTE)
@@ -64,8 +61,6 @@ LazyTPUTensor.__module__ = "lazytpu"
 
 def wrap(ref: Ref) -> LazyTPUTensor:
     """A new tensor object for this window on a storage."""
-    while on_first_use:
-        on_first_use.pop()()
     _, layout, offset = ref
     # Leaving out what is the default takes a third off this call.
     strides = None if layout.row_major and not offset else layout.strides

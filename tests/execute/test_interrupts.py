@@ -122,6 +122,7 @@ def test_ctrl_c_is_not_dropped_in_a_callback(place):
         pass
 
     torch.zeros(1).to(DEVICE)
+    gc.collect()  # earlier tests' garbage may have finalizers, which drop any exception
     keys = [Key()]
     _table = weakref.WeakKeyDictionary({keys[0]: 0})
     # With no Python between the two, the handler first runs in the callback.
@@ -134,15 +135,14 @@ def test_a_backward_on_a_gpu_gets_a_clear_error(monkeypatch):
     def run_backward(*_, **__):
         raise RuntimeError(message)
 
-    for module in (torch.autograd, torch.autograd.graph):
-        monkeypatch.setattr(module, "_engine_run_backward", module._engine_run_backward)
+    torch.lazytpu.init()
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     engine = SimpleNamespace(run_backward=run_backward)
     monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", engine)
-    backward.register()
-    message = 'opt_ready_stream && opt_parent_stream INTERNAL ASSERT FAILED at "engine.cpp":1085'
-    with pytest.raises(LazyTPUError, match=r"CUDA.*one accelerator"):
-        torch.ones((), requires_grad=True).backward()
-    message = "another fault"
-    with pytest.raises(RuntimeError, match=message):
-        torch.ones((), requires_grad=True).backward()
+    with backward.BESIDE_A_GPU.applied():
+        message = 'opt_ready_stream && opt_parent_stream INTERNAL ASSERT FAILED at "engine.cpp"'
+        with pytest.raises(LazyTPUError, match=r"CUDA.*one accelerator"):
+            torch.ones((), requires_grad=True).backward()
+        message = "another fault"
+        with pytest.raises(RuntimeError, match=message):
+            torch.ones((), requires_grad=True).backward()

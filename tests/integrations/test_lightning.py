@@ -189,3 +189,9 @@ def test_it_is_the_default_and_can_be_pickled():
 def test_libtpus_profiling_signal_is_harmless_after_a_run():
     trainer(max_epochs=1).fit(classifier(), batches())
     assert signal.getsignal(signal.SIGPROF) == signal.SIG_IGN
+
+
+def test_fabrics_loader_ends_each_step():
+    fabric = import_module("lightning.fabric").Fabric(accelerator=DEVICE, devices=1)
+    sums = [x.sum() for x, _ in fabric.setup_dataloaders(batches())]
+    assert lazytpu.metrics().executions == len(sums)

@@ -217,3 +217,25 @@ def test_explain_advises_the_trainers_own_settings(tmp_path):
     assert {finding.code for finding in advised} == {"runner.train()"}
     advice = {finding.kind: finding.advice for finding in advised}
     assert "dataloader_drop_last" in advice["recompile"] and "logging_steps" in advice["host read"]
+
+
+def test_a_prepared_optimizer_ends_the_step():
+    model = nn.Linear(2, 2, device=DEVICE)
+    optimizer = Accelerator().prepare(torch.optim.SGD(model.parameters()))
+    for count in (1, 2):
+        model(torch.ones(2, device=DEVICE)).sum().backward()
+        optimizer.step()
+        assert lazytpu.metrics().executions == count
+
+
+def test_a_step_has_ended_when_callbacks_see_it(tmp_path):
+    executions = []
+
+    class Watcher(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            executions.append(lazytpu.metrics().executions)
+
+        on_step_end = on_step_begin
+
+    trainer(BagOfWords(), tmp_path, callbacks=[Watcher()], max_steps=2).train()
+    assert executions[3] == executions[2] + 1

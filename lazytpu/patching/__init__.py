@@ -1,0 +1,5 @@
+"""The one way in which lazytpu changes PyTorch, Python and the frameworks.
+
+A module declares a row of the table with `patch`, beside the code that the row installs.
+`docs/patches.md` is generated from the table.
+"""

@@ -1,0 +1,226 @@
+"""The kinds of change that a patch is made of. Each knows how to undo itself.
+
+A target is written `"module:attribute.path"`, and is looked up only when the change is made.
+"""
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+
+Function = Callable[..., Any]
+Kernels = Mapping[Any, Function]
+"""By aten overload, or by its name."""
+
+_ABSENT = object()
+_lock = threading.RLock()
+
+
+class MissingTargetError(ImportError):
+    def __init__(self, target: str) -> None:
+        package = target.partition(":")[0].partition(".")[0]
+        version = getattr(sys.modules.get(package), "__version__", None)
+        release = f"{package} {version}" if version else f"this version of {package}"
+        super().__init__(
+            f"lazytpu needs {target.replace(':', '.')}, which {release} does not have. "
+            "lazytpu's README lists the versions tested."
+        )
+
+
+def find(target: str) -> Any:
+    module, _, path = target.partition(":")
+    try:
+        found = import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # the module is there, and something that it imports is not
+        raise MissingTargetError(target) from None
+    for name in filter(None, path.split(".")):
+        if (found := getattr(found, name, _ABSENT)) is _ABSENT:
+            raise MissingTargetError(target)
+    return found
+
+
+@dataclass(eq=False)
+class Change:
+    target: str
+    undone_by: str
+    """In words, for the docs."""
+    make: Callable[..., None]
+    """Gets a stack for what undoes it, the target's owner and name, and the patch's context."""
+    optional: bool = False
+    """Whether some supported releases lack the target, and so need no change."""
+    is_new: bool = False
+    """Whether the change creates its target."""
+    _undo: ExitStack | None = None
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
+    @property
+    def is_made(self) -> bool:
+        return self._undo is not None
+
+    def apply(self, *context: Any) -> None:
+        """Makes it once. If that fails nothing of it is left, and the next call tries again."""
+        path, _, name = self.target.partition(":")[2].rpartition(".")
+        owner = f"{self.module}:{path}"
+        try:  # before the lock is taken, since an import may wait for a thread that wants it
+            find(owner if self.is_new else self.target)
+        except MissingTargetError:
+            if self.optional:
+                return
+            raise
+        with _lock:
+            if self.is_made:
+                return
+            try:
+                self._undo = ExitStack()
+                self.make(self._undo, find(owner), name, *context)
+            except BaseException:
+                self.undo()
+                raise
+
+    def undo(self) -> None:
+        with _lock:
+            stack, self._undo = self._undo, None
+            if stack is not None:
+                stack.close()
+
+
+def _assign(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    before = vars(owner).get(name, _ABSENT)
+
+    @undo.callback
+    def restore() -> None:
+        if vars(owner).get(name, _ABSENT) is not value:
+            return  # another library has replaced ours since, or the module was reloaded
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+    setattr(owner, name, value)
+
+
+def derive(target: str, make: Callable[[Any], Any], *, optional: bool = False) -> Change:
+    """Replaces an attribute with `make(original)`."""
+
+    def change(undo: ExitStack, owner: Any, name: str) -> None:
+        _assign(undo, owner, name, make(getattr(owner, name)))
+
+    return Change(target, "restoring the original", change, optional)
+
+
+def replace(target: str, value: Any, *, optional: bool = False) -> Change:
+    return derive(target, lambda _: value, optional=optional)
+
+
+def add(target: str, value: Any) -> Change:
+    """Gives a class or module an attribute that it does not have."""
+
+    def change(undo: ExitStack, owner: Any, name: str) -> None:
+        _assign(undo, owner, name, value)
+
+    return Change(target, "deleting the attribute", change, is_new=True)
+
+
+def wrap(target: str, wrapper: Function, *, optional: bool = False) -> Change:
+    """Sends the calls of a function or method to `wrapper(*context, original, *args, **kwargs)`."""
+
+    def change(undo: ExitStack, owner: Any, name: str, *context: Any) -> None:
+        kind, original = type(inspect.getattr_static(owner, name, None)), getattr(owner, name)
+        if kind is classmethod:
+            original = original.__func__
+
+        @functools.wraps(original, updated=() if isinstance(original, type) else ("__dict__",))
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(*context, original, *args, **kwargs)
+
+        # Dynamo keeps its cache, and its limit on recompiles, for each code object.
+        patched.__code__ = patched.__code__.replace()
+        is_bound_otherwise = kind in (classmethod, staticmethod)
+        _assign(undo, owner, name, kind(patched) if is_bound_otherwise else patched)
+
+    return Change(target, "restoring the original", change, optional)
+
+
+def append(target: str, item: Any) -> Change:
+    """Adds an item to a list."""
+
+    def change(undo: ExitStack, owner: Any, name: str) -> None:
+        items = getattr(owner, name)
+        items.append(item)
+        undo.callback(items.remove, item)
+
+    return Change(target, "removing the entry", change)
+
+
+def put(target: str, key: Any, value: Any) -> Change:
+    """Sets an entry of a mapping."""
+
+    def change(undo: ExitStack, owner: Any, name: str) -> None:
+        entries = getattr(owner, name)
+        if key in entries:
+            undo.callback(entries.update, {key: entries[key]})
+        else:
+            undo.callback(entries.pop, key, None)
+        entries[key] = value
+
+    return Change(target, "restoring the entry", change)
+
+
+def hook(target: str, callback: Function) -> Change:
+    """Passes a callback to one of PyTorch's functions that return a removable handle."""
+
+    def change(undo: ExitStack, owner: Any, name: str, *context: Any) -> None:
+        bound = functools.partial(callback, *context) if context else callback
+        undo.callback(getattr(owner, name)(bound).remove)
+
+    return Change(target, "removing the hook", change)
+
+
+def call(target: str, do: Callable[[Any], Any], undo: Callable[[Any], Any] | None = None) -> Change:
+    """For a change of no other kind. Both functions get the target."""
+
+    def change(stack: ExitStack, owner: Any, name: str) -> None:
+        do(found := getattr(owner, name))
+        if undo is not None:
+            stack.callback(undo, found)
+
+    return Change(target, "a call that reverses it" if undo else "", change)
+
+
+def kernels(key: str, table: Kernels | Callable[[], Kernels]) -> Change:
+    """Registers aten kernels for a dispatch key. A table that is slow to make can be a function."""
+
+    def register(library: Any) -> None:
+        for op, kernel in (table() if callable(table) else table).items():
+            # PyTorch takes a kernel for any name, in case such an op is defined later.
+            if isinstance(op, str) and not torch._C._dispatch_has_kernel(f"aten::{op}"):
+                raise MissingTargetError(f"torch:ops.aten.{op}")
+            library.impl(op, kernel, key)
+
+    return _in_library("aten", register)
+
+
+def fallback(key: str, kernel: Function) -> Change:
+    """Registers the kernel of all the ops that have none for a dispatch key."""
+    return _in_library("_", lambda library: library.fallback(kernel, key))
+
+
+def _in_library(namespace: str, register: Callable[[Any], None]) -> Change:
+    def change(undo: ExitStack, owner: Any, name: str) -> None:
+        library = getattr(owner, name)(namespace, "IMPL")
+        undo.callback(library._destroy)
+        register(library)
+
+    return Change("torch.library:Library", "unregistering the kernels", change)

@@ -1,0 +1,166 @@
+"""The mechanism that applies and undoes patches, and the table's own upkeep."""
+
+import ast
+import importlib
+import sys
+from types import ModuleType
+
+import pytest
+import torch
+
+from lazytpu.patching import changes, table
+from lazytpu.patching.table import When, patch
+from scripts import patches
+from tests.support import DEVICE, ROOT, output_of
+
+SOURCE = """
+def plain(x):
+    return x
+
+class Base:
+    def inherited(self):
+        return "base"
+
+class Thing(Base):
+    @classmethod
+    def of_class(cls):
+        return cls.__name__
+
+    @staticmethod
+    def static(x):
+        return x
+
+items, entries = [], {"old": 1}
+"""
+
+
+def bracket(original, *args):
+    return [original(*args)]
+
+
+@pytest.fixture
+def declare(monkeypatch):
+    monkeypatch.setattr(table, "rows", {})
+    yield lambda *made, **options: patch(When.FIRST_USE, "it", *made, why="", test="", **options)
+    for row in table.rows.values():
+        row.undo()
+
+
+@pytest.fixture
+def library(monkeypatch):
+    module = ModuleType("library")
+    exec(SOURCE, vars(module))
+    monkeypatch.setitem(sys.modules, "library", module)
+    return module
+
+
+def test_changes_are_made_once_and_undone_whole(declare, library):
+    def state():
+        return dict(vars(library)), dict(vars(library.Thing)), [*library.items], {**library.entries}
+
+    before = state()
+    names = ("plain", "Thing.inherited", "Thing.of_class", "Thing.static")
+    row = declare(
+        *(changes.wrap(f"library:{name}", bracket) for name in names),
+        changes.add("library:Thing.new", 1),
+        changes.append("library:items", 2),
+        changes.put("library:entries", "old", 3),
+        changes.put("library:entries", "new", 4),
+    )
+    with row.applied():
+        table.apply(When.FIRST_USE)
+        thing = type("Child", (library.Thing,), {})()
+        answers = library.plain(1), thing.inherited(), thing.of_class(), thing.static(2), thing.new
+        assert answers == ([1], ["base"], ["Child"], [2], 1)
+        assert (library.items, library.entries) == ([2], {"old": 3, "new": 4})
+    assert state() == before
+
+
+@pytest.mark.parametrize("target", ["library:gone", "library:Gone.f", "library.gone:f", "gone:f"])
+def test_a_missing_target_is_named_unless_it_is_optional(target, declare, library):
+    with pytest.raises(ImportError, match=f"lazytpu needs {target.replace(':', '.')}, which"):
+        declare(changes.replace(target, 1)).apply()
+    declare(changes.replace(target, 1, optional=True)).apply()
+    assert not hasattr(library, "gone")
+
+
+def test_a_kernel_for_a_missing_op_is_refused_and_leaves_none_behind(declare):
+    row = declare(changes.kernels("AutocastPrivateUse1", {"sin": abs, "no_such_op": abs}))
+    for _ in range(2):
+        with pytest.raises(ImportError, match=r"needs torch\.ops\.aten\.no_such_op, which torch 2"):
+            row.apply()
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::sin", "AutocastPrivateUse1")
+
+
+def test_a_module_that_is_imported_again_does_not_patch_twice(declare, library):
+    for _ in range(2):
+        declare(changes.wrap("library:plain", bracket)).apply()
+    assert library.plain(1) == [1]
+
+
+def test_a_patch_can_wait_for_its_module(declare, tmp_path, monkeypatch):
+    (tmp_path / "late_library.py").write_text(SOURCE)
+    monkeypatch.syspath_prepend(tmp_path)
+    with declare(changes.wrap("late_library:plain", bracket), waits_for_import=True).applied():
+        assert "late_library" not in sys.modules
+        module = importlib.import_module("late_library")
+        assert module.plain(1) == importlib.reload(module).plain(1) == [1]
+    assert module.plain(1) == importlib.reload(module).plain(1) == 1
+    del sys.modules["late_library"]
+
+
+def test_each_way_to_a_first_tensor_fails_until_its_patches_are_in():
+    code = f"""
+        import torch, lazytpu
+        from lazytpu import parallel
+        from lazytpu.ir.sharding import Sharding
+        from lazytpu.parallel.chunks import Incoming
+        from torch.optim import swa_utils
+        from torch.optim.optimizer import _foreach_supported_types, _global_optimizer_pre_hooks
+
+        name, x, mesh = "_get_foreach_kernels_supported_devices", torch.ones(2), {{"data": 2}}
+        hidden = vars(swa_utils).pop(name)
+        ways = [
+            lambda: x.to("{DEVICE}"),
+            lambda: x.to("{DEVICE}"),
+            lambda: torch.ones(2, device="{DEVICE}"),
+            lambda: torch.hann_window(2, device="{DEVICE}"),
+            lambda: torch.UntypedStorage(2, device="{DEVICE}"),
+            lambda: torch.lazytpu.set_device(0),
+            lambda: next(iter(lazytpu.DeviceLoader([x]))),
+            lambda: parallel.shard_batch(x, lazytpu.Mesh(mesh)),
+            lambda: parallel.data_parallel(torch.nn.Linear(2, 2), lazytpu.Mesh(mesh)),
+            lambda: Incoming((2,), x.dtype, Sharding((("data", 2),), ((),))).upload(),
+        ]
+        for way in ways:
+            try:
+                way()
+            except ImportError as error:
+                print(f"lazytpu needs torch.optim.swa_utils.{{name}}, which torch 2" in str(error))
+        print(torch.lazytpu.is_available())
+        setattr(swa_utils, name, hidden)
+        for way in ways:
+            way()
+        print(_foreach_supported_types.count(lazytpu.LazyTPUTensor))
+        print(len(_global_optimizer_pre_hooks))
+    """
+    assert output_of(code).split() == [*["True"] * 10, "False", "1", "1"]
+
+
+@pytest.fixture
+def rows():
+    return patches.all_rows()
+
+
+def test_the_page_is_current(rows):
+    page = patches.PAGE.read_text(encoding="utf-8")
+    assert page == patches.current_page(), "run `make patches`"
+    assert all(f"| {row.what} |" in page for row in rows)
+
+
+def test_each_row_names_a_test(rows):
+    """`make patches ARGS=--check` shows that each fails without its patch."""
+    for row in rows:
+        file, _, name = row.test.partition("::")
+        tree = ast.parse((ROOT / "tests" / file).read_text(encoding="utf-8"))
+        assert name in [node.name for node in tree.body if isinstance(node, ast.FunctionDef)], row
