@@ -7,6 +7,7 @@ its C API. Once the device has been used, each handler is reached through `_rela
 import _thread
 import contextlib
 import functools
+import gc
 import signal
 import sys
 import threading
@@ -144,10 +145,10 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _drops_exceptions(frame: FrameType) -> bool:
-    """JAX's callback runs at each garbage collection, and weak containers' as their keys die."""
-    name = frame.f_code.co_name
+    """Callbacks run at each garbage collection, as JAX's does, and as weak containers' keys die."""
+    collectors = {getattr(callback, "__code__", None) for callback in gc.callbacks}
     is_weak = frame.f_globals.get("__name__") in (weakref.__name__, "_weakrefset")
-    return name == "_xla_gc_callback" or (is_weak and name in ("remove", "_remove"))
+    return frame.f_code in collectors or (is_weak and frame.f_code.co_name in ("remove", "_remove"))
 
 
 def _must_wait(handler: Handler, number: int, frame: FrameType | None) -> bool:
