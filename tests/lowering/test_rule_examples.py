@@ -21,7 +21,7 @@ def examples():
 
 
 @pytest.mark.parametrize(("example", "targets"), examples())
-def test_example_matches_cpu(example, targets):
+def test_example_matches_cpu(example, targets, tpu_lint):
     assert_matches_cpu(targets[0].overloadpacket, *example())
 
 
