@@ -20,8 +20,26 @@ os.environ.setdefault("_LAZYTPU_SELF_CHECK", "programs")
 pytest.register_assert_rewrite("tests.support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="treat each test as `optimized`")
+
+
+@pytest.fixture
+def machine_code(request):
+    """Unoptimized, since making it would take most of the suite's time, unless the test says."""
+    from lazytpu.execute import programs
+    from tests import support
+
+    if request.node.get_closest_marker("optimized") or request.config.getoption("optimized"):
+        programs.forget()  # they name the executables of earlier tests
+        yield
+    else:
+        with support.compiling_quickly():
+            yield
+
+
 @pytest.fixture(autouse=True)
-def clean_device():
+def clean_device(machine_code):
     """Each test starts with zeroed counters and a fixed seed, and must leave no error pending."""
     import torch
 

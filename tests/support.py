@@ -4,14 +4,16 @@ import os
 import subprocess
 import sys
 import textwrap
+from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 import lazytpu
-from lazytpu.runtime import tpu_compiler
+from lazytpu.runtime import options, tpu_compiler
 
 DEVICE = "lazytpu"
 ROOT = Path(__file__).parent.parent
@@ -19,6 +21,27 @@ ROOT = Path(__file__).parent.parent
 needs_libtpu = pytest.mark.skipif(
     not tpu_compiler.installed(), reason="libtpu, the TPU compiler, is not installed"
 )
+
+#: XLA's passes over the program all run, but its machine code is made in a fifth of the time.
+_QUICK = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+if f"jaxlib=={metadata.version('jaxlib')}" not in (ROOT / "constraints.txt").read_text().split():
+    _QUICK = {}  # XLA stops at an option that it does not know
+
+
+def compiling_quickly():
+    return mock.patch.dict(options._BY_PLATFORM["cpu"], _QUICK)
+
+
+def child_environment(**changes):
+    """For a process that compiles as the running test does. A variable set to None is removed."""
+    in_force = [name for name in _QUICK if name in options._BY_PLATFORM["cpu"]]
+    flags = " ".join(f"--{name}={str(_QUICK[name]).lower()}" for name in in_force)
+    merged = {"XLA_FLAGS": flags or None, **os.environ, **changes}
+    return {name: str(value) for name, value in merged.items() if value is not None}
 
 
 def to_device(tree):
@@ -63,8 +86,8 @@ def assert_matches_cpu(fn, *args, **tolerances):
 
 
 def run_script(code, *args, **environment):
-    """Runs Python source in a new process. A variable set to None is removed."""
-    merged = {k: str(v) for k, v in (os.environ | environment).items() if v is not None}
+    """Runs Python source in a new process."""
+    merged = child_environment(**environment)
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
     return subprocess.run(command, env=merged, capture_output=True, text=True, timeout=600)
 

@@ -1,7 +1,6 @@
 """Two processes on loopback, with two devices each."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import lazytpu
 from lazytpu.errors import LazyTPUError
 from lazytpu.parallel import fully_shard, join_hosts, load_checkpoint, shard_batch
 from tests.parallel import host_script
-from tests.support import ROOT
+from tests.support import ROOT, child_environment
 
 TIMEOUT = 30
 
@@ -29,7 +28,7 @@ def start_host(rank, port, folder):
     """As torchrun would, but with nobody to end the survivor for us."""
     settings = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     settings |= {"JAX_NUM_CPU_DEVICES": 2, "LAZYTPU_PLATFORM": "cpu", "PYTHONPATH": ROOT}
-    environment = os.environ | {name: str(value) for name, value in settings.items()}
+    environment = child_environment(**settings)
     command = [sys.executable, host_script.__file__, folder / "checkpoint", str(TIMEOUT)]
     with open(folder / f"{rank}.out", "w") as out, open(folder / f"{rank}.err", "w") as err:
         return subprocess.Popen(command, env=environment, stdout=out, stderr=err)
@@ -118,7 +117,7 @@ def test_under_torchrun_a_host_that_has_finished_helps_to_read_and_says_that_it_
     command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", tmp_path / "script.py"]
     settings = {"JAX_NUM_CPU_DEVICES": "1", "LAZYTPU_PLATFORM": "cpu", "PYTHONPATH": str(ROOT)}
     job = subprocess.run(
-        command, env=os.environ | settings, capture_output=True, text=True, timeout=600
+        command, env=child_environment(**settings), capture_output=True, text=True, timeout=600
     )
     assert job.returncode == 0, job.stderr
     assert "total 3.0" in job.stdout

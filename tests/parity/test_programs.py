@@ -4,7 +4,7 @@ import lazytpu
 from tests.parity import faults, programs, steady_loops
 from tests.support import DEVICE, assert_same, public_functions
 
-pytestmark = pytest.mark.usefixtures("relowering", "tpu_lint")
+pytestmark = [pytest.mark.optimized, pytest.mark.usefixtures("relowering", "tpu_lint")]
 PROGRAMS = public_functions(programs) | public_functions(faults)
 LOOPS = public_functions(steady_loops)
 NOT_YET_FIXED = {
