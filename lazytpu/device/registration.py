@@ -20,6 +20,7 @@ from lazytpu.device import (  # noqa: F401  each declares its patches
     moving,
     optimizers,
     randomness,
+    recurrent,
     refusals,
     saving,
     sparse_gradients,

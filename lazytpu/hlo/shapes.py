@@ -107,7 +107,7 @@ def slice_at(x: Value, starts: Sequence[Operand], sizes: Sequence[int]) -> Value
 
 
 def update_at(x: Value, update: Value, starts: Sequence[Operand]) -> Value:
-    if update.shape == x.shape:
+    if update.shape == x.shape and not builtins.any(isinstance(at, Value) for at in starts):
         return update
     operands = [x, update, *_start_values(x, starts)]
     return x.builder.emit("stablehlo.dynamic_update_slice", operands, x.type)

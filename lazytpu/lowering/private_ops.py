@@ -8,12 +8,17 @@ import torch
 _library = torch.library.Library("lazytpu", "FRAGMENT")
 
 
-def define(schema: str) -> Callable[[Callable[..., Any]], Any]:
-    """Turns a function that works on CPU and meta tensors into an op, which then needs a rule."""
+def define(
+    schema: str, key: str = "CompositeExplicitAutograd"
+) -> Callable[[Callable[..., Any]], Any]:
+    """Turns a function that works on CPU and meta tensors into an op, which then needs a rule.
+
+    With the key `"Meta"`, the function only gives the result types.
+    """
 
     def register(reference: Callable[..., Any]) -> Any:
         name = _library.define(schema)
-        _library.impl(name, reference, "CompositeExplicitAutograd")
+        _library.impl(name, reference, key)
         return getattr(torch.ops.lazytpu, name).default
 
     return register

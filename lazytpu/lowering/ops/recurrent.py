@@ -8,16 +8,12 @@ import torch
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.lowering.context import Context
+from lazytpu.lowering.math import cells
 from lazytpu.lowering.missing_meta import meta_kernel
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
 
 Optional = Value | None
-
-
-def _chunks(x: Value, count: int) -> list[Value]:
-    size = x.shape[1] // count
-    return [hlo.narrow(x, 1, index * size, (index + 1) * size) for index in range(count)]
 
 
 def _biased(gates: Value, bias: Optional) -> Value:
@@ -34,14 +30,6 @@ def _check_state(gates: Value, hidden_gates: Value, state: Value, count: int) ->
         )
 
 
-def _through_sigmoid(grad: Value, out: Value) -> Value:
-    return grad * ((1 - out) * out)
-
-
-def _through_tanh(grad: Value, out: Value) -> Value:
-    return grad * (1 - out * out)
-
-
 @rule(aten._thnn_fused_lstm_cell)
 def lstm_cell(
     b: Context,
@@ -50,13 +38,11 @@ def lstm_cell(
     cell: Value,
     bias: Optional,
     hidden_bias: Optional,
-) -> tuple[Value, Value, Value]:
+) -> tuple[Value, ...]:
     _check_state(gates, hidden_gates, cell, 4)
-    admit, keep, new, show = _chunks(_biased(gates, bias) + _biased(hidden_gates, hidden_bias), 4)
-    admit, keep, show = map(hlo.logistic, (admit, keep, show))
-    new = hlo.tanh(new)
-    cell = keep * cell.to(new.dtype) + admit * new
-    return show * hlo.tanh(cell), cell, hlo.concatenate([admit, keep, new, show], 1)
+    fed, recalled = _biased(gates, bias), _biased(hidden_gates, hidden_bias)
+    state, workspace = cells.lstm(fed, recalled, [cell.to(fed.dtype)])
+    return *state, workspace
 
 
 @rule(aten._thnn_fused_lstm_cell_backward_impl)
@@ -68,22 +54,12 @@ def lstm_cell_backward(
     cell: Value,
     workspace: Value,
     has_bias: bool,
-) -> tuple[Value, Value, Value]:
-    admit, keep, new, show = _chunks(wide(workspace), 4)
-    hidden_grad, cell_grad = (
-        b.full(cell.shape, 0 if grad is None else grad, new.dtype)
-        for grad in (hidden_grad, cell_grad)
-    )
-    squashed = hlo.tanh(cell.to(new.dtype))
-    cell_grad = cell_grad + _through_tanh(hidden_grad * show, squashed)
-    parts = [
-        _through_sigmoid(cell_grad * new, admit),
-        _through_sigmoid(cell_grad * old_cell.to(new.dtype), keep),
-        _through_tanh(cell_grad * admit, new),
-        _through_sigmoid(hidden_grad * squashed, show),
-    ]
-    gates_grad = hlo.concatenate(parts, 1)
-    return gates_grad, cell_grad * keep, hlo.sum(gates_grad, [0])
+) -> tuple[Optional, ...]:
+    workspace = wide(workspace)
+    dtype = workspace.dtype
+    given = [b.full(cell.shape, 0 if x is None else x, dtype) for x in (hidden_grad, cell_grad)]
+    grads = cells.lstm_backward(given, [old_cell.to(dtype)], workspace, cell.to(dtype))
+    return grads.fed, grads.state[1], hlo.sum(grads.fed, [0])
 
 
 @meta_kernel(aten._thnn_fused_gru_cell)
@@ -99,13 +75,10 @@ def gru_cell(
     b: Context, gates: Value, hidden_gates: Value, old: Value, bias: Optional, hidden_bias: Optional
 ) -> tuple[Value, Value]:
     _check_state(gates, hidden_gates, old, 3)
-    fed, recalled = (
-        _chunks(_biased(*pair), 3) for pair in ((gates, bias), (hidden_gates, hidden_bias))
-    )
-    reset, keep = (hlo.logistic(fed[gate] + recalled[gate]) for gate in range(2))
-    new = hlo.tanh(fed[2] + reset * recalled[2])
-    old = old.to(new.dtype)
-    return new + keep * (old - new), hlo.concatenate([reset, keep, new, old, recalled[2]], 1)
+    fed, recalled = _biased(gates, bias), _biased(hidden_gates, hidden_bias)
+    old = old.to(fed.dtype)
+    (hidden,), workspace = cells.gru(fed, recalled, [old])
+    return hidden, hlo.concatenate([old, workspace], 1)
 
 
 @meta_kernel(aten._thnn_fused_gru_cell_backward)
@@ -121,13 +94,8 @@ def _gru_cell_backward_types(
 @rule(aten._thnn_fused_gru_cell_backward)
 def gru_cell_backward(
     b: Context, grad: Value, workspace: Value, has_bias: bool
-) -> tuple[Value, ...]:
-    reset, keep, new, old, recalled = _chunks(wide(workspace), 5)
-    grad = grad.to(new.dtype)
-    new_grad = _through_tanh(grad * (1 - keep), new)
-    shared = [
-        _through_sigmoid(new_grad * recalled, reset),
-        _through_sigmoid(grad * (old - new), keep),
-    ]
-    gates = [hlo.concatenate([*shared, last], 1) for last in (new_grad, new_grad * reset)]
-    return *gates, grad * keep, *(hlo.sum(part, [0]) for part in gates)
+) -> tuple[Optional, ...]:
+    workspace, size = wide(workspace), grad.shape[1]
+    old, rest = hlo.narrow(workspace, 1, 0, size), hlo.narrow(workspace, 1, size, 5 * size)
+    fed, recalled, state = cells.gru_backward([grad.to(old.dtype)], [old], rest)
+    return fed, recalled, *state, hlo.sum(fed, [0]), hlo.sum(recalled, [0])

@@ -5,16 +5,15 @@ from typing import Any
 import torch
 
 from lazytpu.lowering.registry import aten
+from lazytpu.record import packed, recurrent
 from lazytpu.record.dispatch import call
 from lazytpu.record.routes import handler
 from lazytpu.record.tensor import DEVICE
 
-
-@handler(aten._pack_padded_sequence)
-def pack_padded_sequence(*args: Any) -> Any:
-    """PyTorch's kernel reads the lengths, and only slices and joins the data."""
-    kernel = torch._C.DispatchKey.CompositeExplicitAutograd
-    return aten._pack_padded_sequence.default._op_dk(kernel, *args)
+handler(aten._pack_padded_sequence.default)(packed.pack)
+# These have autograd kernels too, and arrive here only under inference_mode.
+for _func, _kernel in (packed.COMPOSITES | recurrent.COMPOSITES).items():
+    handler(_func)(_kernel)
 
 
 @handler(aten._thnn_fused_lstm_cell)
