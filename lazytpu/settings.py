@@ -42,13 +42,25 @@ def strict() -> bool:
     return flag("LAZYTPU_STRICT")
 
 
+def pads() -> bool:
+    """Whether steps whose sizes change share padded programs."""
+    mode = _text("LAZYTPU_PADDING").lower() or "auto"
+    if mode not in ("auto", "off"):
+        raise LazyTPUError(f"LAZYTPU_PADDING must be auto or off, not {mode!r}")
+    return mode == "auto"
+
+
 def debug() -> str:
     """The debug mode that the user asked for, if any."""
     return _text("LAZYTPU_DEBUG").lower()
 
 
 def checks_itself(what: str) -> bool:
-    """For lazytpu's own tests. `programs` verifies each one, and `keys` lowers again on a hit."""
+    """For lazytpu's own tests.
+
+    `programs` verifies each one, `keys` lowers again on a hit, and `padding` pads every size and
+    poisons the padding.
+    """
     return what in os.environ.get("_LAZYTPU_SELF_CHECK", "")
 
 

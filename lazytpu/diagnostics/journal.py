@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lazytpu import counters
+from lazytpu.diagnostics.padding import PaddingNote
 from lazytpu.diagnostics.recompiles import advice, comparing, outlines
 from lazytpu.diagnostics.recompiles.causes import Change
 from lazytpu.errors import PerformanceWarning
@@ -52,6 +53,7 @@ class Launch:
     """The time it took to get the executable."""
     owners: Mapping[int, weakref.ref[Storage]]
     written: Sequence[weakref.ref[Storage]]
+    note: PaddingNote | None
 
     def graph(self) -> Graph:
         return self.recording.graph(self.demand.outputs, self.demand.checks)

@@ -11,7 +11,7 @@ from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import programs
 from lazytpu.execute.executor import Executor, Peeked
-from lazytpu.execute.programs import Program
+from lazytpu.execute.program import Program
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding, Spec
 from lazytpu.ir.types import Shape
@@ -80,7 +80,7 @@ class CompileOnly(Executor):
             state.commit(step, ())
             return None
         try:
-            program, positions = programs.find(step, self.target)
+            program, positions = programs.find(step, self.target, may_pad=False)
         except SeveralMeshesError as one_mesh:
             return self.run(step.part(one_mesh.positions, one_mesh.values), cause)
         for storage in state.tape.live_storages():
@@ -89,7 +89,7 @@ class CompileOnly(Executor):
         outputs: list[Any] = [_PHANTOM] * len(program.demand.outputs)
         if program.interface.partitioning:
             program.note_shardings(specs)
-            described = zip(program.shardings, program.interface.results, strict=False)
+            described = zip(program.artifact.shardings, program.interface.results, strict=False)
             outputs = [self.moved(None, type_.shape, sharding) for sharding, type_ in described]
         launch = program.launch_of(step, cause)
         state.commit(step, map(outputs.__getitem__, positions))

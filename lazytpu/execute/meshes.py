@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from lazytpu.execute import agreement, programs
 from lazytpu.execute.executor import Peeked
 from lazytpu.execute.one_device import OneDevice, Run
-from lazytpu.execute.programs import Program
+from lazytpu.execute.program import Program
 from lazytpu.ir.sharding import Sharding, device_count
 from lazytpu.lowering.partitioning import Partitioning, SeveralMeshesError
 from lazytpu.runtime import buffers, client, executables, meshes
@@ -64,10 +64,10 @@ class OnMeshes(OneDevice):
         if partitioning is None or not partitioning.is_split:
             _refuse_to_help()
         run = _MeshRun(step, program, partitioning, agreement.NO_RECOURSE)
-        executable, _ = executables.get(program.key, program.code)
+        executable, _ = executables.get(program.artifact.key, program.artifact.code)
         receipt: list[Any] = []
         executables.launch(executable, run.arguments(executable), receipt)
-        return run.outputs(executables.results(receipt, program.wrappers))
+        return run.outputs(executables.results(receipt, program.artifact.wrappers))
 
 
 def _is_split(mark: Sharding | None) -> bool:
@@ -94,35 +94,37 @@ class _MeshRun(Run):
         super().__init__(step, program)
         self.partitioning, self.recourse = partitioning, recourse
         _replicate_unmarked(step, partitioning)
-        self.inputs: list[ShardedBuffer] = [
-            step.inputs[value] for value in program.interface.inputs
-        ]
-        self.numbers = [pack.evaluate(step.recording.numbers) for pack in program.interface.packs]
+        self.held: list[ShardedBuffer] = self.inputs()
+        self.arrays = self.numbers()
         self.is_shared = True
         if client.host_count() > 1 and not partitioning.is_split:
-            agreed = [held.is_shared and held.claim is None for held in self.inputs]
+            agreed = [held.is_shared and held.claim is None for held in self.held]
             self.is_shared = bool(agreed) and all(agreed) and not program.interface.draws
 
     def arguments(self, executable: executables.Executable) -> list[buffers.Buffer]:
         """Call it last: here the hosts meet, and then none may keep the others waiting."""
         program, grid = self.program, meshes.grid(self.partitioning.program_mesh)
-        if not program.wrappers:
+        if not program.artifact.wrappers:
             program.note_shardings(meshes.output_specs(executable, self.partitioning.program_mesh))
-            specs = [*(sharding.spec for sharding in program.shardings), ()]
+            specs = [*(sharding.spec for sharding in program.artifact.shardings), ()]
             program.prepare_results([grid.place(spec) for spec in specs])
         if client.host_count() > 1 and self.partitioning.is_split:
-            agreement.check(program.code.text, self.inputs, self.numbers, self.recourse)
-        numbers = [grid.put([array] * len(grid.own), (), array.shape) for array in self.numbers]
-        return [grid.adopt(held.array) for held in self.inputs] + numbers
+            agreement.check(program.artifact.code.text, self.held, self.arrays, self.recourse)
+        numbers = [grid.put([array] * len(grid.own), (), array.shape) for array in self.arrays]
+        return [grid.adopt(held.array) for held in self.held] + numbers
 
     def outputs(self, results: Sequence[buffers.Buffer]) -> list[ShardedBuffer]:
         """The results but for the last, which is the status."""
         program = self.program
-        described = zip(results, program.shardings, program.interface.results, strict=False)
-        return [
-            ShardedBuffer(array, sharding, type_.shape, None, self.is_shared)
-            for array, sharding, type_ in described
-        ]
+        described = zip(
+            results, program.artifact.shardings, program.interface.results, strict=False
+        )
+        return super().outputs(
+            [
+                ShardedBuffer(array, sharding, type_.shape, None, self.is_shared)
+                for array, sharding, type_ in described
+            ]
+        )
 
 
 def _replicate_unmarked(step: Step, partitioning: Partitioning) -> None:
@@ -132,7 +134,6 @@ def _replicate_unmarked(step: Step, partitioning: Partitioning) -> None:
         if type(held) is not ShardedBuffer or (
             device_count(held.sharding.mesh) != device_count(partitioning.mesh)
         ):
-            replicas = sharded.moved(held, step.recording.type_of(value).shape, sharding)
-            step.inputs[value] = replicas
-            if (owner := step.owners[value]()) is not None and owner.input == value:
-                owner.buffer = replicas
+            step.replace_input(
+                value, sharded.moved(held, step.recording.type_of(value).shape, sharding)
+            )

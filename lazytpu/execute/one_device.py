@@ -10,16 +10,20 @@ from lazytpu import interrupts
 from lazytpu.diagnostics import journal
 from lazytpu.execute import in_flight, programs
 from lazytpu.execute.executor import Executor, Peeked
-from lazytpu.execute.programs import Program
+from lazytpu.execute.padding import resizing
+from lazytpu.execute.program import Program
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.types import Shape
 from lazytpu.lowering.target import Target
 from lazytpu.runtime import buffers, client, executables, memory
 from lazytpu.tape import sharded
+from lazytpu.tape.padded import PaddedBuffer
 from lazytpu.tape.step import Step
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import state
+
+_MAYBE_PADDED = {PaddedBuffer, sharded.ShardedBuffer}
 
 
 class Run:
@@ -28,15 +32,38 @@ class Run:
     def __init__(self, step: Step, program: Program) -> None:
         self.step, self.program = step, program
 
-    def arguments(self, executable: executables.Executable) -> list[buffers.Buffer]:
-        program, inputs, numbers = self.program, self.step.inputs, self.step.recording.numbers
-        if not program.wrappers:
-            program.prepare_results()
-        arguments = [inputs[value] for value in program.interface.inputs]
-        return arguments + [buffers.put(pack.evaluate(numbers)) for pack in program.interface.packs]
+    def inputs(self) -> list[Any]:
+        """Each input's buffer, with the padding that the program expects."""
+        step, values = self.step, self.program.interface.inputs
+        held, padding = [step.inputs[value] for value in values], self.program.padding
+        if padding or not _MAYBE_PADDED.isdisjoint(map(type, held)):
+            entries: list[Any] = step.recording.entries
+            for i, value in enumerate(values):
+                shape = entries[value][0].results[0].shape
+                buffer = resizing.resized(held[i], shape, padding.inputs[i] if padding else shape)
+                if buffer is not held[i]:
+                    held[i] = buffer
+                    step.replace_input(value, buffer)
+        return held
 
-    def outputs(self, results: Sequence[buffers.Buffer]) -> Sequence[Any]:
-        return results
+    def numbers(self) -> list[np.ndarray]:
+        numbers, padding = self.step.recording.numbers, self.program.padding
+        numbers = numbers | padding.numbers if padding else numbers
+        return [pack.evaluate(numbers) for pack in self.program.interface.packs]
+
+    def arguments(self, executable: executables.Executable) -> list[buffers.Buffer]:
+        if not self.program.artifact.wrappers:
+            self.program.prepare_results()
+        inputs = self.inputs()
+        if self.program.padding:
+            inputs = [held.array if type(held) is PaddedBuffer else held for held in inputs]
+        return [*inputs, *map(buffers.put, self.numbers())]
+
+    def outputs(self, results: Sequence[Any]) -> list[Any]:
+        outputs = list(results)
+        for position, shape in self.program.padding.outputs if self.program.padding else ():
+            outputs[position] = resizing.with_true_shape(outputs[position], shape)
+        return outputs
 
 
 class OneDevice(Executor):
@@ -58,7 +85,8 @@ class OneDevice(Executor):
     ) -> Storage:
         array = values()
         return Storage(
-            layout, sharded.scatter(array, sharding) if sharding else buffers.upload(array)
+            layout,
+            sharded.scatter(array, sharding) if sharding else resizing.upload(array, layout.type),
         )
 
     def moved(self, buffer: Any, shape: Shape, sharding: Sharding) -> sharded.ShardedBuffer:
@@ -82,7 +110,7 @@ class OneDevice(Executor):
 
         def collect() -> None:
             """It can be called again if it is interrupted."""
-            results = executables.results(receipt, program.wrappers)
+            results = executables.results(receipt, program.artifact.wrappers)
             in_flight.add(results[-1], launch)
             state.commit(step, map(run.outputs(results).__getitem__, positions))
 
@@ -99,15 +127,16 @@ class OneDevice(Executor):
 
 def _executable_with_room(step: Step, program: Program) -> tuple[executables.Executable, bool]:
     """A run that fails for lack of memory would take its donated inputs with it."""
+    artifact = program.artifact
     try:
-        if program.footprint is None:  # a step whose results alone are too large needs no compile
+        if artifact.footprint is None:  # a step whose results alone are too large needs no compile
             _require_room(program.least_new_bytes())
-        executable, was_loaded = executables.get(program.key, program.code)
-        program.footprint = program.footprint or memory.Footprint.of(executable)
-        _require_room(sum(program.footprint))
+        executable, was_loaded = executables.get(artifact.key, artifact.code)
+        artifact.footprint = artifact.footprint or memory.Footprint.of(executable)
+        _require_room(sum(artifact.footprint))
     except executables.RefusedError as refusal:
         raise programs.StepRefusedError(step, program, refusal) from None
-    memory.gauge.allocate(program.footprint.results)
+    memory.gauge.allocate(artifact.footprint.results)
     return executable, was_loaded
 
 

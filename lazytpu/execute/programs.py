@@ -1,82 +1,24 @@
 """Finds the program for a step: the cache in front of lowering."""
 
-import functools
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from lazytpu import counters, settings
-from lazytpu.diagnostics.journal import Launch
-from lazytpu.ir import Recording, source
+from lazytpu.execute.padding import policy, resizing
+from lazytpu.execute.padding.series import choices
+from lazytpu.execute.program import Artifact, Program
+from lazytpu.ir import Recording
 from lazytpu.ir.instructions import Module
 from lazytpu.ir.numbers import Slot
-from lazytpu.ir.sharding import Sharding, Spec
 from lazytpu.lowering.program import Interface, lower
 from lazytpu.lowering.target import Target
 from lazytpu.lru import LRU
 from lazytpu.passes import pipeline
-from lazytpu.runtime import buffers, executables, memory
-from lazytpu.runtime.code import Code
+from lazytpu.runtime import executables
 from lazytpu.tape.step import Demand, Output, Step
 
 _PROGRAMS_PER_RECORDING = 16
 _SPARE_OUTPUT_BYTES = 2**20
-
-
-@dataclass(eq=False)
-class Program:
-    """A step's code, and how to call it. It holds no buffer and no run's numbers."""
-
-    entries: list[Any]
-    """Those of the recording that it was lowered from."""
-    demand: Demand
-    interface: Interface
-    code: Code
-    #: These three are known once it has been compiled.
-    footprint: memory.Footprint | None = None
-    shardings: list[Sharding] = field(default_factory=list)
-    wrappers: list[Any] = field(default_factory=list)
-
-    @functools.cached_property
-    def key(self) -> str:
-        return executables.key_of(self.code)
-
-    def least_new_bytes(self) -> int:
-        """What the outputs that replace no input take on one device, if all are split."""
-        pairs = zip(self.interface.results, self.demand.donors, strict=False)
-        ways = self.interface.partitioning.device_count if self.interface.partitioning else 1
-        return sum(type_.nbytes for type_, donor in pairs if donor is None) // ways
-
-    def note_shardings(self, specs: Sequence[Spec]) -> None:
-        """Fills in the outputs' shardings that were left to the compiler."""
-        partitioning, types = self.interface.partitioning, self.interface.results
-        assert partitioning is not None
-
-        def chosen(position: int) -> Sharding:
-            spec, rank = specs[position] if specs else (), len(types[position].shape)
-            return Sharding(
-                partitioning.mesh, spec + ((),) * (rank - len(spec)) if any(spec) else ()
-            )
-
-        self.shardings = [known or chosen(i) for i, known in enumerate(partitioning.outputs)]
-
-    def prepare_results(self, places: Sequence[Any] | None = None) -> None:
-        """`places` has JAX's sharding for each result, if they are on a mesh."""
-        types = self.interface.results
-        self.wrappers = [
-            buffers.wrapper(type_.shape, str(type_.dtype).removeprefix("torch."), place)
-            for type_, place in zip(types, places or [None] * len(types), strict=True)
-        ]
-
-    def launch_of(self, step: Step, cause: str, is_new: bool = False, seconds: float = 0) -> Launch:
-        # The step's own entries are equal, and can now die young.
-        recording = Recording(self.entries, step.recording.numbers, step.recording.sources)
-        program = self.demand, self.interface, self.code, self.shardings
-        written = list(map(weakref.ref, step.destinations))
-        return Launch(
-            recording, *program, cause, source.here(), is_new, seconds, step.owners, written
-        )
 
 
 class StepRefusedError(Exception):
@@ -94,6 +36,8 @@ class _Entry:
 
     programs: list[Program] = field(default_factory=list)
     moving: frozenset[Slot] = frozenset()
+    stays_exact: bool = False
+    """Whether its exact programs stay, even for inputs that have padding."""
 
     def moving_after(self, recording: Recording) -> frozenset[Slot]:
         moved = (
@@ -105,7 +49,7 @@ class _Entry:
 _cache: LRU[_Entry] = LRU(capacity=256)
 
 
-def find(step: Step, target: Target) -> tuple[Program, Sequence[int]]:
+def find(step: Step, target: Target, may_pad: bool = True) -> tuple[Program, Sequence[int]]:
     """The program, and the position among its results of each output asked for."""
     recording, demand = step.recording, step.demand
     key = (target, *recording.entries)
@@ -113,14 +57,47 @@ def find(step: Step, target: Target) -> tuple[Program, Sequence[int]]:
     if entry is None:
         _cache.put(key, entry := _Entry())
     found = _best(entry.programs, recording, demand)
+    program = None
     if found is not None:
-        if settings.checks_itself("keys"):
-            _lower_again(found[0], recording, target)
-        return found
-    entry.moving = entry.moving_after(recording)
-    program = build(recording, demand, target, entry.moving)
+        program = _reviewed(found[0], entry, step, target)
+        if program is found[0]:
+            if settings.checks_itself("keys"):
+                _lower_again(program, step, target)
+            return found
+    program = program or _new_program(entry, step, target, may_pad)
+    if program.padding:
+        choices[program].series.note_run(program)
     entry.programs = [program, *entry.programs[: _PROGRAMS_PER_RECORDING - 1]]
     return program, range(len(demand.outputs))
+
+
+def _reviewed(cached: Program, entry: _Entry, step: Step, target: Target) -> Program | None:
+    """The cached program, a better one, or None if the choice must be made again."""
+    if cached.padding is None:
+        if entry.stays_exact or not any(map(resizing.padded_to, step.inputs.values())):
+            return cached
+        entry.stays_exact = True
+        return policy.existing_program_for(step, target) or cached
+    series = choices[cached].series
+    if series.is_steady(cached) or not settings.pads():
+        entry.programs.remove(cached)
+        entry.stays_exact = True
+        return build(step.recording, step.demand, target, entry.moving)
+    if series.is_outdated(cached):
+        entry.programs.remove(cached)
+        return None
+    series.note_run(cached)
+    return cached
+
+
+def _new_program(entry: _Entry, step: Step, target: Target, may_pad: bool) -> Program:
+    entry.moving = entry.moving_after(step.recording)
+    padded = policy.program_for(step, target) if may_pad else None
+    if isinstance(padded, Program):
+        return padded
+    program = build(step.recording, step.demand, target, entry.moving)
+    program.note = padded
+    return program
 
 
 def _best(
@@ -136,12 +113,14 @@ def _best(
     return spare
 
 
-def _lower_again(cached: Program, recording: Recording, target: Target) -> None:
-    fresh = build(recording, cached.demand, target, cached.interface.assumptions.moving)
-    if fresh.code != cached.code:
+def _lower_again(cached: Program, step: Step, target: Target) -> None:
+    if cached.padding:
+        return policy.check_fragments(cached, step, target)
+    fresh = build(step.recording, cached.demand, target, cached.interface.assumptions.moving)
+    if fresh.artifact.code != cached.artifact.code:
         raise AssertionError(
-            f"the key leaves out something that changes the text.\nCached:\n{cached.code.text}"
-            f"Lowered again:\n{fresh.code.text}"
+            f"the key leaves out something that changes the text.\n"
+            f"Cached:\n{cached.artifact.code.text}Lowered again:\n{fresh.artifact.code.text}"
         )
 
 
@@ -153,6 +132,7 @@ def discard(program: Program, target: Target) -> None:
 
 def forget() -> None:
     _cache.entries.clear()
+    policy.forget()
 
 
 def moving_slots(recording: Recording, target: Target) -> frozenset[Slot]:
@@ -165,7 +145,9 @@ def build(
 ) -> Program:
     with counters.timed("lowering"):
         module, interface = lower_step(recording, demand, target, moving)
-        return Program(list(recording.entries), demand, interface, pipeline.to_code(module))
+        return Program(
+            list(recording.entries), demand, interface, Artifact(pipeline.to_code(module))
+        )
 
 
 def lower_step(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from lazytpu.errors import CompileError
 from lazytpu.execute import programs
+from lazytpu.execute.padding import policy
 from lazytpu.execute.programs import StepRefusedError
 from lazytpu.ir import Graph, Layout, Node, primitives
 from lazytpu.ir.source import describe
@@ -24,10 +25,16 @@ _LONGEST_QUOTE = 2000
 _WEIGHTLESS = {"stablehlo.broadcast_in_dim", "stablehlo.iota", "stablehlo.reshape"}
 
 
-def drop_failed_work(tape: Tape, refusal: Refusal, target: Target) -> CompileError:
-    """Takes the op at fault, and all that depends on it, out of the pending work."""
+def drop_failed_work(tape: Tape, refusal: Refusal, target: Target) -> CompileError | None:
+    """Takes the op at fault, and all that depends on it, out of the pending work.
+
+    If padding may be at fault, the work stays, and is tried with less or none.
+    """
     if isinstance(refusal, StepRefusedError):
         programs.discard(refusal.program, target)
+        if refusal.program.padding:
+            policy.withdraw(refusal.program, str(refusal)[:200], refusal.out_of_memory)
+            return None
         find = _hungriest if refusal.out_of_memory else _refused_op
         culprit, reason = find(refusal, target), str(refusal)
     else:

@@ -35,7 +35,10 @@ def ids(values: Iterable[Value]) -> tuple[Id, ...]:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, any_size: bool = False) -> None:
+        #: Whether the instructions must not depend on sizes that are equal by chance. Nothing is
+        #: then merged, and no op is left out for doing nothing at these sizes.
+        self.any_size = any_size
         self.instructions: list[Instruction] = []
         self.types: list[TensorType] = []
         self.functions: dict[str, Block] = {}
@@ -60,7 +63,7 @@ class Builder:
         used = tuple([value.id for value in operands])
         key = (name, used, result, *attributes.values())
         value = self._known.get(key)
-        if value is None:
+        if value is None or self.any_size:
             value = self._known[key] = Value(self, len(self.types), result)
             self.types.append(result)
             fields = (name, used, (value.id,), attributes, (), self.location, False)

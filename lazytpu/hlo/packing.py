@@ -56,6 +56,11 @@ class Packer:
             self._scalars.setdefault(wide, []).append(self._known[key])
         return self._known[key]
 
+    def scalars(self) -> list[tuple[Value, Evaluator]]:
+        """For a caller that defines them itself, in place of `unpack`."""
+        columns = ((self._scalars[dtype], pack.evaluators) for dtype, pack in self.packs.items())
+        return [pair for column in columns for pair in zip(*column, strict=True)]
+
     def unpack(self, builder: Builder) -> list[Value]:
         """Makes a vector for each pack, and defines the scalars as its elements."""
         vectors = []

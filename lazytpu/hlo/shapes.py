@@ -70,7 +70,7 @@ def slice(
 ) -> Value:
     starts, limits, steps = tuple(starts), tuple(limits), tuple(steps or [1] * x.rank)
     shape = tuple([len(range(*bounds)) for bounds in zip(starts, limits, steps, strict=True)])
-    if shape == x.shape:
+    if shape == x.shape and not (x.builder.any_size and shape):
         return x
     result = TensorType(shape, x.dtype)
     return x.builder.emit("stablehlo.slice", [x], result, starts=starts, limits=limits, steps=steps)
@@ -128,7 +128,7 @@ def stack(parts: Sequence[Value], dim: int) -> Value:
 
 def pad(x: Value, widths: Sequence[tuple[int, int, int]], fill: Operand = 0) -> Value:
     """`widths` has (before, after, between) for each dimension. The first two may be negative."""
-    if not builtins.any(map(builtins.any, widths)):
+    if not (builtins.any(map(builtins.any, widths)) or (x.builder.any_size and widths)):
         return x
     shape = tuple(
         size + low + high + between * max(size - 1, 0)

@@ -18,6 +18,7 @@ from lazytpu.diagnostics import journal
 from lazytpu.diagnostics.printing import Labels, Listing
 from lazytpu.errors import CompileError, LazyTPUError
 from lazytpu.execute import barrier, programs
+from lazytpu.execute.program import Program
 from lazytpu.inspection import graph_page, naming, styles
 from lazytpu.inspection.tpu_report import TPUReport
 from lazytpu.ir import primitives
@@ -107,7 +108,7 @@ class Graph:
         target = Target("tpu", tpu_compiler.device_kind(topology))
         with _uncounted():
             program = programs.build(recording, demand, target, moving)
-        return TPUReport.compile(program.code, topology)
+        return TPUReport.compile(program.artifact.code, topology)
 
 
 def graph(*tensors: torch.Tensor) -> Graph:
@@ -126,7 +127,7 @@ def graph(*tensors: torch.Tensor) -> Graph:
         program = _lower(step, executor.target, moving)
         if not isinstance(program, str):
             _add_shardings(labels, graph_, program.interface)
-        code = program if isinstance(program, str) else program.code
+        code = program if isinstance(program, str) else program.artifact.code
         lowered = _Lowered(step.recording, step.demand, moving, graph_, code)
         return Graph("Pending graph", lowered, labels)
 
@@ -152,7 +153,7 @@ def last_graph() -> Graph:
         return Graph("Last graph", lowered, labels)
 
 
-def _lower(step: Step, target: Target, moving: frozenset[Slot]) -> programs.Program | str:
+def _lower(step: Step, target: Target, moving: frozenset[Slot]) -> Program | str:
     """A graph that cannot be lowered can still be read."""
     try:
         return programs.build(step.recording, step.demand, target, moving)

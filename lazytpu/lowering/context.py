@@ -26,8 +26,8 @@ class Check:
 class Context(Builder):
     """The `b` that every rule gets."""
 
-    def __init__(self, target: Target = ANY_PLATFORM) -> None:
-        super().__init__()
+    def __init__(self, target: Target = ANY_PLATFORM, any_size: bool = False) -> None:
+        super().__init__(any_size)
         self.target = target
         self.op: Op
         """The signature being lowered."""

@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from lazytpu import hlo
-from lazytpu.hlo.packing import Pack
 from lazytpu.hlo.value import Value
 from lazytpu.ir import Graph, Node, TensorType
 from lazytpu.ir.instructions import Module
-from lazytpu.ir.numbers import Assumptions, Ledger, Slot
+from lazytpu.ir.numbers import Assumptions, Ledger, Slot, StepNumbers
 from lazytpu.ir.primitives import INPUT, SHARD
 from lazytpu.ir.sharding import Placement, Sharding, split_alike
 from lazytpu.lowering.context import Check, Context
@@ -28,6 +28,12 @@ class LoweringError(Exception):
         self.node = node
 
 
+class HostInput(Protocol):
+    """An argument that is computed from the step's numbers, and uploaded at each launch."""
+
+    def evaluate(self, numbers: StepNumbers) -> np.ndarray: ...
+
+
 @dataclass(frozen=True)
 class Interface:
     """How to call a module. Its arguments are `inputs` and then `packs`.
@@ -37,7 +43,7 @@ class Interface:
     """
 
     inputs: tuple[int, ...]
-    packs: tuple[Pack, ...]
+    packs: tuple[HostInput, ...]
     checks: tuple[Check, ...]
     assumptions: Assumptions
     partitioning: Partitioning | None
@@ -61,33 +67,68 @@ def lower(
     placement: Placement | None = None,
 ) -> tuple[Module, Interface]:
     """`donors` has, for each output, the input whose memory it may take."""
-    b, donations = Context(target), _donations(graph, donors)
-    partitioning = partition(graph, placement, donations, target.hosts)
-    ledger = Ledger({node.value: node.numbers for node in graph.nodes}, Assumptions(moving))
-    values: dict[int, Value] = {}
-    for position, node in enumerate(graph.nodes):
-        if node.op.target == INPUT:
-            values[node.value] = b.fresh(node.op.results[0].type, "input")
-            continue
-        if node.op.target == SHARD and not (partitioning and partitioning.is_split):
-            values[node.value] = values[node.operands[0]]
-            continue
-        b.location = location_of(node, position)
-        results = _lower_node(b, ledger, node, [values[operand] for operand in node.operands])
-        values.update(zip(node.results, results, strict=True))
-    b.location = ""
-    outputs = [*(values[output] for output in graph.outputs), _status(b)]
-    inputs = {node.value: values[node.value] for node in graph.inputs}
-    module = b.module([*inputs.values()], outputs, **_whereabouts(inputs, donations, partitioning))
-    return module, Interface(
-        inputs=tuple(inputs),
-        packs=tuple(b.packer.packs.values()),
-        checks=tuple(b.checks),
-        assumptions=ledger.assumptions,
-        partitioning=partitioning,
-        results=tuple(output.type for output in outputs),
-        draws=any(node.op.random for node in graph.nodes),
-    )
+    return Lowering(graph, target, moving).run(donors, placement)
+
+
+class Lowering:
+    """Of one graph, at its exact sizes."""
+
+    def __init__(self, graph: Graph, target: Target, moving: frozenset[Slot] = frozenset()) -> None:
+        self.graph, self.b = graph, Context(target)
+        self.ledger = Ledger(
+            {node.value: node.numbers for node in graph.nodes}, Assumptions(moving)
+        )
+        #: Further arguments that the host computes, which come before the packs.
+        self.tables: list[tuple[Value, HostInput]] = []
+
+    def partitioned(self, partitioning: Partitioning) -> Partitioning:
+        return partitioning
+
+    def input(self, node: Node) -> tuple[Value, Value]:
+        """The program's argument, and the value that the graph's ops get."""
+        argument = self.b.fresh(node.op.results[0].type, "input")
+        return argument, argument
+
+    def results(self, position: int, node: Node, operands: list[Value]) -> list[Value]:
+        return lower_node(self.b, self.ledger, node, operands)
+
+    def output(self, value: int, x: Value) -> Value:
+        return x
+
+    def run(
+        self, donors: Sequence[int | None], placement: Placement | None
+    ) -> tuple[Module, Interface]:
+        b, graph, donations = self.b, self.graph, _donations(self.graph, donors)
+        partitioning = partition(graph, placement, donations, b.target.hosts)
+        partitioning = partitioning and self.partitioned(partitioning)
+        inputs: dict[int, Value] = {}
+        values: dict[int, Value] = {}
+        for position, node in enumerate(graph.nodes):
+            b.location = location_of(node, position)
+            if node.op.target == INPUT:
+                inputs[node.value], values[node.value] = self.input(node)
+            elif node.op.target == SHARD and not (partitioning and partitioning.is_split):
+                values[node.value] = values[node.operands[0]]
+            else:
+                try:
+                    results = self.results(position, node, [values[x] for x in node.operands])
+                except Exception as error:
+                    raise LoweringError(node) from error
+                values.update(zip(node.results, results, strict=True))
+        b.location = ""
+        outputs = [*(self.output(value, values[value]) for value in graph.outputs), _status(b)]
+        donations = {x: i for x, i in donations.items() if inputs[x].type == outputs[i].type}
+        arguments = [*inputs.values(), *(argument for argument, _ in self.tables)]
+        module = b.module(arguments, outputs, **_whereabouts(inputs, donations, partitioning))
+        return module, Interface(
+            inputs=tuple(inputs),
+            packs=(*(table for _, table in self.tables), *b.packer.packs.values()),
+            checks=tuple(b.checks),
+            assumptions=self.ledger.assumptions,
+            partitioning=partitioning,
+            results=tuple(output.type for output in outputs),
+            draws=any(node.op.random for node in graph.nodes),
+        )
 
 
 def _donations(graph: Graph, donors: Sequence[int | None]) -> dict[int, int]:
@@ -100,15 +141,12 @@ def _donations(graph: Graph, donors: Sequence[int | None]) -> dict[int, int]:
     }
 
 
-def _lower_node(b: Context, ledger: Ledger, node: Node, operands: list[Value]) -> list[Value]:
+def lower_node(b: Context, ledger: Ledger, node: Node, operands: list[Value]) -> list[Value]:
     numbers = [ledger.slot(node.value, index) for index in range(len(node.numbers))]
     b.node = (node.value, node.op.name)
     if node.op.random:
         b.random_key, b.draws = (numbers[-2], numbers[-1]), 0
-    try:
-        return lower_op(b, node.op, operands, numbers)
-    except Exception as error:
-        raise LoweringError(node) from error
+    return lower_op(b, node.op, operands, numbers)
 
 
 def _status(b: Context) -> Value:

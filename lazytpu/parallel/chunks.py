@@ -66,6 +66,8 @@ class Outgoing(_Chunked):
         held = ref_of(tensor)[0].buffer
         if type(held) is not sharded.ShardedBuffer:
             return tensor.detach().cpu()
+        if held.true_shape:
+            held = sharded.moved(held, held.true_shape, held.sharding)
         self = cls(held.shape, tensor.dtype, held.sharding)
         self.held = held
         return self

@@ -8,7 +8,7 @@ from lazytpu import counters
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier
 from lazytpu.execute.compile_only import CompileOnly
-from lazytpu.execute.programs import Program
+from lazytpu.execute.program import Program
 from lazytpu.inspection.tpu_report import TPUReport
 from lazytpu.ir.sharding import device_count
 from lazytpu.lowering.target import Target
@@ -81,7 +81,7 @@ class _ForSlice(CompileOnly):
         return len(tpu_compiler.devices(self.topology))
 
     def compile(self, step: Step, program: Program, idle_bytes: int) -> Sequence[meshes.Spec]:
-        code, interface = program.code, program.interface
+        code, interface = program.artifact.code, program.interface
         if code not in self._compiled:
             types = [*map(step.recording.type_of, interface.inputs), *interface.results]
             is_large = sum(type_.nbytes for type_ in types) > _LARGE_BYTES
@@ -131,7 +131,7 @@ class _ForSlice(CompileOnly):
             fits=False,
             peak_bytes=held + new,
             hbm_bytes=hbm,
-            flops=tpu_compiler.count_flops(program.code.text) / count,
+            flops=tpu_compiler.count_flops(program.artifact.code.text) / count,
             memory=(("inputs", held), ("new outputs", new)),
             devices=count,
             collectives=None if count > 1 else {},

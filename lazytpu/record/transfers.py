@@ -125,6 +125,5 @@ def _download(storage: Storage, buffer: Any) -> torch.Tensor:
         state.tape.contents(storage)  # raises
     memory = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu")
     # Through an alias, because NumPy's view of a tensor marks its storage as not resizable.
-    copy = sharded.download if type(buffer) is sharded.ShardedBuffer else buffers.download
-    copy(buffer, to_numpy(torch.from_dlpack(memory)))
+    sharded.download(buffer, to_numpy(torch.from_dlpack(memory)))
     return memory

@@ -67,8 +67,9 @@ def wait(buffer: Buffer) -> None:
 
 
 def download(buffer: Buffer, into: np.ndarray) -> None:
+    """Of a buffer that is larger than `into`, the elements that come first along each dimension."""
     wait(buffer)
     with counters.timed("download"):
         # An array keeps its host copy for life. A clone is a second handle on the same memory.
-        np.copyto(into, np.asarray(buffer.clone()))
+        np.copyto(into, np.asarray(buffer.clone())[(*map(slice, into.shape), ...)])
         counters.totals.bytes["download"] += into.nbytes

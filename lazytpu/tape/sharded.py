@@ -13,6 +13,8 @@ from lazytpu.ir.primitives import SHARD
 from lazytpu.ir.sharding import Placement, Sharding
 from lazytpu.ir.types import Shape
 from lazytpu.runtime import buffers, client, meshes
+from lazytpu.tape import padded
+from lazytpu.tape.padded import PaddedBuffer
 from lazytpu.tape.storage import Storage
 
 Claim = tuple[str, int]
@@ -30,6 +32,8 @@ class ShardedBuffer:
     """What this host put in, until the other hosts have been seen to agree."""
     is_shared: bool = True
     """False for replicas that this host computed alone, from values that may be its own."""
+    true_shape: Shape | None = None
+    """If it has padding, which `shape` includes."""
 
     @property
     def parts(self) -> list[buffers.Buffer]:
@@ -94,7 +98,20 @@ def scatter(array: np.ndarray, sharding: Sharding) -> ShardedBuffer:
     )
 
 
-def download(held: ShardedBuffer, into: np.ndarray) -> None:
+def download(held: Any, into: np.ndarray) -> None:
+    """From any kind of buffer."""
+    if type(held) is PaddedBuffer and held.is_staged:
+        np.copyto(into, held.array)
+    elif type(held) is not ShardedBuffer:
+        buffers.download(held.array if type(held) is PaddedBuffer else held, into)
+    elif held.true_shape is None:
+        _gather(held, into)
+    else:
+        _gather(held, whole := np.empty(held.shape, into.dtype))
+        np.copyto(into, whole[padded.corner(held.true_shape)])
+
+
+def _gather(held: ShardedBuffer, into: np.ndarray) -> None:
     parts, size = held.distinct_parts(), held.sharding.part_shape(held.shape)
     if sum(part.size for part in parts.values()) < into.size:
         raise LazyTPUError(
@@ -107,7 +124,6 @@ def download(held: ShardedBuffer, into: np.ndarray) -> None:
 
 def moved(buffer: Any, shape: Shape, sharding: Sharding) -> ShardedBuffer:
     """A copy of any buffer under another sharding, by way of the host."""
-    is_sharded = type(buffer) is ShardedBuffer
-    array = np.empty(shape, (buffer.array if is_sharded else buffer).dtype)
-    (download if is_sharded else buffers.download)(buffer, array)
+    array = np.empty(shape, getattr(buffer, "array", buffer).dtype)
+    download(buffer, array)
     return scatter(array, sharding)

@@ -51,6 +51,12 @@ class Step:
     def graph(self) -> Graph:
         return self.recording.graph(self.demand.outputs, self.demand.checks)
 
+    def replace_input(self, value: int, buffer: Any) -> None:
+        """With the same contents in another form. The storage keeps it, for the next step."""
+        self.inputs[value] = buffer
+        if (owner := self.owners[value]()) is not None and owner.input == value:
+            owner.buffer = buffer
+
     def part(self, positions: Sequence[int], values: Container[int]) -> Step:
         """Some of the outputs, and the checks among `values`.
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.ir import Layout, Op, Recording, growing, primitives
+from lazytpu.ir import Layout, Op, Recording, primitives
 from lazytpu.ir.op import PyNumber
 from lazytpu.ir.source import RawSource
 from lazytpu.tape import sharded
@@ -32,12 +32,6 @@ class Transaction:
     """Where on the tape they are."""
     storages: Callable[[], Iterable[Storage]]
     undo: Callable[[], None]
-
-
-class RoomyStorage(Storage):
-    """Flat, and longer than the growing tensor at its start. See `handlers.growing`."""
-
-    __slots__ = ()
 
 
 class Tape(Recording):
@@ -100,8 +94,8 @@ class Tape(Recording):
             self.checks.append(value)
         return value
 
-    def new_storage(self, layout: Layout, value: int, kind: type[Storage] = Storage) -> Storage:
-        storage = _allocate(kind)  # `__init__`, inlined
+    def new_storage(self, layout: Layout, value: int) -> Storage:
+        storage = _allocate(Storage)  # `__init__`, inlined
         storage.layout, storage.value, storage.epoch = layout, value, self.epoch
         storage.buffer = storage.input = storage.history = None
         self.touched.append(weakref.ref(storage))
@@ -130,9 +124,6 @@ class Tape(Recording):
         value = storage.value if storage.epoch is self.epoch else self.contents(storage)
         if layout is storage.layout:
             return value
-        if type(storage) is RoomyStorage and _reads_as_stored(storage.layout, layout):
-            op = growing.window_op(storage.layout.type, layout.type)
-            return self.append(op, (value,), (offset, *layout.strides))
         return self.append(primitives.view_op(storage.layout, layout), (value,), (offset,))
 
     def read_all(self, refs: Sequence[Ref]) -> list[int]:
@@ -213,10 +204,6 @@ class Tape(Recording):
 def _input_entry(layout: Layout) -> tuple[Op]:
     """Shared, because every new tuple brings the garbage collector's next pass nearer."""
     return (primitives.input_op(layout),)
-
-
-def _reads_as_stored(base: Layout, view: Layout) -> bool:
-    return len(base.shape) == 1 and view.dtype == base.dtype and not (view.conj or view.neg)
 
 
 def covers(ref: Ref) -> bool:

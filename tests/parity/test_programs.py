@@ -7,14 +7,10 @@ from tests.support import DEVICE, assert_same, public_functions
 pytestmark = [pytest.mark.optimized, pytest.mark.usefixtures("relowering", "tpu_lint")]
 PROGRAMS = public_functions(programs) | public_functions(faults)
 LOOPS = public_functions(steady_loops)
-NOT_YET_FIXED = {
-    "grown_tensor_keeps_its_spare_room_to_itself",
-}
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_program_gives_eager_answer(name, request):
-    request.applymarker(pytest.mark.xfail(name in NOT_YET_FIXED, reason="a fault", strict=True))
+def test_program_gives_eager_answer(name):
     expected = PROGRAMS[name]("cpu", lambda: None)
     assert_same(PROGRAMS[name](DEVICE, lazytpu.mark_step), expected)
 

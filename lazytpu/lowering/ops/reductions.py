@@ -19,7 +19,8 @@ Dims = int | Sequence[int] | None
 def mean_over(x: Value, dims: Sequence[int], keepdim: bool = False) -> Value:
     count = math.prod(x.shape[dim] for dim in dims)
     total = hlo.sum(x, dims, keepdim)
-    return total * (1 / count) if count.bit_count() == 1 else hlo.exact_divide(total, count)
+    is_exact = count.bit_count() == 1 and not x.builder.any_size
+    return total * (1 / count) if is_exact else hlo.exact_divide(total, count)
 
 
 @rule(aten.sum.default, aten.sum.dim_IntList)

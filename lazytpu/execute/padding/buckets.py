@@ -1,0 +1,95 @@
+"""One padded artifact, and the program that it gives for each step that fits it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lazytpu import counters
+from lazytpu.diagnostics.padding import PaddedValue, PaddingNote
+from lazytpu.execute.padding.bounds import Bounds, Chooser
+from lazytpu.execute.program import Artifact, Padding, Program
+from lazytpu.ir import Graph
+from lazytpu.ir.sharding import Sharding
+from lazytpu.ir.types import Shape
+from lazytpu.lowering import padded
+from lazytpu.lowering.target import Target
+from lazytpu.lowering.templates import Sample, Template
+from lazytpu.passes import pipeline
+from lazytpu.passes.padding.dims import Dims, Variable, variables_in
+from lazytpu.passes.padding.work import SPEEDS, Work
+from lazytpu.tape.step import Step
+
+Values = Sequence[Any]
+"""Those of a template's variables, on one step."""
+
+
+class Form:
+    """A template, with what it takes to choose bounds for it."""
+
+    def __init__(self, template: Template, target: Target, devices: int) -> None:
+        self.template = template
+        self.work = Work(template.counted_modules(), template.factoring, SPEEDS[target.platform])
+        self.chooser = Chooser(template, self.work, devices)
+
+    def sizes(self, values: Values) -> dict[Variable, int]:
+        return {variable: values[variable.index] for variable in self.template.dimensions}
+
+
+class Bucket:
+    def __init__(
+        self, form: Form, bounds: Bounds, step: Step, sample: Sample, target: Target, poisons: bool
+    ) -> None:
+        """Raises `NeedsExactError` if an op cannot be padded."""
+        self.form, self.bounds, self.seconds = form, bounds, form.work.seconds(bounds)
+        graph = step.graph()
+        with counters.timed("lowering"):
+            lowering = padded.PaddedLowering(graph, target, form.template, bounds, sample, poisons)
+            module, self._interface = lowering.run(step.demand.donors, step.demand.placement)
+            self.artifact = Artifact(pipeline.to_code(module))
+        self._nodes, dims = [node.value for node in graph.nodes], lowering.dims
+        #: The dimensions of each input that has padding.
+        self.padded_inputs = {x: dims[x] for x in self._interface.inputs if variables_in(dims[x])}
+        self._inputs = [self.extents(dims[value]) for value in self._interface.inputs]
+        self._outputs = [(i, dims[x]) for i, x in enumerate(graph.outputs) if variables_in(dims[x])]
+        self._splits = self._find_splits(graph, dims)
+        firsts = {x: value for value in reversed(dims) for x in variables_in(dims[value])}
+        shown = sorted({firsts[x] for x in bounds if x in firsts})
+        self._shown = [(value, dims[value]) for value in shown]
+
+    def extents(self, dims: Dims) -> Shape:
+        return tuple(self.form.template.factoring.extent([dim], self.bounds) for dim in dims)
+
+    def _find_splits(self, graph: Graph, dims: Mapping[int, Dims]) -> set[tuple[Variable, int]]:
+        """A tensor that leaves split must divide evenly without its padding too."""
+        partitioning = self._interface.partitioning
+        pairs = zip(graph.outputs, partitioning.outputs, strict=True) if partitioning else ()
+        return {
+            (dim, Sharding(sharding.mesh, (axes,)).ways)
+            for value, sharding in pairs
+            if sharding is not None
+            for dim, axes in zip(dims[value], sharding.spec, strict=False)
+            if isinstance(dim, Variable)
+        }
+
+    def holds(self, values: Values) -> bool:
+        within = all(values[x.index] <= bound for x, bound in self.bounds.items())
+        return within and not any(values[x.index] % ways for x, ways in self._splits)
+
+    def program(self, step: Step, sample: Sample, values: Values) -> Program:
+        interface = dataclasses.replace(
+            self._interface,
+            checks=padded.checks_of(self._nodes, sample),
+            assumptions=padded.assumptions_of(self._nodes, sample),
+        )
+        shapes = [(position, padded.true_shape(dims, values)) for position, dims in self._outputs]
+        outputs = [(i, shape) for i, shape in shapes if shape != interface.results[i].shape]
+        padding = Padding(padded.further_numbers(values, sample), self._inputs, outputs)
+        shown = [
+            PaddedValue(value, padded.true_shape(dims, values), self.extents(dims))
+            for value, dims in self._shown
+        ]
+        useful = self.form.work.seconds(self.form.sizes(values))
+        note = PaddingNote(shown, 1 - useful / self.seconds if self.seconds else 0.0)
+        return Program(
+            list(step.recording.entries), step.demand, interface, self.artifact, padding, note
+        )

@@ -1,0 +1,131 @@
+"""Finds the series that a step belongs to. A loop of fixed shapes pays nothing for this."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from lazytpu import counters, settings
+from lazytpu.diagnostics.padding import PaddingNote
+from lazytpu.execute.padding import resizing
+from lazytpu.execute.padding.series import Series, choices
+from lazytpu.execute.program import Program
+from lazytpu.ir import Recording
+from lazytpu.lowering.fragments import fragment_of, lower_alone
+from lazytpu.lowering.padded import sample_in
+from lazytpu.lowering.target import Target
+from lazytpu.lowering.templates import Sample
+from lazytpu.lru import LRU
+from lazytpu.tape.step import Demand, Step
+
+_SEVERAL_HOSTS = PaddingNote(obstacle="steps on several hosts are not padded")
+
+
+@dataclass
+class _Loop:
+    """Steps with the same ops, wiring and demand. Their rules may emit other skeletons."""
+
+    first: Recording | None
+    """It is not lowered into fragments until another step differs from it."""
+    nodes: list[int] = field(default_factory=list)
+    """Those that the demand needs."""
+    series: LRU[Series] = field(default_factory=lambda: LRU(capacity=32))
+    is_padded: bool = False
+
+
+_loops: LRU[_Loop] = LRU(capacity=256)
+
+
+def program_for(step: Step, target: Target) -> Program | PaddingNote | None:
+    """A padded program. Otherwise the step runs exact, and a note may say why."""
+    if not settings.pads():
+        return None
+    is_forced = settings.checks_itself("padding")
+    key = _key(step, target)
+    loop = _loops.get(key)
+    if loop is None:
+        _loops.put(key, loop := _Loop(_copy(step.recording)))
+    if loop.first is not None and loop.first.entries == step.recording.entries and not is_forced:
+        return None
+    if target.hosts > 1:
+        return _SEVERAL_HOSTS
+    try:
+        series, sample = _series_of(loop, step, target)
+    except Exception:  # a rule has failed, which the exact lowering will report
+        if is_forced:
+            raise
+        return None
+    if is_forced:
+        return series.poisoned(step, sample)
+    is_changing = loop.is_padded or any(map(resizing.padded_to, step.inputs.values()))
+    program = series.program(step, sample, is_changing)
+    loop.is_padded = loop.is_padded or program is not None
+    return program or series.why_exact() or _other_skeleton(loop)
+
+
+def existing_program_for(step: Step, target: Target) -> Program | None:
+    """One that needs no compile, for a step that has an exact program and padded inputs."""
+    loop = _loops.get(_key(step, target))
+    if loop is None or not loop.is_padded or not settings.pads():
+        return None
+    series, sample = _series_of(loop, step, target)
+    fit = series.fitting(step, sample)
+    return fit and series.chosen(step, sample, *fit)
+
+
+def check_fragments(cached: Program, step: Step, target: Target) -> None:
+    """For tests: the step, lowered again, has the fragments of its cached program."""
+    assert cached.padding is not None
+    nodes = step.recording.graph(cached.demand.outputs, cached.demand.checks).nodes
+    if [lower_alone(x.op, x.numbers, target) for x in nodes] != sample_in(cached.padding.numbers):
+        raise AssertionError("the key leaves out something that changes a fragment")
+
+
+def withdraw(program: Program, reason: str, out_of_memory: bool) -> None:
+    """For a padded program that was refused."""
+    choices[program].series.withdraw(program, reason, out_of_memory)
+
+
+def forget() -> None:
+    _loops.entries.clear()
+
+
+def _key(step: Step, target: Target) -> Hashable:
+    ops = [entry and (entry[0].name, *entry[1:]) for entry in step.recording.entries]
+    return target, step.demand, *ops
+
+
+def _copy(recording: Recording) -> Recording:
+    return Recording(list(recording.entries), dict(recording.numbers), {})
+
+
+def _series_of(loop: _Loop, step: Step, target: Target) -> tuple[Series, Sample]:
+    with counters.timed("lowering"):
+        if loop.first is not None:
+            first, loop.first, loop.nodes = loop.first, None, _nodes(loop.first, step.demand)
+            series, sample = _split(loop, first, target)
+            series.add(first.entries, sample)
+        return _split(loop, step.recording, target)
+
+
+def _nodes(recording: Recording, demand: Demand) -> list[int]:
+    return [node.value for node in recording.graph(demand.outputs, demand.checks).nodes]
+
+
+def _split(loop: _Loop, recording: Recording, target: Target) -> tuple[Series, Sample]:
+    entries: list = recording.entries
+    numbers = recording.numbers
+    sample = [fragment_of(entries[node][0], numbers.get(node, ()), target) for node in loop.nodes]
+    key = tuple([fragment.skeleton for fragment in sample])
+    series = loop.series.get(key)
+    if series is None:
+        loop.series.put(key, series := Series(target))
+    return series, sample
+
+
+def _other_skeleton(loop: _Loop) -> PaddingNote | None:
+    """Names the op, if one keeps being lowered in new ways, so that no series grows long."""
+    keys: list = list(loop.series.entries)
+    if len(keys) < 4:
+        return None
+    ways = [len(set(skeletons)) for skeletons in zip(*keys, strict=True)]
+    culprit = loop.nodes[ways.index(max(ways))]
+    return PaddingNote(obstacle="it is lowered in another way at each size", obstacle_at=culprit)

@@ -1,0 +1,63 @@
+"""Gives a buffer the padding that a program wants. It goes by the host, so it needs no compile."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+
+from lazytpu import counters
+from lazytpu.ir import TensorType
+from lazytpu.ir.types import Shape
+from lazytpu.passes.padding.dims import Dims
+from lazytpu.runtime import buffers
+from lazytpu.tape import sharded
+from lazytpu.tape.padded import PaddedBuffer, corner
+from lazytpu.tape.sharded import ShardedBuffer
+
+_MOST_PATTERNS = 64
+#: By dtype and rank, the inputs that programs have padded. `None` stands for a size that varies.
+_expected: dict[tuple[torch.dtype, int], set[tuple[int | None, ...]]] = {}
+
+
+def expect(dtype: torch.dtype, dims: Dims) -> None:
+    patterns = _expected.setdefault((dtype, len(dims)), set())
+    if len(patterns) >= _MOST_PATTERNS:
+        patterns.clear()
+    patterns.add(tuple(dim if isinstance(dim, int) else None for dim in dims))
+
+
+def upload(array: np.ndarray, type_: TensorType) -> Any:
+    """One that will likely need padding waits on the host, until its program says how much."""
+    for pattern in tuple(_expected.get((type_.dtype, array.ndim), ())):
+        if all(fixed in (None, size) for fixed, size in zip(pattern, array.shape, strict=True)):
+            counters.count_upload(array.nbytes)
+            return PaddedBuffer(array.copy(), array.shape)
+    return buffers.upload(array)
+
+
+def padded_to(held: Any) -> Shape | None:
+    """The shape of a device buffer that has padding."""
+    if type(held) is PaddedBuffer:
+        return None if held.is_staged else held.array.shape
+    return held.shape if type(held) is ShardedBuffer and held.true_shape else None
+
+
+def resized(held: Any, shape: Shape, extents: Shape) -> Any:
+    """A buffer of `extents` for the contents of `held`, which have this `shape`."""
+    is_staged = type(held) is PaddedBuffer and held.is_staged
+    if (padded_to(held) or shape) == extents and not is_staged:
+        return held
+    array = np.zeros(extents, getattr(held, "array", held).dtype)
+    sharded.download(held, array[corner(shape)])
+    if type(held) is ShardedBuffer:
+        return with_true_shape(sharded.scatter(array, held.sharding), shape)
+    return with_true_shape(buffers.put(array) if is_staged else buffers.upload(array), shape)
+
+
+def with_true_shape(buffer: Any, shape: Shape) -> Any:
+    if buffer.shape == shape:
+        return buffer
+    if type(buffer) is ShardedBuffer:
+        return dataclasses.replace(buffer, true_shape=shape)
+    return PaddedBuffer(buffer, shape)

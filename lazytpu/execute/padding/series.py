@@ -1,0 +1,188 @@
+"""Steps that differ only in sizes, and the choice of a program for each."""
+
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from lazytpu.diagnostics.padding import PaddingNote
+from lazytpu.execute.padding import resizing
+from lazytpu.execute.padding.bounds import Bounds
+from lazytpu.execute.padding.buckets import Bucket, Form, Values
+from lazytpu.execute.program import Program
+from lazytpu.ir.sharding import device_count
+from lazytpu.lowering.program import LoweringError
+from lazytpu.lowering.target import Target
+from lazytpu.lowering.templates import Sample, Template
+from lazytpu.passes.padding.padder import NeedsExactError
+from lazytpu.tape.step import Step
+
+#: This many shapes get exact programs, as a loop with a last short batch needs.
+EXACT_SHAPES = 2
+#: A shape that has come this often in a row has stopped changing, and gets an exact program.
+STEADY_STEPS = 20
+#: A tighter bucket is compiled once it would have saved this share of its compile's time.
+_PAYBACK = 0.5
+_MOST_SAMPLES, _MOST_BUCKETS = 12, 32
+_HOST_BYTES_PER_SECOND = 2e9
+
+
+@dataclass
+class Choice:
+    """How a padded program came to be chosen."""
+
+    series: "Series"
+    bucket: Bucket
+    among: int
+    """How many buckets the series had made by then."""
+    tighter: Hashable
+    saving: float
+    """The seconds that the `tighter` bounds would save on each run."""
+
+
+choices: weakref.WeakKeyDictionary[Program, Choice] = weakref.WeakKeyDictionary()
+
+
+class Series:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        #: The steps that fitted no bucket, each with its recording's entries.
+        self._samples: list[tuple[list[Any], Sample]] = []
+        self._buckets: list[Bucket] = []
+        self._made = 0
+        self._savings = Counter[Hashable]()
+        self._streak: tuple[Program | None, int] = (None, 0)
+        #: The least work of a bucket that had no room.
+        self._too_large = float("inf")
+        self.obstacle: PaddingNote | None = None
+
+    def add(self, entries: list[Any], sample: Sample) -> None:
+        """One whose numbers alone differ is left to the exact program, which can take them."""
+        known = (entries == old or sample == other for old, other in self._samples)
+        if self._buckets or not any(known):
+            self._samples.append((list(entries), sample))
+            del self._samples[1 : 1 + (len(self._samples) > _MOST_SAMPLES)]
+
+    def fitting(self, step: Step, sample: Sample) -> tuple[Bucket, Values] | None:
+        """The cheapest bucket that holds the step."""
+        matches = {form: form.template.match(sample) for form in {x.form for x in self._buckets}}
+        found = [(x, matches[x.form]) for x in self._buckets]
+        fits = [(x, values) for x, values in found if values is not None and x.holds(values)]
+        return min(fits, key=lambda fit: _seconds(fit[0], step), default=None)
+
+    def program(self, step: Step, sample: Sample, is_changing: bool) -> Program | None:
+        """None, for a step that should run exact. `is_changing` says that more sizes will come."""
+        if fit := self.fitting(step, sample):
+            program = self.chosen(step, sample, *fit)
+            if not self._has_paid(choices[program]):
+                return program
+            form, values = fit[0].form, fit[1]
+            del self._savings[choices[program].tighter]
+            return (
+                self._compile(step, sample, form, [form.chooser.tight(form.sizes(values))])
+                or program
+            )
+        self.add(step.recording.entries, sample)
+        if self.obstacle or len(self._samples) <= (1 if is_changing else EXACT_SHAPES):
+            return None
+        template = Template([sample, *(other for _, other in self._samples)])
+        form = Form(template, self._target, _devices(step))
+        sizes = form.sizes(template.match(sample) or ())
+        seen = {x: max(int(size) for size in template.history[x]) for x in sizes}
+        return self._compile(step, sample, form, form.chooser.candidates(sizes, seen))
+
+    def poisoned(self, step: Step, sample: Sample) -> Program | None:
+        """For tests: pads every size that can be padded, and fills the padding with poison."""
+        fixed: set[Any] = set()
+        while True:
+            form = Form(Template([sample], all_but=fixed), self._target, _devices(step))
+            sizes = form.sizes(form.template.match(sample) or ())
+            bounds = form.chooser.divisible(
+                {x: size + 1 + x.index % 3 for x, size in sizes.items()}
+            )
+            try:
+                bucket = Bucket(form, bounds, step, sample, self._target, poisons=True)
+                return self.chosen(step, sample, bucket, form.template.match(sample) or ())
+            except LoweringError as error:
+                if not (isinstance(error.__cause__, NeedsExactError) and error.__cause__.variables):
+                    raise
+                fixed.update(form.template.history[x][0] for x in error.__cause__.variables)
+
+    def _compile(
+        self, step: Step, sample: Sample, form: Form, candidates: Iterable[Bounds]
+    ) -> Program | None:
+        bounds = next((x for x in candidates if form.work.seconds(x) < self._too_large), None)
+        if bounds is None:
+            return None
+        try:
+            bucket = Bucket(form, bounds, step, sample, self._target, poisons=False)
+        except LoweringError as error:
+            cause = error.__cause__
+            why = (
+                f"{cause} needs its exact size"
+                if isinstance(cause, NeedsExactError)
+                else repr(cause)
+            )
+            self.obstacle = PaddingNote(obstacle=why, obstacle_at=error.node.value)
+            return None
+        values = form.template.match(sample) or ()
+        if not bucket.holds(values):
+            return None
+        self._buckets, self._made = [*self._buckets[1 - _MOST_BUCKETS :], bucket], self._made + 1
+        for value, dims in bucket.padded_inputs.items():
+            resizing.expect(step.recording.type_of(value).dtype, dims)
+        return self.chosen(step, sample, bucket, values)
+
+    def chosen(self, step: Step, sample: Sample, bucket: Bucket, values: Values) -> Program:
+        program, form = bucket.program(step, sample, values), bucket.form
+        tighter = form.chooser.tight(form.sizes(values))
+        saving = max(bucket.seconds - form.work.seconds(tighter), 0.0)
+        choices[program] = Choice(self, bucket, self._made, (id(form), *tighter.values()), saving)
+        return program
+
+    def _has_paid(self, choice: Choice) -> bool:
+        return self._savings[choice.tighter] >= _PAYBACK * choice.bucket.form.work.compile_seconds
+
+    def note_run(self, program: Program) -> None:
+        choice = choices[program]
+        if len(self._savings) > 4096:
+            self._savings.clear()
+        self._savings[choice.tighter] += choice.saving  # type: ignore[assignment]
+        self._streak = (program, 1 + self._streak[1] * (self._streak[0] is program))
+
+    def is_steady(self, program: Program) -> bool:
+        return self._streak[0] is program and self._streak[1] >= STEADY_STEPS
+
+    def is_outdated(self, program: Program) -> bool:
+        """Whether a better bucket may exist, or is now worth making."""
+        choice = choices[program]
+        return choice.among != self._made or self._has_paid(choice)
+
+    def withdraw(self, program: Program, reason: str, out_of_memory: bool) -> None:
+        bucket = choices[program].bucket
+        self._buckets, self._made = [x for x in self._buckets if x is not bucket], self._made + 1
+        if out_of_memory:
+            self._too_large = min(self._too_large, bucket.seconds)
+        else:
+            self.obstacle = PaddingNote(obstacle=f"XLA refused the padded program: {reason}")
+
+    def why_exact(self) -> PaddingNote | None:
+        if self._too_large < float("inf") and not self.obstacle:
+            return PaddingNote(obstacle="padded, it would not fit in the device's memory")
+        return self.obstacle
+
+
+def _seconds(bucket: Bucket, step: Step) -> float:
+    """With the time to pad anew the inputs that are padded to other bounds."""
+    moved = 0
+    for value, dims in bucket.padded_inputs.items():
+        if resizing.padded_to(step.inputs[value]) not in (None, bucket.extents(dims)):
+            moved += step.recording.type_of(value).nbytes
+    return bucket.seconds + moved / _HOST_BYTES_PER_SECOND
+
+
+def _devices(step: Step) -> int:
+    placement = step.demand.placement
+    known = [*(x for _, x in placement.inputs), *placement.outputs] if placement else []
+    return max((device_count(x.mesh) for x in known if x), default=1)
