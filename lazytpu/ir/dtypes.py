@@ -5,6 +5,7 @@ import math
 import sys
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -72,5 +73,10 @@ def scalar_bytes(_exact: str, value: PyNumber, dtype: torch.dtype) -> bytes:
 @functools.lru_cache(maxsize=4096)
 def scalar_of(elements: bytes, dtype: torch.dtype) -> Any:
     """The reverse of `scalar_bytes`."""
+    return widened_array(elements, dtype).item()
+
+
+def widened_array(elements: bytes, dtype: torch.dtype) -> np.ndarray:
+    """The reverse of `tensor_bytes`, in a dtype that NumPy has."""
     with _disable_current_modes():
-        return torch.frombuffer(bytearray(elements), dtype=dtype).item()
+        return torch.frombuffer(bytearray(elements), dtype=dtype).to(widened(dtype)).numpy()

@@ -23,7 +23,6 @@ from lazytpu.passes.padding.axes import Axes
 from lazytpu.passes.padding.dims import Dims, Variable, variables_in
 from lazytpu.passes.padding.padder import Padder
 from lazytpu.passes.padding.skeletons import Size
-from lazytpu.runtime import buffers
 
 #: Where, among a step's numbers, a padded program finds its variables' values and its fragments.
 _SIZES, _FRAGMENTS = -1, -2
@@ -76,13 +75,10 @@ class _Table:
         elements = (
             self.elements if isinstance(self.elements, bytes) else values[self.elements.index]
         )
-        shape, padded = true_shape(self.dims, values), np.zeros(self.type.shape, self.dtype)
-        padded[tuple(map(slice, shape))] = np.frombuffer(elements, self.dtype).reshape(shape)
+        shape, flat = true_shape(self.dims, values), dtypes.widened_array(elements, self.type.dtype)
+        padded = np.zeros(self.type.shape, flat.dtype)
+        padded[tuple(map(slice, shape))] = flat.reshape(shape)
         return padded
-
-    @property
-    def dtype(self) -> np.dtype:
-        return buffers.numpy_dtype(str(self.type.dtype).removeprefix("torch."))
 
 
 class PaddedLowering(Lowering):
@@ -154,11 +150,10 @@ class PaddedLowering(Lowering):
         return self.b.value(self._number((variable, dtype), evaluate), dtype)
 
     def _table(self, elements: bytes | Variable, type_: TensorType) -> Value:
-        table = _Table(
-            elements, type_.shape, TensorType(self._axes.extents(type_.shape), type_.dtype)
-        )
-        self.tables.append((self.b.fresh(table.type, "table"), table))
-        return self.tables[-1][0]
+        padded = TensorType(self._axes.extents(type_.shape), type_.dtype)
+        argument = self.b.fresh(TensorType(padded.shape, dtypes.widened(padded.dtype)), "table")
+        self.tables.append((argument, _Table(elements, type_.shape, padded)))
+        return argument.to(padded.dtype)
 
 
 def _of_fragment(position: int, index: int, node: Node) -> Evaluator:

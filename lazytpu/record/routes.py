@@ -28,8 +28,6 @@ def handler(*targets: Selector) -> Callable[[F], F]:
     """
 
     def register(fn: F) -> F:
-        if fn.__module__ == "lazytpu.record.handlers.growing":  # it stands in front of `to_copy`
-            handlers.pop(targets[0], None)  # type: ignore[arg-type]
         register_once(handlers, targets, fn)
         return fn
 

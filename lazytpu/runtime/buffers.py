@@ -71,5 +71,6 @@ def download(buffer: Buffer, into: np.ndarray) -> None:
     wait(buffer)
     with counters.timed("download"):
         # An array keeps its host copy for life. A clone is a second handle on the same memory.
-        np.copyto(into, np.asarray(buffer.clone())[(*map(slice, into.shape), ...)])
+        corner: Any = (*map(slice, into.shape), ...)
+        np.copyto(into, np.asarray(buffer.clone())[corner])
         counters.totals.bytes["download"] += into.nbytes

@@ -100,7 +100,8 @@ def _copy(recording: Recording) -> Recording:
 def _series_of(loop: _Loop, step: Step, target: Target) -> tuple[Series, Sample]:
     with counters.timed("lowering"):
         if loop.first is not None:
-            first, loop.first, loop.nodes = loop.first, None, _nodes(loop.first, step.demand)
+            first, loop.first = loop.first, None
+            loop.nodes = _nodes(first, step.demand)
             series, sample = _split(loop, first, target)
             series.add(first.entries, sample)
         return _split(loop, step.recording, target)

@@ -1,6 +1,6 @@
 """Emits a module's instructions again, on padded values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from lazytpu.hlo.value import Value
@@ -50,7 +50,7 @@ class Padder:
         shape, dtype = self.module.types[id_]
         return TensorType(self.axes.extents(shape), dtype)
 
-    def require_fixed(self, x: Instruction, *groups: Sequence[Any]) -> None:
+    def require_fixed(self, x: Instruction, *groups: Iterable[Any]) -> None:
         if variables := variables_in(*groups):
             raise NeedsExactError(x.name, variables)
 
