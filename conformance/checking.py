@@ -1,6 +1,7 @@
 """Checks one entry in one mode. All its samples are recorded and then run as one program."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,7 +40,13 @@ class _SampleError(Exception):
 
 def check(name: str, mode_name: str) -> Result:
     entry, mode = entries.everything()[name], MODES[mode_name]
-    with warnings.catch_warnings(), _programs() as programs, _probing(mode.probes_cpu):
+    self_check = {"_LAZYTPU_SELF_CHECK": "programs,padding"} if mode.poisons else {}
+    with (
+        warnings.catch_warnings(),
+        _launches() as launches,
+        _probing(mode.probes_cpu),
+        mock.patch.dict(os.environ, self_check),
+    ):
         warnings.simplefilter("ignore")
         cases = _cases(entry, mode)
         result = Result(samples=len(cases))
@@ -53,8 +60,12 @@ def check(name: str, mode_name: str) -> Result:
         except _SampleError as error:
             result.failure = str(error)
     result.fallbacks = sorted(lazytpu.metrics().fallbacks)
+    notes = [launch.note for launch in launches if launch.note]
+    result.padded = sum(bool(note.values) for note in notes)
+    result.obstacles = sorted({note.obstacle for note in notes if note.obstacle})
     if mode_name in COMPILED_FOR_TPU:
-        result.programs = [results.save_program(text) for text in programs]
+        texts = dict.fromkeys(launch.code.text for launch in launches)
+        result.programs = [results.save_program(text) for text in texts]
     return result
 
 
@@ -67,17 +78,16 @@ def reset_device() -> None:
 
 
 @contextlib.contextmanager
-def _programs() -> Iterator[dict[str, None]]:
-    """Collects the text of each program that is launched."""
-    texts: dict[str, None] = {}
+def _launches() -> Iterator[list[journal.Launch]]:
+    launches: list[journal.Launch] = []
     launched = journal.launched
 
     def note(launch: journal.Launch) -> None:
-        texts[launch.code.text] = None
+        launches.append(launch)
         launched(launch)
 
     with mock.patch.object(journal, "launched", note):
-        yield texts
+        yield launches
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The ways in which an entry is called."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -87,6 +88,8 @@ class Mode:
     samples: Callable[[OpInfo, torch.dtype], list[SampleInput]] = entries.samples
     probes_cpu: bool = True
     """Small tensors have their types checked on the CPU. Without that, they act as large ones."""
+    poisons: bool = False
+    """Whether every size is padded, with NaN and extreme integers in the padding."""
 
     def applies_to(self, entry: OpInfo) -> bool:
         return self.dtype in entry.supported_dtypes("cpu") and self.suits(entry)
@@ -102,6 +105,9 @@ def _gradients_in(dtype: torch.dtype) -> Mode:
 _DTYPES = "float32 int64 bool bfloat16 float16 float64 complex64 int32 uint8"
 MODES = {name: Mode(getattr(torch, name)) for name in _DTYPES.split()} | {
     "gradients": _gradients_in(torch.float32),
+    "padded": Mode(torch.float32, poisons=True),
+    "padded_int64": Mode(torch.int64, poisons=True),
+    "padded_gradients": dataclasses.replace(_gradients_in(torch.float32), poisons=True),
     "bfloat16_gradients": _gradients_in(torch.bfloat16),
     "float16_gradients": _gradients_in(torch.float16),
     "in_place": Mode(torch.float32, in_place, lambda entry: entry.inplace_variant is not None),

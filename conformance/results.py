@@ -20,6 +20,10 @@ class Result:
     fallbacks: list[str] = field(default_factory=list)
     by_float64: int = 0
     """How many samples were outside the tolerance, but about as near to float64 as eager CPU."""
+    padded: int = 0
+    """How many of its launches had padding."""
+    obstacles: list[str] = field(default_factory=list)
+    """What kept a size from being padded."""
     programs: list[str] = field(default_factory=list)
     seconds: float = 0
 

@@ -60,7 +60,7 @@ def nothing_compiled_yet(clean_device, monkeypatch):
     from lazytpu.runtime import executables
 
     monkeypatch.setattr(executables, "_loaded", LRU(capacity=256))
-    monkeypatch.setattr(programs, "_cache", LRU(capacity=256))
+    programs.forget()
     journal.new_programs.clear()
     journal.last_launch.clear()
 
@@ -76,18 +76,18 @@ def tpu_lint(monkeypatch):
     """What is lowered during the test must have nothing that a TPU refuses or emulates."""
     import torch
 
-    from lazytpu.execute import programs
+    from lazytpu.lowering.program import Lowering
     from lazytpu.passes.tpu_lint import findings
 
-    found, lower = [], programs.lower
+    found, lower = [], Lowering.run
 
-    def lower_and_lint(graph, *rest):
-        module, interface = lower(graph, *rest)
-        dtypes = {type_.dtype for type_ in graph.types().values()}
+    def lower_and_lint(lowering, *rest):
+        module, interface = lower(lowering, *rest)
+        dtypes = {type_.dtype for type_ in lowering.graph.types().values()}
         found.extend(findings(module, bool(dtypes & {torch.float64, torch.complex128})))
         return module, interface
 
-    monkeypatch.setattr(programs, "lower", lower_and_lint)
+    monkeypatch.setattr(Lowering, "run", lower_and_lint)
     yield
     assert found == []
 

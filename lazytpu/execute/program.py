@@ -1,10 +1,12 @@
 """A step's program: its code, and how to call it. It holds no buffer and no run's numbers."""
 
+from __future__ import annotations
+
 import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lazytpu.diagnostics.journal import Launch
 from lazytpu.diagnostics.padding import PaddingNote
@@ -15,6 +17,9 @@ from lazytpu.lowering.program import Interface
 from lazytpu.runtime import buffers, executables, memory
 from lazytpu.runtime.code import Code
 from lazytpu.tape.step import Demand, Step
+
+if TYPE_CHECKING:
+    from lazytpu.execute.padding.series import Choice
 
 
 @dataclass(eq=False)
@@ -41,6 +46,7 @@ class Padding:
     """The shape that each input must be padded to."""
     outputs: Sequence[tuple[int, Shape]]
     """The position and true shape of each output that has padding."""
+    choice: Choice
 
 
 @dataclass(eq=False)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from lazytpu import counters, settings
 from lazytpu.execute.padding import policy, resizing
-from lazytpu.execute.padding.series import choices
 from lazytpu.execute.program import Artifact, Program
 from lazytpu.ir import Recording
 from lazytpu.ir.instructions import Module
@@ -66,7 +65,7 @@ def find(step: Step, target: Target, may_pad: bool = True) -> tuple[Program, Seq
             return found
     program = program or _new_program(entry, step, target, may_pad)
     if program.padding:
-        choices[program].series.note_run(program)
+        program.padding.choice.series.note_run(program.padding.choice)
     entry.programs = [program, *entry.programs[: _PROGRAMS_PER_RECORDING - 1]]
     return program, range(len(demand.outputs))
 
@@ -78,15 +77,16 @@ def _reviewed(cached: Program, entry: _Entry, step: Step, target: Target) -> Pro
             return cached
         entry.stays_exact = True
         return policy.existing_program_for(step, target) or cached
-    series = choices[cached].series
-    if series.is_steady(cached) or not settings.pads():
+    choice = cached.padding.choice
+    series = choice.series
+    if series.is_steady(choice) or not settings.pads():
         entry.programs.remove(cached)
         entry.stays_exact = True
         return build(step.recording, step.demand, target, entry.moving)
-    if series.is_outdated(cached):
+    if series.is_outdated(choice):
         entry.programs.remove(cached)
         return None
-    series.note_run(cached)
+    series.note_run(choice)
     return cached
 
 

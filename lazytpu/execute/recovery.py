@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from lazytpu.errors import CompileError
 from lazytpu.execute import programs
-from lazytpu.execute.padding import policy
 from lazytpu.execute.programs import StepRefusedError
 from lazytpu.ir import Graph, Layout, Node, primitives
 from lazytpu.ir.source import describe
@@ -32,8 +31,9 @@ def drop_failed_work(tape: Tape, refusal: Refusal, target: Target) -> CompileErr
     """
     if isinstance(refusal, StepRefusedError):
         programs.discard(refusal.program, target)
-        if refusal.program.padding:
-            policy.withdraw(refusal.program, str(refusal)[:200], refusal.out_of_memory)
+        if (padding := refusal.program.padding) is not None:
+            series, bucket = padding.choice.series, padding.choice.bucket
+            series.withdraw(bucket, str(refusal)[:200], refusal.out_of_memory)
             return None
         find = _hungriest if refusal.out_of_memory else _refused_op
         culprit, reason = find(refusal, target), str(refusal)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 
 import lazytpu
-from lazytpu.execute import programs
+from lazytpu.lowering.program import Lowering
 from tests.support import DEVICE, assert_same
 
 
@@ -26,8 +26,8 @@ def test_a_static_cache_stops_compiling(padded, monkeypatch):
     )
     model, prompt = transformers.LlamaForCausalLM(config), torch.randint(3, 50, (1 + padded, 5))
     prompt[1:, :2] = 0
-    lowerings, lower = [], programs.build
-    monkeypatch.setattr(programs, "build", lambda *args: lowerings.append(1) or lower(*args))
+    lowerings, lower = [], Lowering.run
+    monkeypatch.setattr(Lowering, "run", lambda *args: lowerings.append(1) or lower(*args))
 
     def generate(device):
         tokens, moved = prompt.to(device), copy.deepcopy(model).to(device).eval()
@@ -43,7 +43,7 @@ def test_a_static_cache_stops_compiling(padded, monkeypatch):
 def test_a_grown_tensor_is_an_ordinary_tensor():
     def program(device):
         x, results = torch.arange(3 * 339).view(339, 3).to(device).t(), []
-        for i in range(4):  # past the first capacity
+        for i in range(5):
             x = torch.cat([x, x[:, -2:-1] + i], dim=1)
             lazytpu.mark_step()
             x[1, i] = -5

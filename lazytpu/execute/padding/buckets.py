@@ -75,7 +75,7 @@ class Bucket:
         within = all(values[x.index] <= bound for x, bound in self.bounds.items())
         return within and not any(values[x.index] % ways for x, ways in self._splits)
 
-    def program(self, step: Step, sample: Sample, values: Values) -> Program:
+    def program(self, step: Step, sample: Sample, values: Values, choice: Any) -> Program:
         interface = dataclasses.replace(
             self._interface,
             checks=padded.checks_of(self._nodes, sample),
@@ -83,7 +83,7 @@ class Bucket:
         )
         shapes = [(position, padded.true_shape(dims, values)) for position, dims in self._outputs]
         outputs = [(i, shape) for i, shape in shapes if shape != interface.results[i].shape]
-        padding = Padding(padded.further_numbers(values, sample), self._inputs, outputs)
+        padding = Padding(padded.further_numbers(values, sample), self._inputs, outputs, choice)
         shown = [
             PaddedValue(value, padded.true_shape(dims, values), self.extents(dims))
             for value, dims in self._shown

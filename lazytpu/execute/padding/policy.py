@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from lazytpu import counters, settings
 from lazytpu.diagnostics.padding import PaddingNote
 from lazytpu.execute.padding import resizing
-from lazytpu.execute.padding.series import Series, choices
+from lazytpu.execute.padding.series import Series
 from lazytpu.execute.program import Program
 from lazytpu.ir import Recording
 from lazytpu.lowering.fragments import fragment_of, lower_alone
@@ -77,11 +77,6 @@ def check_fragments(cached: Program, step: Step, target: Target) -> None:
     nodes = step.recording.graph(cached.demand.outputs, cached.demand.checks).nodes
     if [lower_alone(x.op, x.numbers, target) for x in nodes] != sample_in(cached.padding.numbers):
         raise AssertionError("the key leaves out something that changes a fragment")
-
-
-def withdraw(program: Program, reason: str, out_of_memory: bool) -> None:
-    """For a padded program that was refused."""
-    choices[program].series.withdraw(program, reason, out_of_memory)
 
 
 def forget() -> None:

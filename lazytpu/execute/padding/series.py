@@ -1,6 +1,5 @@
 """Steps that differ only in sizes, and the choice of a program for each."""
 
-import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ EXACT_SHAPES = 2
 STEADY_STEPS = 20
 #: A tighter bucket is compiled once it would have saved this share of its compile's time.
 _PAYBACK = 0.5
-_MOST_SAMPLES, _MOST_BUCKETS = 12, 32
+_MOST_SAMPLES, _MOST_BUCKETS, _MOST_SAVINGS = 12, 32, 4096
 _HOST_BYTES_PER_SECOND = 2e9
 
 
@@ -41,9 +40,6 @@ class Choice:
     """The seconds that the `tighter` bounds would save on each run."""
 
 
-choices: weakref.WeakKeyDictionary[Program, Choice] = weakref.WeakKeyDictionary()
-
-
 class Series:
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -52,7 +48,7 @@ class Series:
         self._buckets: list[Bucket] = []
         self._made = 0
         self._savings = Counter[Hashable]()
-        self._streak: tuple[Program | None, int] = (None, 0)
+        self._streak: tuple[Choice | None, int] = (None, 0)
         #: The least work of a bucket that had no room.
         self._too_large = float("inf")
         self.obstacle: PaddingNote | None = None
@@ -74,15 +70,13 @@ class Series:
     def program(self, step: Step, sample: Sample, is_changing: bool) -> Program | None:
         """None, for a step that should run exact. `is_changing` says that more sizes will come."""
         if fit := self.fitting(step, sample):
-            program = self.chosen(step, sample, *fit)
-            if not self._has_paid(choices[program]):
-                return program
-            form, values = fit[0].form, fit[1]
-            del self._savings[choices[program].tighter]
-            return (
-                self._compile(step, sample, form, [form.chooser.tight(form.sizes(values))])
-                or program
-            )
+            (bucket, values), choice = fit, self._choice(*fit)
+            if self._has_paid(choice):
+                del self._savings[choice.tighter]
+                bounds = bucket.form.chooser.tight(bucket.form.sizes(values))
+                if program := self._compile(step, sample, bucket.form, [bounds]):
+                    return program
+            return bucket.program(step, sample, values, choice)
         self.add(step.recording.entries, sample)
         if self.obstacle or len(self._samples) <= (1 if is_changing else EXACT_SHAPES):
             return None
@@ -92,22 +86,28 @@ class Series:
         seen = {x: max(int(size) for size in template.history[x]) for x in sizes}
         return self._compile(step, sample, form, form.chooser.candidates(sizes, seen))
 
-    def poisoned(self, step: Step, sample: Sample) -> Program | None:
+    def poisoned(self, step: Step, sample: Sample) -> Program | PaddingNote:
         """For tests: pads every size that can be padded, and fills the padding with poison."""
         fixed: set[Any] = set()
+        obstacle = PaddingNote()
         while True:
             form = Form(Template([sample], all_but=fixed), self._target, _devices(step))
-            sizes = form.sizes(form.template.match(sample) or ())
-            bounds = form.chooser.divisible(
-                {x: size + 1 + x.index % 3 for x, size in sizes.items()}
-            )
+            values = form.template.match(sample) or ()
+            bounds = {x: size + 1 + x.index % 3 for x, size in form.sizes(values).items()}
             try:
+                bounds = form.chooser.divisible(bounds)
                 bucket = Bucket(form, bounds, step, sample, self._target, poisons=True)
-                return self.chosen(step, sample, bucket, form.template.match(sample) or ())
             except LoweringError as error:
-                if not (isinstance(error.__cause__, NeedsExactError) and error.__cause__.variables):
+                if not isinstance(error.__cause__, NeedsExactError):
                     raise
-                fixed.update(form.template.history[x][0] for x in error.__cause__.variables)
+                obstacle = _obstacle(error)
+                if not error.__cause__.variables:
+                    return obstacle
+                fixed.update(values[x.index] for x in error.__cause__.variables)
+            else:
+                program = self.chosen(step, sample, bucket, values)
+                program.note = program.note and program.note._replace(obstacle=obstacle.obstacle)
+                return program
 
     def _compile(
         self, step: Step, sample: Sample, form: Form, candidates: Iterable[Bounds]
@@ -118,13 +118,7 @@ class Series:
         try:
             bucket = Bucket(form, bounds, step, sample, self._target, poisons=False)
         except LoweringError as error:
-            cause = error.__cause__
-            why = (
-                f"{cause} needs its exact size"
-                if isinstance(cause, NeedsExactError)
-                else repr(cause)
-            )
-            self.obstacle = PaddingNote(obstacle=why, obstacle_at=error.node.value)
+            self.obstacle = _obstacle(error)
             return None
         values = form.template.match(sample) or ()
         if not bucket.holds(values):
@@ -135,32 +129,32 @@ class Series:
         return self.chosen(step, sample, bucket, values)
 
     def chosen(self, step: Step, sample: Sample, bucket: Bucket, values: Values) -> Program:
-        program, form = bucket.program(step, sample, values), bucket.form
+        return bucket.program(step, sample, values, self._choice(bucket, values))
+
+    def _choice(self, bucket: Bucket, values: Values) -> Choice:
+        form = bucket.form
         tighter = form.chooser.tight(form.sizes(values))
         saving = max(bucket.seconds - form.work.seconds(tighter), 0.0)
-        choices[program] = Choice(self, bucket, self._made, (id(form), *tighter.values()), saving)
-        return program
+        return Choice(self, bucket, self._made, (id(form), *tighter.values()), saving)
 
     def _has_paid(self, choice: Choice) -> bool:
         return self._savings[choice.tighter] >= _PAYBACK * choice.bucket.form.work.compile_seconds
 
-    def note_run(self, program: Program) -> None:
-        choice = choices[program]
-        if len(self._savings) > 4096:
+    def note_run(self, choice: Choice) -> None:
+        if len(self._savings) > _MOST_SAVINGS:
             self._savings.clear()
         self._savings[choice.tighter] += choice.saving  # type: ignore[assignment]
-        self._streak = (program, 1 + self._streak[1] * (self._streak[0] is program))
+        self._streak = (choice, 1 + self._streak[1] * (self._streak[0] is choice))
 
-    def is_steady(self, program: Program) -> bool:
-        return self._streak[0] is program and self._streak[1] >= STEADY_STEPS
+    def is_steady(self, choice: Choice) -> bool:
+        return self._streak[0] is choice and self._streak[1] >= STEADY_STEPS
 
-    def is_outdated(self, program: Program) -> bool:
+    def is_outdated(self, choice: Choice) -> bool:
         """Whether a better bucket may exist, or is now worth making."""
-        choice = choices[program]
         return choice.among != self._made or self._has_paid(choice)
 
-    def withdraw(self, program: Program, reason: str, out_of_memory: bool) -> None:
-        bucket = choices[program].bucket
+    def withdraw(self, bucket: Bucket, reason: str, out_of_memory: bool) -> None:
+        """For one whose program was refused."""
         self._buckets, self._made = [x for x in self._buckets if x is not bucket], self._made + 1
         if out_of_memory:
             self._too_large = min(self._too_large, bucket.seconds)
@@ -171,6 +165,12 @@ class Series:
         if self._too_large < float("inf") and not self.obstacle:
             return PaddingNote(obstacle="padded, it would not fit in the device's memory")
         return self.obstacle
+
+
+def _obstacle(error: LoweringError) -> PaddingNote:
+    cause = error.__cause__
+    why = f"{cause} needs its exact size" if isinstance(cause, NeedsExactError) else repr(cause)
+    return PaddingNote(obstacle=why, obstacle_at=error.node.value)
 
 
 def _seconds(bucket: Bucket, step: Step) -> float:

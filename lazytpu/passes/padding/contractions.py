@@ -144,7 +144,14 @@ def fft(p: Padder, x: Instruction, value: Value, **attributes: Any) -> Any:
     return unchanged(p, x, p.axes.masked(value, before, range(value.rank - 1), 0), **attributes)
 
 
-@pads(CALL, "stablehlo.custom_call")
+@pads("stablehlo.custom_call")
 def opaque(p: Padder, x: Instruction, *operands: Value, **attributes: Any) -> Any:
-    """What these do to padding is not known."""
+    """What it does to padding is not known."""
+    p.require_fixed(x, *map(p.dims, (*x.operands, *x.results)))
+    return unchanged(p, x, *operands, **attributes)
+
+
+@pads(CALL)
+def call(p: Padder, x: Instruction, *operands: Value, **attributes: Any) -> Any:
+    """A skeleton does not hold the functions that it calls."""
     raise NeedsExactError(x.name, [])
