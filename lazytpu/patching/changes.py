@@ -37,7 +37,7 @@ class MissingTargetError(ImportError):
 def find(target: str) -> Any:
     module, _, path = target.partition(":")
     try:
-        found = import_module(module)
+        found: Any = import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # the module is there, and something that it imports is not
@@ -146,7 +146,7 @@ def wrap(target: str, wrapper: Function, *, optional: bool = False) -> Change:
             return wrapper(*context, original, *args, **kwargs)
 
         # Dynamo keeps its cache, and its limit on recompiles, for each code object.
-        patched.__code__ = patched.__code__.replace()
+        patched.__code__ = patched.__code__.replace()  # type: ignore[attr-defined]
         is_bound_otherwise = kind in (classmethod, staticmethod)
         _assign(undo, owner, name, kind(patched) if is_bound_otherwise else patched)
 
