@@ -13,7 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import lazytpu
-from lazytpu.runtime import options, tpu_compiler
+from lazytpu.runtime import executables, options, tpu_compiler
 
 DEVICE = "lazytpu"
 ROOT = Path(__file__).parent.parent
@@ -83,6 +83,12 @@ def assert_matches_cpu(fn, *args, **tolerances):
     before = lazytpu.metrics().fallbacks
     assert_same(run(to_device(args)), run(args), **tolerances)
     assert lazytpu.metrics().fallbacks == before
+
+
+def temporary_bytes(*tensors):
+    """What XLA sets aside for the pending work behind these tensors, or for all of it."""
+    executable = executables.compile_code(lazytpu.graph(*tensors)._code)
+    return executable.get_compiled_memory_stats().temp_size_in_bytes
 
 
 def run_script(code, *args, **environment):

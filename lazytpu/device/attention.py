@@ -8,6 +8,8 @@ import torch
 from lazytpu.lowering.registry import aten
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
+from lazytpu.record import long_attention
+from lazytpu.record.routes import handler
 from lazytpu.untraced import untraced
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -23,16 +25,23 @@ def _attention(
     causal: bool = False,
     **options: Any,
 ) -> torch.Tensor:
-    if dropout or not _fits_one_op(q, k, v, mask, causal, options.get("enable_gqa", False)):
+    grouped = options.get("enable_gqa", False)
+    is_fused = not dropout and _fits_one_op(q, k, v, mask, causal, grouped)
+    if long_attention.applies(q, k, v, mask, dropout, causal, grouped):
+        out = long_attention.attend(q, k, v, mask, dropout, causal, options.get("scale"))
+    elif is_fused:
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -math.inf)
+        out = torch._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, 0.0, causal, attn_mask=mask, scale=options.get("scale")
+        )[0]
+    else:
         func = aten.scaled_dot_product_attention.default
         return func._op_dk(_COMPOSITE, q, k, v, mask, dropout, causal, **options)
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -math.inf)
-    out = torch._scaled_dot_product_flash_attention_for_cpu(
-        q, k, v, 0.0, causal, attn_mask=mask, scale=options.get("scale")
-    )[0]
-    # For other strides eager CPU takes its plain kernel, whose result is contiguous.
-    return out if q.stride(-1) == k.stride(-1) == v.stride(-1) == 1 else out.contiguous()
+    # Otherwise eager CPU takes its plain kernel, whose result is contiguous.
+    return (
+        out if is_fused and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1 else out.contiguous()
+    )
 
 
 def _fits_one_op(
@@ -60,6 +69,8 @@ def _fits_one_op(
     return torch._C._get_flash_sdp_enabled()
 
 
+# Under `inference_mode` the autograd kernel is passed by.
+handler(aten.scaled_dot_product_attention.default)(_attention)
 patch(
     When.IMPORT,
     "An autograd kernel for the device: `scaled_dot_product_attention`",

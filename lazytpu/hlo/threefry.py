@@ -6,6 +6,8 @@ platform, and each shard of a sharded tensor can compute its own part.
 
 import torch
 
+from lazytpu.hlo.elementwise import bitcast
+from lazytpu.hlo.shapes import select, stack
 from lazytpu.hlo.value import Value
 from lazytpu.ir.types import Shape, contiguous_strides
 
@@ -37,3 +39,17 @@ def random_bits(key: tuple[Value, Value], draw: int, shape: Shape) -> tuple[Valu
     if large:
         high = high | (position >> 32).to(torch.uint32)
     return threefry(key, position.to(torch.uint32), high)
+
+
+def seed_of(key: tuple[Value, Value], draw: int) -> Value:
+    """A stream as three int32 elements, which one op can hand to another."""
+    return bitcast(stack([*key, key[0].builder.constant(draw, torch.uint32)], 0), torch.int32)
+
+
+def random_bits_at(seed: Value, start: Value, offset: Value) -> tuple[Value, Value]:
+    """Those of `random_bits` at the positions `start + offset`. Only `start` has 64 bits."""
+    first, second, draw = (select(bitcast(seed, torch.uint32), 0, index) for index in range(3))
+    low, high = start.to(torch.uint32), (start >> 32).to(torch.uint32)
+    position = low + offset.to(torch.uint32)
+    high = (high + (position < low).to(torch.uint32)) | (draw << _DRAW_SHIFT)
+    return threefry((first, second), position, high)

@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 from torch.nn import functional
 
+from lazytpu.lowering.attention_ops import is_long
 from lazytpu.lowering.registry import aten, decomposition
 
 _KEY_PADDING_MASK = 1
@@ -30,16 +31,24 @@ def multi_head_attention(
         functional.linear(*parts).unflatten(-1, (heads, width // heads)).transpose(1, 2)
         for parts in zip((query, key, value), in_weight.chunk(3), in_bias.chunk(3), strict=True)
     )
-    scores = (q / math.sqrt(width // heads)) @ k.mT
     if mask is not None:
         # Like PyTorch's kernel, it hides every place where a float mask is not zero.
         per_key = mask_type == _KEY_PADDING_MASK and mask.dim() == 2
-        scores = scores.masked_fill((mask[:, None, None] if per_key else mask) != 0, -math.inf)
-    weights = scores.softmax(-1)
-    out = functional.linear((weights @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+        mask = (mask[:, None, None] if per_key else mask) == 0
+
+    def project(attended: Tensor) -> Tensor:
+        return functional.linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias)
+
+    if not need_weights and is_long(q.shape[2], k.shape[2]):
+        attended = functional.scaled_dot_product_attention(q, k, v, mask)
+        if mask is not None:  # this kernel gives NaN for a row that is all hidden
+            attended = attended.masked_fill(~mask.any(-1, keepdim=True), math.nan)
+        return project(attended), None
+    scores = (q / math.sqrt(width // heads)) @ k.mT
+    weights = (scores if mask is None else scores.masked_fill(~mask, -math.inf)).softmax(-1)
     if not need_weights:
-        return out, None
-    return out, weights.mean(1) if average_weights else weights
+        return project(weights @ v), None
+    return project(weights @ v), weights.mean(1) if average_weights else weights
 
 
 @decomposition(aten._transformer_encoder_layer_fwd.default)
