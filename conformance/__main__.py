@@ -21,6 +21,7 @@ def _options() -> argparse.Namespace:
     add("--only", nargs="+", metavar="PATTERN", help="entries by name, such as add or 'linalg.*'")
     add("--skip", nargs="+", metavar="PATTERN", default=[], help="entries to leave out")
     add("--sample", type=int, metavar="N", help="a seeded choice of N entries")
+    add("--fixed-sample", action="store_true", help="the entries that `make test` checks")
     add("--modes", default=",".join(STANDARD), help=f"some of {','.join([*MODES, TPU])}")
     add("--resume", action="store_true", help="keep the results of earlier runs")
     add("--retry", action="store_true", help="keep only those that were right with no fallback")
@@ -32,7 +33,7 @@ def _options() -> argparse.Namespace:
         parser.error(f"no such mode: {', '.join(sorted(unknown))}")
     if TPU in options.modes and not tpu_compiler.installed():
         parser.error("the mode tpu needs libtpu: pip install 'jax[tpu]', or choose other --modes")
-    names = list(entries.checked())
+    names = entries.fixed_sample() if options.fixed_sample else list(entries.checked())
     for pattern in options.only or []:
         if not fnmatch.filter(names, pattern):
             parser.error(f"no entry matches {pattern!r}")

@@ -2,8 +2,10 @@
 
 import functools
 import random
+import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,6 +39,11 @@ def leaves_memory_unset(entry: OpInfo) -> bool:
 
 def checked() -> dict[str, OpInfo]:
     return {name: entry for name, entry in everything().items() if not why_left_out(entry)}
+
+
+def fixed_sample() -> list[str]:
+    families = tomllib.loads(Path(__file__).with_name("sample.toml").read_text())
+    return [name for names in families.values() for name in names]
 
 
 def samples(entry: OpInfo, dtype: torch.dtype, requires_grad: bool = False) -> list[SampleInput]:

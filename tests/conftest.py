@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import tempfile
 
@@ -22,6 +23,11 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="treat each test as `optimized`")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each full collection would walk all that the frameworks have imported
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from torch import nn
 
 import lazytpu
 from lazytpu import LazyTPUTensor
-from tests.support import DEVICE, assert_same, output_of
+from tests.forked import output_of
+from tests.support import DEVICE, assert_same
 
 DTYPES = "bool uint8 uint16 int32 int64 float8_e4m3fn bfloat16 float16 float64 complex64"
 

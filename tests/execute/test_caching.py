@@ -13,7 +13,8 @@ import lazytpu
 from lazytpu.execute import in_flight
 from lazytpu.lru import LRU
 from lazytpu.runtime import disk_cache, executables
-from tests.support import DEVICE, assert_same, output_of, run_script
+from tests.forked import output_of, run_script
+from tests.support import DEVICE, assert_same
 
 MOVING = {
     "float": lambda x, i: x * (0.5 + i) + i / 7,

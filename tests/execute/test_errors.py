@@ -19,7 +19,8 @@ from lazytpu.execute import in_flight
 from lazytpu.hlo.builder import Builder
 from lazytpu.record import fallback
 from lazytpu.runtime import executables
-from tests.support import DEVICE, output_of, run_script
+from tests.forked import output_of, run_script
+from tests.support import DEVICE
 
 
 def next_line():
@@ -163,6 +164,7 @@ def test_an_exception_in_backward_leaves_the_process_alive():
         torch.ones(1, requires_grad=True).sum().backward()
         import lazytpu
         from torch.utils.checkpoint import checkpoint
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
         class Faulty(torch.autograd.Function):
             forward = staticmethod(lambda ctx, x: x * 2)

@@ -15,7 +15,8 @@ import lazytpu
 from lazytpu import interrupts
 from lazytpu.device import backward
 from lazytpu.errors import LazyTPUError
-from tests.support import DEVICE, ROOT, output_of
+from tests.forked import output_of
+from tests.support import DEVICE, ROOT
 
 
 @pytest.fixture(autouse=True)

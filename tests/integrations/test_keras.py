@@ -13,7 +13,8 @@ from keras import layers
 
 import lazytpu
 from lazytpu import LazyTPUTensor
-from tests.support import DEVICE, assert_same, output_of
+from tests.forked import output_of
+from tests.support import DEVICE, assert_same
 
 INTERPOLATIONS = ["nearest", "bilinear", "bicubic"]
 if not keras.__version__.startswith("3.14."):  # which has neither on the CPU

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import lazytpu
 import lazytpu.integrations.lightning
 from lazytpu import LazyTPUTensor
-from tests.support import DEVICE, assert_same, output_of
+from tests.forked import output_of
+from tests.support import DEVICE, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:.*lightning.*")
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support import output_of
+from tests.forked import output_of
 
 #: It has each module and function that is asked for, and fails if one is called.
 FAKE = """

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import lazytpu
 import lazytpu.integrations.transformers
 from lazytpu import LazyTPUTensor
-from tests.support import DEVICE, assert_same, output_of
+from tests.forked import output_of
+from tests.support import DEVICE, assert_same
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "good", "bad", "film", "plot"]
 

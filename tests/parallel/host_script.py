@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import sys
 
 import torch
 from torch import nn
@@ -95,7 +94,3 @@ def main(folder, timeout):
     backward(state, rows)
     update(state)
     say(survived=True)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -4,7 +4,6 @@ import json
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import torch
 import lazytpu
 from lazytpu.errors import LazyTPUError
 from lazytpu.parallel import fully_shard, join_hosts, load_checkpoint, shard_batch
+from tests import forked
 from tests.parallel import host_script
 from tests.support import ROOT, child_environment
 
@@ -27,15 +27,13 @@ def free_port():
 def start_host(rank, port, folder):
     """As torchrun would, but with nobody to end the survivor for us."""
     settings = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    settings |= {"JAX_NUM_CPU_DEVICES": 2, "LAZYTPU_PLATFORM": "cpu", "PYTHONPATH": ROOT}
-    environment = child_environment(**settings)
-    command = [sys.executable, host_script.__file__, folder / "checkpoint", str(TIMEOUT)]
-    with open(folder / f"{rank}.out", "w") as out, open(folder / f"{rank}.err", "w") as err:
-        return subprocess.Popen(command, env=environment, stdout=out, stderr=err)
+    code = "import sys; from tests.parallel import host_script; host_script.main(*sys.argv[1:])"
+    settings |= {"JAX_NUM_CPU_DEVICES": 2, "LAZYTPU_PLATFORM": "cpu"}
+    return forked.Script(code, folder / "checkpoint", TIMEOUT, **settings)
 
 
-def facts_in(path: Path):
-    lines = [json.loads(line) for line in path.read_text().splitlines() if line.startswith("{")]
+def facts_in(output):
+    lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     return {name: fact for line in lines for name, fact in line.items()}
 
 
@@ -51,13 +49,9 @@ def train(state, steps, place=lambda x: x):
 def test_two_hosts_train_as_one_and_a_lost_host_is_an_error(tmp_path):
     port = free_port()
     hosts = [start_host(rank, port, tmp_path) for rank in range(2)]
-    try:
-        codes = [host.wait(timeout=600) for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
-    seen = [facts_in(tmp_path / f"{rank}.out") for rank in range(2)]
-    errors = [(tmp_path / f"{rank}.err").read_text() for rank in range(2)]
+    results = [host.finish() for host in hosts]
+    seen = [facts_in(result.stdout) for result in results]
+    codes, errors = zip(*((result.returncode, result.stderr) for result in results), strict=True)
     assert all("numbers" in facts for facts in seen), "\n".join(errors)
 
     expected = train(host_script.build(), host_script.STEPS + 2)

@@ -11,6 +11,8 @@ from lazytpu.runtime import tpu_compiler
 from lazytpu.runtime.code import Code
 from tests.support import DEVICE, needs_libtpu
 
+pytestmark = pytest.mark.optimized  # these spend their time in running
+
 WORKLOADS = ["mlp", "cnn", "deep", "gpt"]
 
 

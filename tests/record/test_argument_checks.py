@@ -138,7 +138,7 @@ def test_a_number_in_a_new_range_costs_no_compile():
         if step == 2:
             lazytpu.reset_metrics()
         for tensor in (x, expected):
-            torch._foreach_add_([tensor.add_(tensor, alpha=alpha)], [tensor.cos()], alpha=alpha)
+            torch._foreach_add_([tensor.add_(tensor, alpha=alpha)], [tensor.abs()], alpha=alpha)
         lazytpu.mark_step()
     assert lazytpu.metrics().compiles == 0
     assert_same(x, expected, rtol=1e-4, atol=0)

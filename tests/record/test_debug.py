@@ -11,8 +11,9 @@ import lazytpu
 from lazytpu.diagnostics import DebugError, debug
 from lazytpu.lowering.registry import rules
 from lazytpu.record import dispatch
+from tests.forked import run_script
 from tests.planted import line
-from tests.support import DEVICE, run_script
+from tests.support import DEVICE
 
 pytestmark = pytest.mark.usefixtures("nothing_compiled_yet")
 

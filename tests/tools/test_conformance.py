@@ -1,27 +1,35 @@
-"""A seeded sample of the OpInfo sweep, and the checks on the sweep itself.
+"""A fixed sample of the OpInfo sweep, and the checks on the sweep itself.
 
 The database changes PyTorch's global settings when it is imported, so it gets its own process.
 """
 
 import re
 import signal
-import subprocess
-import sys
 
 from conformance import known
 from conformance.results import Result
 from lazytpu.runtime import tpu_compiler
-from tests.support import ROOT, output_of
+from tests.forked import output_of, run_script
+from tests.support import ROOT
 
 
-def test_a_seeded_sample_of_entries():
-    modes = "float32,int64,bool,bfloat16,gradients" + ",tpu" * tpu_compiler.installed()
-    command = [sys.executable, "-m", "conformance", "--sample", "8", "--modes", modes]
-    command += ["--skip", "combinations", "igamma"]  # they would take nine tenths of the time
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1800)
+def test_the_fixed_sample_of_entries():
+    modes = "int64,bool,bfloat16,gradients" + ",tpu" * tpu_compiler.installed()
+    run = run_script(
+        """
+        import sys
+        from conformance.__main__ import main
+
+        for choice in (["--modes", "float32"], ["--sample", "16", "--modes", sys.argv[1]]):
+            sys.argv[1:] = ["--fixed-sample", *choice]
+            assert main() == 0
+        """,
+        modes,
+        PYTHONPATH=ROOT,
+    )
     assert run.returncode == 0, run.stdout + run.stderr
-    # The sample differs between releases of torch, and an entry may have no float32.
-    assert re.search(r"float32: ([5-8]) of \1 right", run.stdout)
+    right = re.search(r"float32: (\d+) of \1 right, \1 with no fallback", run.stdout)
+    assert right and int(right[1]) >= 60, run.stdout
 
 
 def test_the_checks_catch_wrong_rules():
