@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import time
 import warnings
@@ -11,7 +12,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lazytpu import counters
+from lazytpu import counters, settings
 from lazytpu.diagnostics.padding import PaddingNote
 from lazytpu.diagnostics.recompiles import advice, comparing, outlines
 from lazytpu.diagnostics.recompiles.causes import Change
@@ -28,6 +29,7 @@ from lazytpu.tape.storage import Storage
 
 BARRIER, HOST_READ, NO_BARRIER = "mark_step()", "a host read", "a missing mark_step()"
 COMPILE, RECOMPILE, READ, FALLBACK = "compile", "recompile", "host read", "fallback"
+PADDED = "padded step"
 
 #: One cause that has cost this many compiles is a loop, and not a warm-up or a last short batch.
 RECOMPILES_TO_WARN = 5
@@ -83,6 +85,10 @@ class Tally:
     seconds: float = 0.0
     changes: list[list[Change]] = field(default_factory=list)
     """The causes of the first recompile and of the latest few."""
+    padding: PaddingNote | None = None
+    """That of the latest padded step."""
+    waste: float = 0.0
+    """The sum, over padded steps, of the share of work that was done on padding."""
 
     def advice_on_recompiles(self) -> str:
         return advice.for_recompiles(self.detail, self.count, self.library, self.loop)
@@ -137,10 +143,13 @@ def _tally(
 
 
 def launched(launch: Launch) -> None:
+    if launch.note and launch.note.values and not _Latest.paused:
+        padded = _tally(PADDED, launch.site, "", 0.0)
+        padded.padding, padded.waste = launch.note, padded.waste + launch.note.waste
     if not launch.is_new or _Latest.paused:
         last_launch.append(launch)
         return
-    changes = _causes(launch)
+    changes = _in_view_of_padding(_causes(launch), launch)
     last_launch.append(launch)
     new_programs.append(launch)
     _warn_of_six_passes(launch)
@@ -169,13 +178,29 @@ def _causes(launch: Launch) -> list[Change]:
         return [Change("unknown", f"the graphs could not be compared: {error!r}", None)]
 
 
+def _in_view_of_padding(changes: list[Change], launch: Launch) -> list[Change]:
+    """A new size is a fault only where padding cannot take it."""
+    note = launch.note or PaddingNote()
+    is_resized = bool(changes) and changes[0].kind in ("shape", "growth")
+    if note.values and (is_resized or not changes or changes[0].kind == "evicted"):
+        site = changes[0].source if changes else None
+        return [Change("new size", f"it was compiled for {note.sizes_text()}", site)]
+    if not is_resized or not settings.pads():
+        return changes
+    if note.obstacle:
+        return [*changes, Change("shape", note.obstacle_text(launch.recording), None)]
+    return [dataclasses.replace(changes[0], kind="new size"), *changes[1:]]
+
+
 def _warn_of_recompiles(launch: Launch, tally: Tally) -> None:
     # Once for a function, since one cause can recompile each of a loop's several launches.
     function = launch.site and (launch.site[0].co_filename, launch.site[0].co_firstlineno)
     if function not in _warned:
         _warned.add(function)
+        first, *rest = tally.changes[-1]
+        causes = "; ".join(map(str, [first, *(x for x in rest if x.source is None)]))
         warn(
-            f"this loop keeps recompiling ({tally.count} times so far): {tally.changes[-1][0]}. "
+            f"this loop keeps recompiling ({tally.count} times so far): {causes}. "
             f"{tally.advice_on_recompiles()} lazytpu.explain() tells more.",
             PerformanceWarning,
         )

@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lazytpu.diagnostics.printing import op_name
+from lazytpu.ir import Recording, locations
 from lazytpu.ir.types import Shape
+
+_MOST_SHOWN = 4
 
 
 class PaddedValue(NamedTuple):
@@ -22,3 +26,21 @@ class PaddingNote(NamedTuple):
     """If the step runs exact, why."""
     obstacle_at: int | None = None
     """The node at fault, if one is."""
+
+    def sizes_text(self) -> str:
+        changed = dict.fromkeys(
+            f"{shape_text(x.shape)} padded to {shape_text(x.padded_to)}" for x in self.values
+        )
+        more = f" and {len(changed) - _MOST_SHOWN} more" * (len(changed) > _MOST_SHOWN)
+        return ", ".join(list(changed)[:_MOST_SHOWN]) + more
+
+    def obstacle_text(self, recording: Recording) -> str:
+        node = next((x for x in recording.nodes() if x.value == self.obstacle_at), None)
+        if node is None:
+            return f"it cannot be padded: {self.obstacle}"
+        where = f" at {locations.quoted(node.source)}" if node.source else ""
+        return f"it cannot be padded because of {op_name(node.op)}{where}: {self.obstacle}"
+
+
+def shape_text(shape: Shape) -> str:
+    return "\N{MULTIPLICATION SIGN}".join(map(str, shape)) or "a scalar"

@@ -48,7 +48,7 @@ class Finding:
     """All the events of one kind and cause at one line of the user's."""
 
     kind: str
-    """`recompile`, `host read`, `fallback`, or `compile` for a program's first."""
+    """`recompile`, `host read`, `fallback`, `padded step`, or `compile` for a program's first."""
     count: int
     seconds: float
     file: str | None
@@ -182,6 +182,9 @@ def _diagnosis(tally: journal.Tally) -> tuple[list[str], str]:
     if tally.kind == journal.FALLBACK:
         cause = f"{tally.detail} ran on the CPU, because {tally.reason}"
         return [cause], _FALLBACK_IN_LIBRARY if tally.library else _FALLBACK
+    if tally.padding is not None:
+        share = f"about {tally.waste / tally.count:.0%} of their work was on padding"
+        return [f"the last had {tally.padding.sizes_text()}", share], ""
     if tally.kind == journal.READ:
         return _of_reads(tally)
     causes = [

@@ -8,7 +8,7 @@ import numpy as np
 from lazytpu.ir.types import Shape
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class PaddedBuffer:
     """The elements come first along each dimension. What follows them may be anything."""
 

@@ -21,7 +21,7 @@ Claim = tuple[str, int]
 """The name of a piece of data and its checksum. Hosts that name one piece must agree on it."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class ShardedBuffer:
     """Takes the place of a storage's buffer. Inside `preflight` it has no array."""
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from lazytpu.diagnostics.padding import shape_text
 from lazytpu.diagnostics.printing import arguments_of, constant_text, op_name
 from lazytpu.diagnostics.recompiles.causes import Change
 from lazytpu.diagnostics.recompiles.outlines import Outline, Pairs
@@ -47,14 +48,10 @@ def retyped(what: str, was: TensorType, now: TensorType, source: RawSource | Non
         return Change("dtype", f"{what} was {_dtype(was)} and is now {_dtype(now)}", source)
     steps = [b - a for a, b in zip(was.shape, now.shape, strict=False)]
     grew = len(was.shape) == len(now.shape) and set(steps) <= {0, 1}
-    texts = [_shape(t) + f" {_dtype(t)}" * (was.dtype != now.dtype) for t in (was, now)]
+    texts = [shape_text(t.shape) + f" {_dtype(t)}" * (was.dtype != now.dtype) for t in (was, now)]
     return Change(
         "growth" if grew else "shape", f"{what} was {texts[0]} and is now {texts[1]}", source
     )
-
-
-def _shape(type_: TensorType) -> str:
-    return "\N{MULTIPLICATION SIGN}".join(map(str, type_.shape)) or "a scalar"
 
 
 def _dtype(type_: TensorType) -> str:

@@ -7,11 +7,15 @@ from lazytpu.ir.source import RawSource
 
 #: What to do about each kind of change.
 ADVICE = {
-    "shape": "Each shape needs its own program. Pad to a few fixed sizes, or drop the last batch.",
-    "growth": (
-        "A tensor that grows needs a new program at each size. Pad it to a few fixed sizes, or "
-        "allocate it once at its full size and write into it, as a static cache does."
+    "shape": (
+        "This step is not padded, so each shape needs its own program. Pad to a few fixed sizes, "
+        "or drop the last batch."
     ),
+    "growth": (
+        "This step is not padded, so a tensor that grows needs a new program at each size. "
+        "Allocate it once at its full size and write into it, as a static cache does."
+    ),
+    "new size": "A size that keeps changing is padded, and then stops costing compiles.",
     "dtype": "Convert to one dtype before the step, and use the same autocast on each step.",
     "layout": "The same values lie in memory in another order. Call .contiguous() on the source.",
     "argument": "It is built into the program. Keep it fixed, or use only a few values.",
@@ -34,7 +38,7 @@ ADVICE = {
     "evicted": "Too many programs are in use. Remove the other causes of recompiles.",
 }
 #: These happen once, and need no action.
-HARMLESS = ("warm-up", "moving number")
+HARMLESS = ("warm-up", "moving number", "new size")
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class _Loop:
 _loops: LRU[_Loop] = LRU(capacity=256)
 
 
-def program_for(step: Step, target: Target) -> Program | PaddingNote | None:
+def program_for(step: Step, target: Target, is_changing: bool) -> Program | PaddingNote | None:
     """A padded program. Otherwise the step runs exact, and a note may say why."""
     if not settings.pads():
         return None
@@ -55,7 +55,9 @@ def program_for(step: Step, target: Target) -> Program | PaddingNote | None:
         return None
     if is_forced:
         return series.poisoned(step, sample)
-    is_changing = loop.is_padded or any(map(resizing.padded_to, step.inputs.values()))
+    is_changing = (
+        is_changing or loop.is_padded or any(map(resizing.padded_to, step.inputs.values()))
+    )
     program = series.program(step, sample, is_changing)
     loop.is_padded = loop.is_padded or program is not None
     return program or series.why_exact() or _other_skeleton(loop)

@@ -47,13 +47,19 @@ def repeat(x: Value, dim: int, count: int) -> Value:
 def take_fixed(x: Value, index: torch.Tensor, dim: int) -> Value:
     """`x` at the places in a CPU vector. Regular patterns need no gather."""
     places, size = index.tolist(), x.shape[dim]
+    if x.builder.any_size:
+        return _take_listed(x, index, dim)
     count = len(places) // size
     if places == [place for place in range(size) for _ in range(count)]:
         return repeat(x, dim, count)
     step = places[1] - places[0] if len(places) > 1 else 1
     if step > 0 and places == list(range(places[0], places[-1] + 1, step)):
         return hlo.narrow(x, dim, places[0], places[-1] + 1, step)
-    return hlo.take(x, x.builder.tensor(index.to(hlo.index_dtype(size))), dim)
+    return _take_listed(x, index, dim)
+
+
+def _take_listed(x: Value, index: torch.Tensor, dim: int) -> Value:
+    return hlo.take(x, x.builder.tensor(index.to(hlo.index_dtype(x.shape[dim]))), dim)
 
 
 def apply_band(x: Value, band: Band, dim: int) -> Value:
@@ -62,10 +68,11 @@ def apply_band(x: Value, band: Band, dim: int) -> Value:
         return x.builder.full((*x.shape[:dim], band.outputs, *x.shape[dim + 1 :]), 0, x.dtype)
     if band.selects:
         return take_fixed(x, band.columns, dim)
-    if band.inputs % band.outputs == 0 or band.outputs % band.inputs == 0:
-        return _by_blocks(x, band, dim)
-    if band.inputs * band.outputs <= _LARGEST_DENSE_MATRIX:
-        return _by_matrix(x, band, dim)
+    if not x.builder.any_size:
+        if band.inputs % band.outputs == 0 or band.outputs % band.inputs == 0:
+            return _by_blocks(x, band, dim)
+        if band.inputs * band.outputs <= _LARGEST_DENSE_MATRIX:
+            return _by_matrix(x, band, dim)
     columns, weights = _taps(x, band)
     return _weighted_sum(hlo.take(x, columns, dim), weights, dim)
 
@@ -100,9 +107,10 @@ def _taps(x: Value, band: Band) -> tuple[Value, Value]:
     first = band.columns.new_zeros(band.outputs)
     first.scatter_reduce_(0, band.rows, band.columns, "amin", include_self=False)
     taps = band.columns - first[band.rows]
-    table = band.weights.new_zeros(band.outputs, int(taps.max()) + 1)
-    table[band.rows, taps] = band.weights
     b, dtype = x.builder, hlo.index_dtype(band.inputs)
+    # One tap takes other instructions than several do.
+    table = band.weights.new_zeros(band.outputs, max(int(taps.max()), b.any_size) + 1)
+    table[band.rows, taps] = band.weights
     columns = b.tensor(first[:, None].to(dtype)) + b.iota(table.shape, 1, dtype)
     return columns, b.tensor(table.to(x.dtype))
 

@@ -59,9 +59,10 @@ def adaptive_avg_pool_backward(b: Context, grad: Value, x: Value) -> Value:
     return grad
 
 
-def _even_windows(rank: int, before: Shape, after: Shape) -> Windows | None:
+def _even_windows(b: Context, before: Shape, after: Shape) -> Windows | None:
+    rank = spatial_rank(b)
     pairs = list(zip(before[-rank:], after[-rank:], strict=True))
-    if any(outputs == 0 or inputs % outputs for inputs, outputs in pairs):
+    if b.any_size or any(outputs == 0 or inputs % outputs for inputs, outputs in pairs):
         return None
     return Windows.of(rank, before, after, [inputs // outputs for inputs, outputs in pairs])
 
@@ -75,7 +76,7 @@ def adaptive_max_pool(b: Context, x: Value, size: Sequence[int]) -> Sequence[Val
     shape, rank = b.result.shape, spatial_rank(b)
     if b.result.numel == 0:
         return [b.full(shape, 0, x.dtype)] * 2
-    if windows := _even_windows(rank, x.shape, shape):
+    if windows := _even_windows(b, x.shape, shape):
         return windows.maxima(x)
     index = positions(b, x.shape, rank)
     for dim in _pooled_dims(b, x):
@@ -87,7 +88,7 @@ def adaptive_max_pool(b: Context, x: Value, size: Sequence[int]) -> Sequence[Val
 
 @rule(aten.adaptive_max_pool2d_backward, aten.adaptive_max_pool3d_backward)
 def adaptive_max_pool_backward(b: Context, grad: Value, x: Value, indices: Value) -> Value:
-    if windows := _even_windows(spatial_rank(b), x.shape, grad.shape):
+    if windows := _even_windows(b, x.shape, grad.shape):
         return windows.route(grad, indices)
     return fractional_max_pool_backward(b, grad, x, indices)
 

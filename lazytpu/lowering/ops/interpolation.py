@@ -69,7 +69,8 @@ def _resize(
         raise Unsupported("blending of integers")
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     # The dimensions that shrink go first, so that nothing in between is larger than it must be.
-    for dim in sorted(range(rank), key=lambda d: b.result.shape[d + 2] / x.shape[d + 2]):
+    growth = [0 if b.any_size else b.result.shape[d + 2] / x.shape[d + 2] for d in range(rank)]
+    for dim in sorted(range(rank), key=growth.__getitem__):
         # Some kernels take a short cut when no dimension changes, so the stand-ins keep that much.
         probed = tuple(
             axis if d == dim else _Axis(2 if axis.before == axis.after else 1, 2, None)

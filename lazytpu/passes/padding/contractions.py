@@ -10,7 +10,7 @@ from lazytpu.ir.instructions import CALL, Instruction
 from lazytpu.passes.padding.axes import resized
 from lazytpu.passes.padding.dims import Dims, Variable
 from lazytpu.passes.padding.padder import NeedsExactError, Padder, pads, unchanged
-from lazytpu.passes.padding.skeletons import WHOLE
+from lazytpu.passes.padding.skeletons import RUNNING, WHOLE
 
 
 def _filled(p: Padder, value: Value, dims: Dims, axes: Sequence[int], fill: Operand) -> Value:
@@ -50,8 +50,8 @@ def reduce_window(p: Padder, x: Instruction, *operands: Value, **given: Any) -> 
     window, padding, moving = list(given["window"]), [], []
     for axis, (low, stride) in enumerate(zip(given["padding"], given["strides"], strict=True)):
         length, count = values[0].shape[axis], p.axes.extent(after[axis])
-        if window[axis] == WHOLE:
-            window[axis], low = length, length - 1
+        if window[axis] in (RUNNING, WHOLE):
+            window[axis], low = length, length - 1 if window[axis] == RUNNING else 0
         if (window[axis], low, stride, before[axis]) != (1, 0, 1, after[axis]):
             moving.append(axis)
         padding.append(

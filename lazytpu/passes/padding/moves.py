@@ -160,14 +160,14 @@ def concatenate(p: Padder, x: Instruction, *parts: Value, dim: int) -> Value:
 
 
 @pads("stablehlo.pad")
-def pad(p: Padder, x: Instruction, value: Value, fill: Value, low: Dims, between: Any) -> Value:
+def pad(p: Padder, x: Instruction, value: Value, fill: Value, low: Dims, between: Dims) -> Value:
     axes, (before, after) = p.axes, _sides(p, x)
     if value.numel == 0:
         return p.b.broadcast(fill, p.type_of(x.results[0]).shape)
     for axis, (shift, gap) in enumerate(zip(low, between, strict=True)):
         if (before[axis], 0, 0) == (after[axis], shift, gap):
             continue
-        if isinstance(shift, int):
+        if isinstance(shift, int) and isinstance(gap, int):
             value = axes.packed(value, before, [axis])
             if isinstance(before[axis], Variable):
                 inside = p.b.iota(value.shape, axis) < axes.size(before[axis])
@@ -176,9 +176,9 @@ def pad(p: Padder, x: Instruction, value: Value, fill: Value, low: Dims, between
             value = hlo.pad_dim(value, axis, shift, axes.extent(after[axis]) - reach, gap, fill)
             value = axes.unpacked(value, after, [axis])
         else:
-            offset = axes.positions(after[axis]) - axes.size(shift)
-            index = offset / (gap + 1)
-            inside = (offset >= 0) & (offset % (gap + 1) == 0) & (index < axes.size(before[axis]))
+            offset, pitch = axes.positions(after[axis]) - axes.size(shift), axes.size(gap) + 1
+            index = offset / pitch
+            inside = (offset >= 0) & (offset % pitch == 0) & (index < axes.size(before[axis]))
             value = hlo.take(value, axes.slots(index, before[axis]), axis)
             value = hlo.where(p.b.broadcast(inside, value.shape, [axis]), value, fill)
     return value

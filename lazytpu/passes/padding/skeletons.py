@@ -14,11 +14,12 @@ Size = int | bytes
 #: The attributes that count as sizes. All others are part of the skeleton.
 _SIZES = {
     CONSTANT: ("elements",),
-    "stablehlo.pad": ("low",),
+    "stablehlo.pad": ("low", "between"),
     "stablehlo.slice": ("starts", "steps"),
 }
-#: In a skeleton, the window of a running reduction, which is as long as its operand.
-WHOLE = 0
+#: In a skeleton, windows that are as long as their operand: a running reduction's, and one that
+#: fits once.
+RUNNING, WHOLE = 0, -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,17 +118,20 @@ def _convolution(module: Module, x: Instruction) -> Mapping[str, Any]:
 
 
 def _reduce_window(module: Module, x: Instruction) -> Mapping[str, Any]:
-    given, shape = x.attributes, module.types[x.operands[0]].shape
-    rows = zip(given["window"], given["padding"], given["strides"], given["dilations"], strict=True)
-    pairs = [
-        (WHOLE, 0) if size > 1 and row == (size, (size - 1, 0), 1, 1) else (row[0], row[1][0])
-        for size, row in zip(shape, rows, strict=True)
-    ]
-    return {
-        **given,
-        "window": tuple(w for w, _ in pairs),
-        "padding": tuple(low for _, low in pairs),
-    }
+    def normal(
+        size: int, window: int, padding: tuple[int, int], stride: int, dilation: int
+    ) -> tuple[int, int, int]:
+        if 1 < size == window and dilation == 1:
+            if padding == (0, 0):
+                return WHOLE, 0, 1
+            if padding == (size - 1, 0) and stride == 1:
+                return RUNNING, 0, 1
+        return window, padding[0], stride
+
+    given, names = x.attributes, ("window", "padding", "strides")
+    shape = module.types[x.operands[0]].shape
+    rows = map(normal, shape, *(given[name] for name in names), given["dilations"])
+    return {**given, **dict(zip(names, zip(*rows, strict=True), strict=False))}
 
 
 #: These leave out what follows from the result's shape. It often goes with a size's parity.

@@ -18,6 +18,14 @@ def arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> torch.Te
     return call(private_ops.ramp, like.numel(), start, step, dtype=like.dtype, device=DEVICE)
 
 
+@handler(aten.full.default)
+def full(size: list[int], fill: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
+    """A bool would be part of the signature, and a flag that flips would then cost a compile."""
+    if type(fill) is not bool:
+        return NotImplemented
+    return call(aten.full.default, size, int(fill), dtype=dtype or torch.bool, **options)
+
+
 @handler(aten._efficientzerotensor)
 def zero_tensor(size: list[int], **options: Any) -> torch.Tensor:
     return call(aten.zeros.default, size, **options)

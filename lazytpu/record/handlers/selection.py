@@ -3,6 +3,7 @@
 Each does its work on the device, and makes one host read.
 """
 
+import weakref
 from typing import Any
 
 import torch
@@ -12,9 +13,14 @@ from lazytpu.lowering.registry import aten
 from lazytpu.record import transfers
 from lazytpu.record.dispatch import call
 from lazytpu.record.routes import handler
+from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.tape.tape import state
 
 Groups = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 """The distinct values, which of them each element is, and how often each occurs."""
+
+#: The buffer, the layout and offset, and the count of the last mask.
+_counted: tuple[weakref.ref[Any], list[Any], int] | None = None
 
 
 @handler(aten.equal.default)
@@ -28,9 +34,22 @@ def allclose(a: torch.Tensor, b: torch.Tensor, *tolerances: float) -> bool:
 
 
 @handler(aten.nonzero.default)
-def nonzero(x: torch.Tensor) -> torch.Tensor:
-    count = int(x.bool().sum()) if x.numel() else 0
-    return call(aten.nonzero_static.default, x, size=count)
+def nonzero(x: Any) -> torch.Tensor:
+    return call(aten.nonzero_static.default, x, size=_count_nonzero(x) if x.numel() else 0)
+
+
+def _count_nonzero(x: LazyTPUTensor) -> int:
+    """`x[mask], y[mask]` reads once. A buffer never changes, since a write makes a new one."""
+    global _counted
+    storage, *window = x._ref
+    if _counted and not state.tape.is_pending(storage) and not state.tape.tracing:
+        buffer, known_window, count = _counted
+        if buffer() is storage.buffer and known_window == window:
+            return count
+    count = int(x.bool().sum())
+    if not state.tape.is_pending(storage):
+        _counted = weakref.ref(storage.buffer), window, count
+    return count
 
 
 @handler(aten.masked_select.default)
