@@ -61,8 +61,10 @@ class Run:
 
     def outputs(self, results: Sequence[Any]) -> list[Any]:
         outputs = list(results)
-        for position, shape in self.program.padding.outputs if self.program.padding else ():
-            outputs[position] = resizing.with_true_shape(outputs[position], shape)
+        if padding := self.program.padding:
+            for position, shape in padding.outputs:
+                outputs[position] = resizing.with_true_shape(outputs[position], shape)
+                padding.choice.series.outputs.add(outputs[position])
         return outputs
 
 

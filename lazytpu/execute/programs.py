@@ -84,11 +84,11 @@ def _reviewed(cached: Program, entry: _Entry, step: Step, target: Target) -> Pro
         return policy.existing_program_for(step, target) or cached
     choice = cached.padding.choice
     series = choice.series
-    if series.is_steady(choice) or not settings.pads():
+    if series.gives_up(choice) or not settings.pads():
         entry.programs.remove(cached)
         entry.stays_exact = True
         return build(step.recording, step.demand, target, entry.moving)
-    if series.is_outdated(choice):
+    if series.is_outdated(choice, step):
         entry.programs.remove(cached)
         return None
     series.note_run(choice)

@@ -101,9 +101,7 @@ class PaddedLowering(Lowering):
         #: Those of each value of the graph.
         self.dims: dict[int, Dims] = {}
         for position, node in enumerate(graph.nodes):
-            module = template.module(position)
-            shapes = (module.types[id_].shape for id_ in module.main.results)
-            self.dims.update(zip(node.results, shapes, strict=False))
+            self.dims.update(zip(node.results, template.result_dims(position), strict=False))
 
     def partitioned(self, partitioning: Partitioning) -> Partitioning:
         """Left to itself, the compiler could split a dimension that later sizes do not divide."""

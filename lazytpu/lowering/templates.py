@@ -11,7 +11,7 @@ from typing import Any
 
 from lazytpu.ir.instructions import Module
 from lazytpu.lowering.fragments import Fragment
-from lazytpu.passes.padding.dims import Factoring, Variable, variables_in
+from lazytpu.passes.padding.dims import Dims, Factoring, Variable, variables_in
 from lazytpu.passes.padding.skeletons import Size
 
 Sample = list[Fragment]
@@ -74,6 +74,10 @@ class Template:
     def module(self, node: int) -> Module:
         """That of the node at this position, with variables for its sizes."""
         return self._modules[self._groups[node]]
+
+    def result_dims(self, node: int) -> list[Dims]:
+        module = self.module(node)
+        return [module.types[id_].shape for id_ in module.main.results]
 
     def counted_modules(self) -> list[tuple[Module, int]]:
         return [(self._modules[group], count) for group, count in Counter(self._groups).items()]

@@ -11,7 +11,7 @@ from torch._prims_common import suggest_memory_format
 
 from lazytpu.ir import Layout
 from lazytpu.ir.types import strides_in_order
-from lazytpu.record import miniatures, trials
+from lazytpu.record import miniatures, size_patterns, trials
 from lazytpu.record.arguments import by_name, tensors_in
 from lazytpu.record.routes import Args, Kwargs, Route
 from lazytpu.tape.tape import UntraceableError
@@ -34,13 +34,12 @@ _KEEPS_CHANNELS_LAST = re.compile(
 
 def infer(route: Route, args: Args, kwargs: Kwargs) -> trials.Outcome:
     """What the call returns, in terms of `ResultRef` and `OperandRef`, and the results' layouts."""
-    call = miniatures.resized(route, args, kwargs, None)
     try:
-        returns, layouts = trials.on_meta(route, *call)
+        returns, layouts = size_patterns.on_meta(route, args, kwargs)
     except Exception as error:
         size = trials.count_elements(args, kwargs)
         if size <= _ELEMENTS_TO_EXPLAIN_AN_ERROR and trials.can_try(route):
-            return trials.on_cpu(route, *call, {})
+            return trials.on_cpu(route, *miniatures.resized(route, args, kwargs, None), {})
         if isinstance(error, NotImplementedError):
             raise UntraceableError("PyTorch has no meta kernel for it") from error
         raise

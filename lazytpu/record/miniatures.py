@@ -4,6 +4,7 @@ Its sizes and integer arguments are renumbered together, in order, so that those
 stay equal and the smaller stays the smaller. Many large calls have one miniature.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,33 +39,38 @@ def candidates(route: Route, args: Args, kwargs: Kwargs) -> Iterator[tuple[Args,
 def _resizings(
     route: Route, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
 ) -> Iterator[Resize]:
-    kept = max([_LARGEST_KEPT, *(x.dim() for x in tensors)])
-    sizes = {size for x in tensors for size in x.shape}
     if torch.Tag.pointwise in route.func.tags:
         yield lambda size: min(size, 2)
         return
-    leaves: list[Any] = []
-    passed, counting = by_name(route, args, kwargs), _counting(route)
-    substitute([value for name, value in passed.items() if name in counting], leaves.append)
-    integers = {abs(leaf) for leaf in leaves if type(leaf) is int}
-    large = sorted(size for size in sizes | integers if size > kept)
-
-    yield _by_table({size: kept + rank for rank, size in enumerate(large, 1)})
+    kept, large = large_sizes(route, args, kwargs)
+    yield by_table({size: kept + rank for rank, size in enumerate(large, 1)})
 
     # Powers of two keep one size a multiple of another. An integer may also be a product of sizes.
     shape = tensors[0].shape if tensors else torch.Size()
     products = {shape[start:].numel(): shape[start:] for start in range(len(shape))}
+    sizes = {size for x in tensors for size in x.shape}
     factors = [size for size in large if size in sizes or size not in products]
     table = {size: 2 ** (kept.bit_length() + rank) for rank, size in enumerate(factors)}
     for size in set(large) - set(factors):
-        table[size] = torch.Size(map(_by_table(table), products[size])).numel()
-    yield _by_table(table)
+        table[size] = torch.Size(map(by_table(table), products[size])).numel()
+    yield by_table(table)
 
 
-def _by_table(table: dict[int, int]) -> Resize:
+def large_sizes(route: Route, args: Args, kwargs: Kwargs) -> tuple[int, list[int]]:
+    """The largest integer that is left as it is, and the sizes and integers above it, in order."""
+    tensors = tensors_in(args, *kwargs.values())
+    kept = max([_LARGEST_KEPT, *(x.dim() for x in tensors)])
+    leaves: list[Any] = [size for x in tensors for size in x.shape]
+    passed, counting = by_name(route, args, kwargs), _counting(route)
+    substitute([value for name, value in passed.items() if name in counting], leaves.append)
+    return kept, sorted({abs(leaf) for leaf in leaves if type(leaf) is int and abs(leaf) > kept})
+
+
+def by_table(table: dict[int, int]) -> Resize:
     return lambda size: table.get(size, size)
 
 
+@functools.cache
 def _counting(route: Route) -> set[str]:
     """The arguments whose integers may be sizes or positions."""
     if torch.Tag.pointwise in route.func.tags:

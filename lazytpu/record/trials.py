@@ -122,6 +122,12 @@ def _passes_with_ones(route: Route, args: Args, kwargs: Kwargs) -> bool:
 def _remembered(
     attempt: Callable[..., Any], route: Route, args: Args, kwargs: Kwargs, shared: Shared
 ) -> Any:
+    key = (attempt, *key_of(route, args, kwargs), *shared.items())
+    return (route.find(key) or route.remember(key, [attempt(route, args, kwargs, shared)]))[0]
+
+
+def key_of(route: Route, args: Args, kwargs: Kwargs) -> tuple[Hashable, ...]:
+    """Of a call with a `Layout` for each tensor. Its numbers count by their kinds and ranges."""
     numbers: list[Any] = []
 
     def frozen(value: Any, numeric: bool) -> Hashable:
@@ -134,8 +140,7 @@ def _remembered(
 
     passed = by_name(route, args, kwargs).items()
     static = tuple((name, frozen(value, route.numeric_by_name[name])) for name, value in passed)
-    key = (attempt, torch.get_default_dtype(), static, ranges_of(numbers), *shared.items())
-    return (route.find(key) or route.remember(key, [attempt(route, args, kwargs, shared)]))[0]
+    return torch.get_default_dtype(), static, ranges_of(numbers)
 
 
 def _is_consistent(route: Route, args: Args, kwargs: Kwargs) -> bool:

@@ -1,15 +1,17 @@
 """One padded artifact, and the program that it gives for each step that fits it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from lazytpu import counters
 from lazytpu.diagnostics.padding import PaddedValue, PaddingNote
+from lazytpu.execute.padding import resizing
 from lazytpu.execute.padding.bounds import Bounds, Chooser
 from lazytpu.execute.program import Artifact, Padding, Program
 from lazytpu.ir import Graph
-from lazytpu.ir.sharding import Sharding
+from lazytpu.ir.primitives import INPUT
+from lazytpu.ir.sharding import Sharding, device_count
 from lazytpu.ir.types import Shape
 from lazytpu.lowering import padded
 from lazytpu.lowering.target import Target
@@ -26,13 +28,34 @@ Values = Sequence[Any]
 class Form:
     """A template, with what it takes to choose bounds for it."""
 
-    def __init__(self, template: Template, target: Target, devices: int) -> None:
+    def __init__(self, template: Template, step: Step, target: Target) -> None:
         self.template = template
+        #: The dimensions of each input whose size varies.
+        self.inputs: dict[int, Dims] = {}
+        for position, node in enumerate(step.graph().nodes):
+            if node.op.target == INPUT and variables_in(dims := template.result_dims(position)[0]):
+                self.inputs[node.value] = dims
         self.work = Work(template.counted_modules(), template.factoring, SPEEDS[target.platform])
-        self.chooser = Chooser(template, self.work, devices)
+        self.chooser = Chooser(template, self.work, _devices(step))
 
     def sizes(self, values: Values) -> dict[Variable, int]:
         return {variable: values[variable.index] for variable in self.template.dimensions}
+
+    def given_bounds(self, step: Step, own: Container[Any]) -> Bounds:
+        """Those that inputs come with, but for a loop's `own` earlier outputs."""
+        given: Bounds = {}
+        for value, dims in self.inputs.items():
+            held = step.inputs[value]
+            if (extents := resizing.padded_to(held)) and held not in own:
+                pairs = zip(dims, extents, strict=True)
+                given.update({x: n for x, n in pairs if x in self.template.dimensions})  # type: ignore[misc]
+        return given
+
+
+def _devices(step: Step) -> int:
+    placement = step.demand.placement
+    known = [*(x for _, x in placement.inputs), *placement.outputs] if placement else []
+    return max((device_count(x.mesh) for x in known if x), default=1)
 
 
 class Bucket:
@@ -47,8 +70,7 @@ class Bucket:
             module, self._interface = lowering.run(step.demand.donors, step.demand.placement)
             self.artifact = Artifact(pipeline.to_code(module))
         self._nodes, dims = [node.value for node in graph.nodes], lowering.dims
-        #: The dimensions of each input that has padding.
-        self.padded_inputs = {x: dims[x] for x in self._interface.inputs if variables_in(dims[x])}
+        self._padded_inputs = {value: self.extents(each) for value, each in form.inputs.items()}
         self._inputs = [self.extents(dims[value]) for value in self._interface.inputs]
         self._outputs = [(i, dims[x]) for i, x in enumerate(graph.outputs) if variables_in(dims[x])]
         self._splits = self._find_splits(graph, dims)
@@ -70,6 +92,14 @@ class Bucket:
             for dim, axes in zip(dims[value], sharding.spec, strict=False)
             if isinstance(dim, Variable)
         }
+
+    def seconds_to_refit(self, step: Step) -> float:
+        """For the inputs that are padded to other bounds."""
+        return sum(
+            resizing.seconds(step.recording.type_of(value).nbytes)
+            for value, extents in self._padded_inputs.items()
+            if resizing.padded_to(step.inputs[value]) not in (None, extents)
+        )
 
     def holds(self, values: Values) -> bool:
         within = all(values[x.index] <= bound for x, bound in self.bounds.items())

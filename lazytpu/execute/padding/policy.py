@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 from lazytpu import counters, settings
 from lazytpu.diagnostics.padding import PaddingNote
@@ -9,6 +10,7 @@ from lazytpu.execute.padding import resizing
 from lazytpu.execute.padding.series import Series
 from lazytpu.execute.program import Program
 from lazytpu.ir import Recording
+from lazytpu.ir.source import OPTIMIZER
 from lazytpu.lowering.fragments import fragment_of, lower_alone
 from lazytpu.lowering.padded import sample_in
 from lazytpu.lowering.target import Target
@@ -86,8 +88,12 @@ def forget() -> None:
 
 
 def _key(step: Step, target: Target) -> Hashable:
-    ops = [entry and (entry[0].name, *entry[1:]) for entry in step.recording.entries]
-    return target, step.demand, *ops
+    """An optimizer's ops count with their sizes, since a model of another size is another loop."""
+    entries: list[Any] = step.recording.entries
+    ops = [entry and (entry[0].name, *entry[1:]) for entry in entries]
+    sources = step.recording.sources.items()
+    updated = [entries[value][0].operands for value, raw in sources if raw and raw[-1] is OPTIMIZER]
+    return target, step.demand, *ops, *updated
 
 
 def _copy(recording: Recording) -> Recording:
@@ -109,7 +115,7 @@ def _nodes(recording: Recording, demand: Demand) -> list[int]:
 
 
 def _split(loop: _Loop, recording: Recording, target: Target) -> tuple[Series, Sample]:
-    entries: list = recording.entries
+    entries: list[Any] = recording.entries
     numbers = recording.numbers
     sample = [fragment_of(entries[node][0], numbers.get(node, ()), target) for node in loop.nodes]
     key = tuple([fragment.skeleton for fragment in sample])
@@ -121,7 +127,7 @@ def _split(loop: _Loop, recording: Recording, target: Target) -> tuple[Series, S
 
 def _other_skeleton(loop: _Loop) -> PaddingNote | None:
     """Names the op, if one keeps being lowered in new ways, so that no series grows long."""
-    keys: list = list(loop.series.entries)
+    keys: list[Any] = list(loop.series.entries)
     if len(keys) < 4:
         return None
     ways = [len(set(skeletons)) for skeletons in zip(*keys, strict=True)]

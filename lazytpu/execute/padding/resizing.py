@@ -43,6 +43,11 @@ def padded_to(held: Any) -> Shape | None:
     return held.shape if type(held) is ShardedBuffer and held.true_shape else None
 
 
+def seconds(nbytes: int) -> float:
+    """Roughly what `resized` costs. Most of it, for a small buffer, is the wait for the device."""
+    return 1e-3 + nbytes / 2e9
+
+
 def resized(held: Any, shape: Shape, extents: Shape) -> Any:
     """A buffer of `extents` for the contents of `held`, which have this `shape`."""
     is_staged = type(held) is PaddedBuffer and held.is_staged

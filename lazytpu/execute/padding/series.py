@@ -1,5 +1,7 @@
 """Steps that differ only in sizes, and the choice of a program for each."""
 
+import functools
+import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -10,7 +12,6 @@ from lazytpu.execute.padding import resizing
 from lazytpu.execute.padding.bounds import Bounds
 from lazytpu.execute.padding.buckets import Bucket, Form, Values
 from lazytpu.execute.program import Program
-from lazytpu.ir.sharding import device_count
 from lazytpu.lowering.program import LoweringError
 from lazytpu.lowering.target import Target
 from lazytpu.lowering.templates import Sample, Template
@@ -19,12 +20,16 @@ from lazytpu.tape.step import Step
 
 #: This many shapes get exact programs, as a loop with a last short batch needs.
 EXACT_SHAPES = 2
-#: A shape that has come this often in a row has stopped changing, and gets an exact program.
-STEADY_STEPS = 20
+#: A shape that has come this often in a row has stopped changing, and gets an exact program. The
+#: next one must come that many times as often, so that sorted batches cost few compiles.
+_STEADY_STEPS = 4
+#: The share of a padded program's time that its masks take.
+_MASKING = 0.1
 #: A tighter bucket is compiled once it would have saved this share of its compile's time.
 _PAYBACK = 0.5
 _MOST_SAMPLES, _MOST_BUCKETS, _MOST_SAVINGS = 12, 32, 4096
-_HOST_BYTES_PER_SECOND = 2e9
+#: A loop whose inputs had to be padded anew this often in a row takes their bounds.
+_MOST_REFITS = 2
 
 
 @dataclass
@@ -35,9 +40,15 @@ class Choice:
     bucket: Bucket
     among: int
     """How many buckets the series had made by then."""
-    tighter: Hashable
+    better: Bounds
+    """Tighter bounds, or those that the inputs come with."""
     saving: float
-    """The seconds that the `tighter` bounds would save on each run."""
+    """The seconds that they would save on each run."""
+    refits: bool
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        return id(self.bucket.form), *self.better.values()
 
 
 class Series:
@@ -49,6 +60,9 @@ class Series:
         self._made = 0
         self._savings = Counter[Hashable]()
         self._streak: tuple[Choice | None, int] = (None, 0)
+        self._patience, self._refits = _STEADY_STEPS, 0
+        #: The padded buffers that its steps have made.
+        self.outputs: weakref.WeakSet[Any] = weakref.WeakSet()
         #: The least work of a bucket that had no room.
         self._too_large = float("inf")
         self.obstacle: PaddingNote | None = None
@@ -65,33 +79,33 @@ class Series:
         matches = {form: form.template.match(sample) for form in {x.form for x in self._buckets}}
         found = [(x, matches[x.form]) for x in self._buckets]
         fits = [(x, values) for x, values in found if values is not None and x.holds(values)]
-        return min(fits, key=lambda fit: _seconds(fit[0], step), default=None)
+        return min(fits, key=lambda x: x[0].seconds + x[0].seconds_to_refit(step), default=None)
 
     def program(self, step: Step, sample: Sample, is_changing: bool) -> Program | None:
         """None, for a step that should run exact. `is_changing` says that more sizes will come."""
         if fit := self.fitting(step, sample):
-            (bucket, values), choice = fit, self._choice(*fit)
+            (bucket, values), choice = fit, self._choice(step, *fit)
             if self._has_paid(choice):
-                del self._savings[choice.tighter]
-                bounds = bucket.form.chooser.tight(bucket.form.sizes(values))
-                if program := self._compile(step, sample, bucket.form, [bounds]):
+                self._savings[choice.key] = self._refits = 0
+                if program := self._compile(step, sample, bucket.form, [choice.better]):
                     return program
             return bucket.program(step, sample, values, choice)
         self.add(step.recording.entries, sample)
         if self.obstacle or len(self._samples) <= (1 if is_changing else EXACT_SHAPES):
             return None
         template = Template([sample, *(other for _, other in self._samples)])
-        form = Form(template, self._target, _devices(step))
+        form = Form(template, step, self._target)
         sizes = form.sizes(template.match(sample) or ())
         seen = {x: max(int(size) for size in template.history[x]) for x in sizes}
-        return self._compile(step, sample, form, form.chooser.candidates(sizes, seen))
+        given = form.given_bounds(step, self.outputs)
+        return self._compile(step, sample, form, form.chooser.candidates(sizes, seen, given))
 
     def poisoned(self, step: Step, sample: Sample) -> Program | PaddingNote:
         """For tests: pads every size that can be padded, and fills the padding with poison."""
         fixed: set[Any] = set()
         obstacle = PaddingNote()
         while True:
-            form = Form(Template([sample], all_but=fixed), self._target, _devices(step))
+            form = Form(Template([sample], all_but=fixed), step, self._target)
             values = form.template.match(sample) or ()
             bounds = {x: size + 1 + x.index % 3 for x, size in form.sizes(values).items()}
             try:
@@ -113,7 +127,7 @@ class Series:
         self, step: Step, sample: Sample, form: Form, candidates: Iterable[Bounds]
     ) -> Program | None:
         bounds = next((x for x in candidates if form.work.seconds(x) < self._too_large), None)
-        if bounds is None:
+        if bounds is None or any((x.form, x.bounds) == (form, bounds) for x in self._buckets):
             return None
         try:
             bucket = Bucket(form, bounds, step, sample, self._target, poisons=False)
@@ -124,34 +138,45 @@ class Series:
         if not bucket.holds(values):
             return None
         self._buckets, self._made = [*self._buckets[1 - _MOST_BUCKETS :], bucket], self._made + 1
-        for value, dims in bucket.padded_inputs.items():
+        for value, dims in form.inputs.items():
             resizing.expect(step.recording.type_of(value).dtype, dims)
         return self.chosen(step, sample, bucket, values)
 
     def chosen(self, step: Step, sample: Sample, bucket: Bucket, values: Values) -> Program:
-        return bucket.program(step, sample, values, self._choice(bucket, values))
+        return bucket.program(step, sample, values, self._choice(step, bucket, values))
 
-    def _choice(self, bucket: Bucket, values: Values) -> Choice:
+    def _choice(self, step: Step, bucket: Bucket, values: Values) -> Choice:
         form = bucket.form
-        tighter = form.chooser.tight(form.sizes(values))
-        saving = max(bucket.seconds - form.work.seconds(tighter), 0.0)
-        return Choice(self, bucket, self._made, (id(form), *tighter.values()), saving)
+        given = form.given_bounds(step, self.outputs)
+        better = form.chooser.tighter(bucket.bounds, form.sizes(values), given)
+        saving = max(bucket.seconds - form.work.seconds(better), 0.0)
+        return Choice(self, bucket, self._made, better, saving, bucket.seconds_to_refit(step) > 0)
 
     def _has_paid(self, choice: Choice) -> bool:
-        return self._savings[choice.tighter] >= _PAYBACK * choice.bucket.form.work.compile_seconds
+        if choice.refits and self._refits >= _MOST_REFITS:
+            return True
+        return self._savings[choice.key] >= _PAYBACK * choice.bucket.form.work.compile_seconds
 
     def note_run(self, choice: Choice) -> None:
         if len(self._savings) > _MOST_SAVINGS:
             self._savings.clear()
-        self._savings[choice.tighter] += choice.saving  # type: ignore[assignment]
+        self._savings[choice.key] += choice.saving  # type: ignore[assignment]
+        self._refits = (self._refits + 1) * choice.refits
         self._streak = (choice, 1 + self._streak[1] * (self._streak[0] is choice))
 
-    def is_steady(self, choice: Choice) -> bool:
-        return self._streak[0] is choice and self._streak[1] >= STEADY_STEPS
+    def gives_up(self, choice: Choice) -> bool:
+        """Whether this step's shape has stopped changing, and should have an exact program."""
+        streak, work = self._streak[1] * (self._streak[0] is choice), choice.bucket.form.work
+        lost = streak * (choice.saving + _MASKING * choice.bucket.seconds)
+        if streak < _STEADY_STEPS or (streak < self._patience and lost < work.compile_seconds):
+            return False
+        self._patience *= _STEADY_STEPS
+        return True
 
-    def is_outdated(self, choice: Choice) -> bool:
+    def is_outdated(self, choice: Choice, step: Step) -> bool:
         """Whether a better bucket may exist, or is now worth making."""
-        return choice.among != self._made or self._has_paid(choice)
+        refits = choice.refits or choice.bucket.seconds_to_refit(step) > 0
+        return choice.among != self._made or refits or self._has_paid(choice)
 
     def withdraw(self, bucket: Bucket, reason: str, out_of_memory: bool) -> None:
         """For one whose program was refused."""
@@ -171,18 +196,3 @@ def _obstacle(error: LoweringError) -> PaddingNote:
     cause = error.__cause__
     why = f"{cause} needs its exact size" if isinstance(cause, NeedsExactError) else repr(cause)
     return PaddingNote(obstacle=why, obstacle_at=error.node.value)
-
-
-def _seconds(bucket: Bucket, step: Step) -> float:
-    """With the time to pad anew the inputs that are padded to other bounds."""
-    moved = 0
-    for value, dims in bucket.padded_inputs.items():
-        if resizing.padded_to(step.inputs[value]) not in (None, bucket.extents(dims)):
-            moved += step.recording.type_of(value).nbytes
-    return bucket.seconds + moved / _HOST_BYTES_PER_SECOND
-
-
-def _devices(step: Step) -> int:
-    placement = step.demand.placement
-    known = [*(x for _, x in placement.inputs), *placement.outputs] if placement else []
-    return max((device_count(x.mesh) for x in known if x), default=1)

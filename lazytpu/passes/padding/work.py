@@ -25,12 +25,14 @@ class Speeds(NamedTuple):
     elements_per_second: float
     flops_per_second: float
     compile_seconds_per_instruction: float
+    lanes: int = 8
+    """What should divide a large bound."""
 
 
 SPEEDS = {
     "cpu": Speeds(3e9, 8e10, 5e-4),
     "cuda": Speeds(3e11, 3e13, 2e-3),
-    "tpu": Speeds(2e11, 5e13, 5e-3),
+    "tpu": Speeds(2e11, 5e13, 5e-3, lanes=128),
 }
 _LEAST_COMPILE_INSTRUCTIONS = 100
 
@@ -41,6 +43,7 @@ class Work:
     ) -> None:
         """Each module comes with how often it occurs."""
         self._factoring, self._terms = factoring, Counter[tuple[Variable, ...]]()
+        self.speeds = speeds
         instructions = _LEAST_COMPILE_INSTRUCTIONS
         for module, count in modules:
             for x in module.walk():

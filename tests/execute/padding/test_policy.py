@@ -1,0 +1,135 @@
+"""When a step is padded, to what, and what explain() says of it."""
+
+import pytest
+import torch
+from torch import nn
+
+import lazytpu
+from lazytpu.diagnostics import journal
+from lazytpu.errors import LazyTPUError
+from lazytpu.execute import programs
+from lazytpu.execute.padding.bounds import rounded
+from lazytpu.runtime import executables
+from tests.support import DEVICE, assert_same, run_script
+
+pytestmark = pytest.mark.usefixtures("nothing_compiled_yet")
+
+
+def run(fn, lengths):
+    """Says of each step whether it was padded."""
+    padded = []
+    for length in lengths:
+        x = torch.randn(length, 3)
+        result = fn(x.to(DEVICE))
+        lazytpu.mark_step()
+        padded.append(bool(journal.last_launch[-1].note and journal.last_launch[-1].note.values))
+        assert_same(result, fn(x), rtol=1e-4, atol=1e-5)
+    return padded
+
+
+def centred(x):
+    return x - x.mean(0)
+
+
+def test_a_last_short_batch_stays_exact():
+    assert not any(run(centred, [8, 8, 8, 5] * 3))
+    assert lazytpu.metrics().compiles == 2
+
+
+def test_a_third_size_is_padded_and_serves_later_ones():
+    assert run(centred, [8, 5, 6, 30, 2, 100, 8]) == [False, False, *[True] * 4, False]
+    assert lazytpu.metrics().compiles == 3
+
+
+def test_a_size_that_stops_changing_gets_the_exact_text(monkeypatch):
+    assert run(centred, [5, 6, *[7] * 6])[2:] == [True] * 4 + [False] * 2
+    text = journal.last_launch[-1].code.text
+    monkeypatch.setenv("LAZYTPU_PADDING", "off")
+    programs.forget()
+    run(centred, [7])
+    assert journal.last_launch[-1].code.text == text
+
+
+def test_sorted_batches_cost_few_compiles():
+    run(centred, [length for length in range(10, 40) for _ in range(6)])
+    assert lazytpu.metrics().compiles <= 5
+
+
+def test_models_of_other_sizes_are_other_loops():
+    for width in range(3, 7):
+        model = nn.Linear(2, width).to(DEVICE)
+        model(torch.ones(4, 2).to(DEVICE)).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        lazytpu.mark_step()
+        assert journal.last_launch[-1].note is None
+
+
+def test_it_can_be_turned_off(monkeypatch):
+    monkeypatch.setenv("LAZYTPU_PADDING", "off")
+    assert not any(run(centred, range(4, 8)))
+    monkeypatch.setenv("LAZYTPU_PADDING", "sometimes")
+    x = torch.ones(9).to(DEVICE) + 1
+    with pytest.raises(LazyTPUError, match="LAZYTPU_PADDING"):
+        lazytpu.mark_step()
+    monkeypatch.delenv("LAZYTPU_PADDING")
+    assert x.tolist() == [2] * 9
+
+
+def test_bounds_suit_a_tpu():
+    assert [rounded(n, 2, 128) for n in (1, 3, 9, 17, 33, 65, 200)] == [1, 4, 16, 24, 48, 96, 256]
+    assert {rounded(n, 8, 128) % 128 for n in range(257, 5000)} == {0}
+
+
+def test_waste_pays_for_a_tighter_program():
+    weight = torch.randn(512, 512).to(DEVICE)
+    for length in [2000, 1900, 1800, *range(20, 40)]:
+        result = torch.ones(length, 512).to(DEVICE) @ weight
+        lazytpu.mark_step()
+    assert result.shape == (39, 512)
+    assert journal.last_launch[-1].note.values[0].padded_to[0] <= 48
+    assert lazytpu.metrics().compiles <= 7
+
+
+@pytest.mark.parametrize("out_of_memory", [True, False])
+def test_a_padded_program_that_is_refused_gives_way(out_of_memory, monkeypatch):
+    get = executables.get
+
+    def refuse_padding(key, code):
+        if "stablehlo.select" in code.text:
+            raise executables.RefusedError("RESOURCE_EXHAUSTED" if out_of_memory else "no")
+        return get(key, code)
+
+    monkeypatch.setattr(executables, "get", refuse_padding)
+    assert not any(run(lambda x: x.sum(0), range(9, 13)))
+    why = "would not fit" if out_of_memory else "XLA refused"
+    assert why in " ".join(str(lazytpu.explain()).split())
+
+
+def test_explain_shows_the_sizes_and_the_waste():
+    run(centred, [8, 5, 6, 64])
+    (finding,) = (x for x in lazytpu.explain().findings if x.kind == "padded step")
+    assert (finding.count, finding.code) == (2, "lazytpu.mark_step()")
+    assert "64\N{MULTIPLICATION SIGN}3 padded to 256\N{MULTIPLICATION SIGN}3" in finding.causes[0]
+    assert "about 86% of their work" in finding.causes[1]
+    assert not any(x.advice for x in lazytpu.explain().findings if x.kind == "recompile")
+
+
+def test_explain_names_the_op_that_prevents_it():
+    def spectrum(x):
+        return torch.fft.fft(x, dim=0).abs()
+
+    assert not any(run(spectrum, range(5, 9)))
+    (finding,) = (x for x in lazytpu.explain().findings if x.kind == "recompile" and x.advice)
+    assert "cannot be padded because of _fft_r2c" in finding.causes[-1]
+    assert "torch.fft.fft(x, dim=0)" in finding.causes[-1]
+
+
+def test_a_second_run_compiles_nothing(tmp_path):
+    script = """
+        import torch, lazytpu
+        for length in [5, 9, 7, 300, 20, *[11] * 6]:
+            torch.ones(length, 3).to("lazytpu").softmax(0).sum().item()
+        print(lazytpu.metrics().compiles, lazytpu.metrics().disk_hits)
+    """
+    first, second = (run_script(script, LAZYTPU_CACHE_DIR=tmp_path).stdout for _ in range(2))
+    assert (first.split(), second.split()) == (["5", "0"], ["0", "5"])
