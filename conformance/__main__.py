@@ -72,6 +72,10 @@ def main() -> int:
         right = [result for result in counted if not result.failure]
         on_device = sum(not result.fallbacks for result in right)
         print(f"{mode}: {len(right)} of {len(counted)} right, {on_device} with no fallback")
+        if mode != TPU and MODES[mode].poisons:
+            padded = [result for result in right if result.padded and not result.fallbacks]
+            whole = sum(not result.obstacles for result in padded)
+            print(f"{mode}: {len(padded)} of those were padded, {whole} of them in every size")
     if options.names == list(entries.checked()) and set(STANDARD) <= set(options.modes):
         table.write(found)
     new, fixed = known.surprises(found, expected)

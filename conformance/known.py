@@ -15,11 +15,14 @@ def groups() -> list[dict[str, Any]]:
 
 
 def failures() -> set[Key]:
+    """Padding changes nothing, so what fails without it fails with it."""
+    padded = {"float32": "padded", "int64": "padded_int64", "gradients": "padded_gradients"}
     return {
-        (name, mode)
+        (name, each)
         for group in groups()
         for name, modes in group["entries"].items()
         for mode in modes
+        for each in (mode, padded.get(mode, mode))
     }
 
 

@@ -72,6 +72,11 @@ def nothing_compiled_yet(clean_device, monkeypatch):
 
 
 @pytest.fixture
+def no_padding(monkeypatch):
+    monkeypatch.setenv("LAZYTPU_PADDING", "off")
+
+
+@pytest.fixture
 def relowering(monkeypatch):
     """Each hit in the cache of programs is lowered again, and must give the same text."""
     monkeypatch.setenv("_LAZYTPU_SELF_CHECK", "programs,keys")

@@ -185,10 +185,16 @@ def _in_view_of_padding(changes: list[Change], launch: Launch) -> list[Change]:
     if note.values and (is_resized or not changes or changes[0].kind == "evicted"):
         site = changes[0].source if changes else None
         return [Change("new size", f"it was compiled for {note.sizes_text()}", site)]
-    if not is_resized or not settings.pads():
+    if not is_resized:
         return changes
+    if not settings.pads():
+        return [*changes, Change("shape", "LAZYTPU_PADDING is off", None)]
     if note.obstacle:
         return [*changes, Change("shape", note.obstacle_text(launch.recording), None)]
+    # Other ops at each size, as a Python loop over time has, cannot be padded.
+    changes.sort(key=lambda change: change.kind not in ("loop", "branch"))
+    if changes[0].kind in ("loop", "branch"):
+        return changes
     return [dataclasses.replace(changes[0], kind="new size"), *changes[1:]]
 
 

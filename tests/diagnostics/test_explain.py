@@ -41,7 +41,7 @@ def assert_recompiled(number, cause, advice):
     assert f"test_explain.py:{number}" in str(lazytpu.explain())
 
 
-def test_a_changed_batch_size_in_a_training_loop():
+def test_a_changed_batch_size_in_a_training_loop(no_padding):
     model = nn.Sequential(nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 1)).to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for size in (32, 32, 17):
@@ -106,7 +106,7 @@ def test_a_changed_argument():
     assert_recompiled(line(), "had dim=0 and now has dim=1", "built into")
 
 
-def test_a_changed_slice_of_a_fixed_tensor():
+def test_a_changed_slice_of_a_fixed_tensor(no_padding):
     x = data(9, 2)
     for end in (4, 7):
         _held = x[:end].sum(0)  # here
@@ -114,7 +114,7 @@ def test_a_changed_slice_of_a_fixed_tensor():
     assert_recompiled(line(), f"a view passed to sum was 4{TIMES}2 and is now 7{TIMES}2", "Pad")
 
 
-def test_a_changed_size_of_a_new_tensor():
+def test_a_changed_size_of_a_new_tensor(no_padding):
     for size in (4, 7):
         _held = torch.ones(size, device=DEVICE).sum()  # here
         lazytpu.mark_step()
@@ -212,7 +212,7 @@ def test_a_fallback_is_not_also_a_host_read():
     assert not findings("host read")
 
 
-def test_a_loop_that_keeps_recompiling_warns_once():
+def test_a_loop_that_keeps_recompiling_warns_once(no_padding):
     with pytest.warns(PerformanceWarning) as caught:
         for size in range(3, 27, 3):
             y = data(size).exp()  # here

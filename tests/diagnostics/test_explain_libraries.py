@@ -90,7 +90,7 @@ def gpt():
     return transformers.GPT2LMHeadModel(config).eval().to(DEVICE)
 
 
-def test_generate_is_told_of_the_static_cache(gpt):
+def test_generate_is_told_of_the_static_cache(gpt, no_padding):
     prompt = torch.tensor([[1, 2, 3]]).to(DEVICE)
     with pytest.warns(PerformanceWarning, match='cache_implementation="static"') as caught:
         gpt.generate(prompt, max_new_tokens=7, do_sample=False, pad_token_id=0)  # here
@@ -102,7 +102,7 @@ def test_generate_is_told_of_the_static_cache(gpt):
     assert "more (" not in str(explanation)
 
 
-def test_generate_with_a_static_cache_is_told_to_pad_its_prompts(gpt):
+def test_generate_with_a_static_cache_is_told_to_pad_its_prompts(gpt, no_padding):
     for length in (3, 4):
         prompt = torch.ones(1, length, dtype=torch.long).to(DEVICE)
         gpt.generate(prompt, max_new_tokens=1, pad_token_id=0, cache_implementation="static")

@@ -11,6 +11,8 @@ from lazytpu.ir import source
 
 #: A library's loop has this many programs or fewer when all is well.
 _FEW_PROGRAMS = 4
+#: Padding makes fewer than this for one line, unless it is failing to find what sizes share.
+_MOST_PADDED_PROGRAMS = 40
 #: The user mends these in what a library is given. The others lie in the library's own code.
 _OF_INPUTS = ("shape", "dtype", "layout", "sharding", "setting", "evicted")
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -111,6 +113,8 @@ def family(kind: str, library: str | None, loop: Loop | None) -> str:
 
 def for_recompiles(kind: str, count: int, library: str | None, loop: Loop | None) -> str:
     """Empty if nothing needs doing. `library` is the package that holds the op that changed."""
+    if kind == "new size" and count > _MOST_PADDED_PROGRAMS:
+        return "These sizes are spread too widely to share programs. Round them to a few values."
     if kind in HARMLESS:
         return ""
     if loop and kind in ("shape", "growth"):

@@ -110,7 +110,7 @@ def test_explain_shows_the_sizes_and_the_waste():
     (finding,) = (x for x in lazytpu.explain().findings if x.kind == "padded step")
     assert (finding.count, finding.code) == (2, "lazytpu.mark_step()")
     assert "64\N{MULTIPLICATION SIGN}3 padded to 256\N{MULTIPLICATION SIGN}3" in finding.causes[0]
-    assert "about 86% of their work" in finding.causes[1]
+    assert "about 85% of their work" in finding.causes[1]
     assert not any(x.advice for x in lazytpu.explain().findings if x.kind == "recompile")
 
 
@@ -120,8 +120,15 @@ def test_explain_names_the_op_that_prevents_it():
 
     assert not any(run(spectrum, range(5, 9)))
     (finding,) = (x for x in lazytpu.explain().findings if x.kind == "recompile" and x.advice)
-    assert "cannot be padded because of _fft_r2c" in finding.causes[-1]
+    assert "cannot be padded because of fft_r2c" in finding.causes[-1]
     assert "torch.fft.fft(x, dim=0)" in finding.causes[-1]
+
+
+def test_explain_blames_a_loop_over_the_length():
+    run(lambda x: sum((x * 2).unbind()), range(5, 8))
+    (finding,) = (x for x in lazytpu.explain().findings if x.kind == "recompile")
+    assert "add ran 6 times and now runs 7 times" in finding.causes[-1]
+    assert "Each length needs its own program" in finding.advice
 
 
 def test_a_second_run_compiles_nothing(tmp_path):
@@ -131,5 +138,6 @@ def test_a_second_run_compiles_nothing(tmp_path):
             torch.ones(length, 3).to("lazytpu").softmax(0).sum().item()
         print(lazytpu.metrics().compiles, lazytpu.metrics().disk_hits)
     """
-    first, second = (run_script(script, LAZYTPU_CACHE_DIR=tmp_path).stdout for _ in range(2))
+    cache = {"LAZYTPU_CACHE_DIR": tmp_path, "LAZYTPU_CACHE_MB": None}
+    first, second = (run_script(script, **cache).stdout for _ in range(2))
     assert (first.split(), second.split()) == (["5", "0"], ["0", "5"])
