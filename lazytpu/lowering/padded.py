@@ -90,10 +90,13 @@ class PaddedLowering(Lowering):
         target: Target,
         template: Template,
         bounds: Mapping[Variable, int],
+        inputs: Mapping[int, Shape],
         sample: Sample,
         poisons: bool = False,
     ) -> None:
+        """`inputs` has the shape of each one that is padded, which is at least its bounds."""
         super().__init__(graph, target)
+        self._inputs = inputs
         self._template, self._sample, self._poisons = template, sample, poisons
         numbers = further_numbers(template.match(sample) or (), sample)
         self.ledger = Ledger({**self.ledger.numbers, **numbers})
@@ -111,10 +114,8 @@ class PaddedLowering(Lowering):
         return dataclasses.replace(partitioning, outputs=tuple(outputs))
 
     def input(self, node: Node) -> tuple[Value, Value]:
-        dims = self.dims[node.value]
-        argument = self.b.fresh(
-            TensorType(self._axes.extents(dims), node.op.results[0].dtype), "input"
-        )
+        dims, (shape, dtype) = self.dims[node.value], node.op.results[0].type
+        argument = self.b.fresh(TensorType(self._inputs.get(node.value, shape), dtype), "input")
         return argument, self._spoiled(self._axes.unpacked(argument, dims, range(len(dims))), dims)
 
     def results(self, position: int, node: Node, operands: list[Value]) -> list[Value]:

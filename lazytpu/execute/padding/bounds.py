@@ -54,12 +54,12 @@ class Chooser:
         return {x: bound + -bound % self._multiple for x, bound in bounds.items()}
 
     def _following(self, bounds: Bounds, sizes: Bounds, given: Bounds) -> Bounds:
-        """With the bounds that the inputs come with, where those have room."""
+        """No larger than the bounds that the inputs come with, where those have room."""
         followed = {}
         for x, near in self._neighbours.items():
             offered = [given[y] for y in (x, *near) if y in given]
             has_room = bool(offered) and offered[0] >= max(sizes[y] for y in near)
-            followed[x] = offered[0] if has_room else bounds[x]
+            followed[x] = min(offered[0], bounds[x]) if has_room else bounds[x]
         return self.divisible(followed)
 
     def _rounded(self, sizes: Bounds, parts: int = 2) -> Bounds:
@@ -80,7 +80,7 @@ class Chooser:
             {x: max(floor, power_of_two(_HEADROOM * n)) for x, n in seen.items()}
             for floor in _FLOORS
         ]
-        most = self._work.seconds(seen | given) + _WASTE_PER_COMPILE * self._work.compile_seconds
+        most = self._work.seconds(seen) + _WASTE_PER_COMPILE * self._work.compile_seconds
         for bounds in map(self._shared, [*roomy, {x: power_of_two(n) for x, n in seen.items()}]):
             bounds = self._following(bounds, sizes, given)
             if self._work.seconds(bounds) <= most:

@@ -29,7 +29,7 @@ class Form:
     """A template, with what it takes to choose bounds for it."""
 
     def __init__(self, template: Template, step: Step, target: Target) -> None:
-        self.template = template
+        self.template, self.target = template, target
         #: The dimensions of each input whose size varies.
         self.inputs: dict[int, Dims] = {}
         for position, node in enumerate(step.graph().nodes):
@@ -41,15 +41,22 @@ class Form:
     def sizes(self, values: Values) -> dict[Variable, int]:
         return {variable: values[variable.index] for variable in self.template.dimensions}
 
-    def given_bounds(self, step: Step, own: Container[Any]) -> Bounds:
-        """Those that inputs come with, but for a loop's `own` earlier outputs."""
-        given: Bounds = {}
-        for value, dims in self.inputs.items():
-            held = step.inputs[value]
-            if (extents := resizing.padded_to(held)) and held not in own:
-                pairs = zip(dims, extents, strict=True)
-                given.update({x: n for x, n in pairs if x in self.template.dimensions})  # type: ignore[misc]
-        return given
+    def given_shapes(self, step: Step, own: Container[Any]) -> dict[int, Shape]:
+        """Of the inputs that come with padding, but for a loop's `own` earlier outputs."""
+        shapes = {value: resizing.padded_to(step.inputs[value]) for value in self.inputs}
+        return {x: shape for x, shape in shapes.items() if shape and step.inputs[x] not in own}
+
+    def given_bounds(self, shapes: Mapping[int, Shape]) -> Bounds:
+        pairs: list[Any] = [x for i in shapes for x in zip(self.inputs[i], shapes[i], strict=True)]
+        return {dim: bound for dim, bound in pairs if dim in self.template.dimensions}
+
+    def extents(self, dims: Dims, bounds: Bounds) -> Shape:
+        return tuple(self.template.factoring.extent([dim], bounds) for dim in dims)
+
+    def input_shapes(self, bounds: Bounds, given: Mapping[int, Shape]) -> dict[int, Shape]:
+        """An input with more padding than is needed keeps it, and the program cuts it off."""
+        shapes = {value: self.extents(dims, bounds) for value, dims in self.inputs.items()}
+        return shapes | {x: tuple(map(max, shape, shapes[x])) for x, shape in given.items()}
 
 
 def _devices(step: Step) -> int:
@@ -60,26 +67,33 @@ def _devices(step: Step) -> int:
 
 class Bucket:
     def __init__(
-        self, form: Form, bounds: Bounds, step: Step, sample: Sample, target: Target, poisons: bool
+        self,
+        form: Form,
+        bounds: Bounds,
+        inputs: Mapping[int, Shape],
+        step: Step,
+        sample: Sample,
+        poisons: bool = False,
     ) -> None:
-        """Raises `NeedsExactError` if an op cannot be padded."""
+        """It raises a `LoweringError` if an op cannot be padded."""
         self.form, self.bounds, self.seconds = form, bounds, form.work.seconds(bounds)
-        graph = step.graph()
+        #: The shape of each input whose size varies.
+        self.inputs, graph = inputs, step.graph()
         with counters.timed("lowering"):
-            lowering = padded.PaddedLowering(graph, target, form.template, bounds, sample, poisons)
+            lowering = padded.PaddedLowering(
+                graph, form.target, form.template, bounds, inputs, sample, poisons
+            )
             module, self._interface = lowering.run(step.demand.donors, step.demand.placement)
             self.artifact = Artifact(pipeline.to_code(module))
         self._nodes, dims = [node.value for node in graph.nodes], lowering.dims
-        self._padded_inputs = {value: self.extents(each) for value, each in form.inputs.items()}
-        self._inputs = [self.extents(dims[value]) for value in self._interface.inputs]
+        self._all_inputs = [
+            inputs.get(x, step.recording.type_of(x).shape) for x in self._interface.inputs
+        ]
         self._outputs = [(i, dims[x]) for i, x in enumerate(graph.outputs) if variables_in(dims[x])]
         self._splits = self._find_splits(graph, dims)
         firsts = {x: value for value in reversed(dims) for x in variables_in(dims[value])}
         shown = sorted({firsts[x] for x in bounds if x in firsts})
-        self._shown = [(value, dims[value]) for value in shown]
-
-    def extents(self, dims: Dims) -> Shape:
-        return tuple(self.form.template.factoring.extent([dim], self.bounds) for dim in dims)
+        self._shown = [(value, dims[value], form.extents(dims[value], bounds)) for value in shown]
 
     def _find_splits(self, graph: Graph, dims: Mapping[int, Dims]) -> set[tuple[Variable, int]]:
         """A tensor that leaves split must divide evenly without its padding too."""
@@ -97,7 +111,7 @@ class Bucket:
         """For the inputs that are padded to other bounds."""
         return sum(
             resizing.seconds(step.recording.type_of(value).nbytes)
-            for value, extents in self._padded_inputs.items()
+            for value, extents in self.inputs.items()
             if resizing.padded_to(step.inputs[value]) not in (None, extents)
         )
 
@@ -113,10 +127,10 @@ class Bucket:
         )
         shapes = [(position, padded.true_shape(dims, values)) for position, dims in self._outputs]
         outputs = [(i, shape) for i, shape in shapes if shape != interface.results[i].shape]
-        padding = Padding(padded.further_numbers(values, sample), self._inputs, outputs, choice)
+        padding = Padding(padded.further_numbers(values, sample), self._all_inputs, outputs, choice)
         shown = [
-            PaddedValue(value, padded.true_shape(dims, values), self.extents(dims))
-            for value, dims in self._shown
+            PaddedValue(value, padded.true_shape(dims, values), extents)
+            for value, dims, extents in self._shown
         ]
         useful = self.form.work.seconds(self.form.sizes(values))
         note = PaddingNote(shown, 1 - useful / self.seconds if self.seconds else 0.0)

@@ -28,7 +28,7 @@ _MASKING = 0.1
 #: A tighter bucket is compiled once it would have saved this share of its compile's time.
 _PAYBACK = 0.5
 _MOST_SAMPLES, _MOST_BUCKETS, _MOST_SAVINGS = 12, 32, 4096
-#: A loop whose inputs had to be padded anew this often in a row takes their bounds.
+#: A loop whose inputs had to be padded anew this often in a row gets a program that takes them.
 _MOST_REFITS = 2
 
 
@@ -97,7 +97,7 @@ class Series:
         form = Form(template, step, self._target)
         sizes = form.sizes(template.match(sample) or ())
         seen = {x: max(int(size) for size in template.history[x]) for x in sizes}
-        given = form.given_bounds(step, self.outputs)
+        given = form.given_bounds(form.given_shapes(step, self.outputs))
         return self._compile(step, sample, form, form.chooser.candidates(sizes, seen, given))
 
     def poisoned(self, step: Step, sample: Sample) -> Program | PaddingNote:
@@ -110,7 +110,7 @@ class Series:
             bounds = {x: size + 1 + x.index % 3 for x, size in form.sizes(values).items()}
             try:
                 bounds = form.chooser.divisible(bounds)
-                bucket = Bucket(form, bounds, step, sample, self._target, poisons=True)
+                bucket = Bucket(form, bounds, form.input_shapes(bounds, {}), step, sample, True)
             except LoweringError as error:
                 if not isinstance(error.__cause__, NeedsExactError):
                     raise
@@ -127,10 +127,13 @@ class Series:
         self, step: Step, sample: Sample, form: Form, candidates: Iterable[Bounds]
     ) -> Program | None:
         bounds = next((x for x in candidates if form.work.seconds(x) < self._too_large), None)
-        if bounds is None or any((x.form, x.bounds) == (form, bounds) for x in self._buckets):
+        if bounds is None:
+            return None
+        inputs = form.input_shapes(bounds, form.given_shapes(step, self.outputs))
+        if any((x.form, x.bounds, x.inputs) == (form, bounds, inputs) for x in self._buckets):
             return None
         try:
-            bucket = Bucket(form, bounds, step, sample, self._target, poisons=False)
+            bucket = Bucket(form, bounds, inputs, step, sample)
         except LoweringError as error:
             self.obstacle = _obstacle(error)
             return None
@@ -147,7 +150,7 @@ class Series:
 
     def _choice(self, step: Step, bucket: Bucket, values: Values) -> Choice:
         form = bucket.form
-        given = form.given_bounds(step, self.outputs)
+        given = form.given_bounds(form.given_shapes(step, self.outputs))
         better = form.chooser.tighter(bucket.bounds, form.sizes(values), given)
         saving = max(bucket.seconds - form.work.seconds(better), 0.0)
         return Choice(self, bucket, self._made, better, saving, bucket.seconds_to_refit(step) > 0)

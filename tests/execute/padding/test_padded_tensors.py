@@ -10,6 +10,7 @@ from torch import nn
 
 import lazytpu
 from lazytpu import parallel
+from lazytpu.diagnostics import journal
 from lazytpu.execute import programs
 from tests.support import DEVICE, assert_same
 
@@ -67,8 +68,8 @@ def test_a_growing_cache_does_not_pass_through_the_host():
     assert cache[1, :, 0].tolist() == [0, 0, *range(41)]
 
 
-def test_programs_that_feed_each_other_agree_on_bounds():
-    weight = torch.randn(300, 300).to(DEVICE)
+def test_programs_that_feed_each_other_keep_their_data_on_the_device():
+    weight = (torch.randn(300, 300) / 20).to(DEVICE)
     for i in range(14):
         if i == 8:
             lazytpu.reset_metrics()
@@ -77,7 +78,14 @@ def test_programs_that_feed_each_other_agree_on_bounds():
         costly = (cheap @ weight @ weight @ weight @ weight).sum(0)
         lazytpu.mark_step()
     assert lazytpu.metrics().bytes["download"] == 0
-    assert costly.shape == (300,)
+    (padded,) = journal.last_launch[-1].note.values
+    assert padded.padded_to[0] < cheap._ref[0].buffer.array.shape[0]
+    assert_same(
+        costly,
+        (torch.full((53, 300), 2.0) @ weight.cpu().matrix_power(4)).sum(0),
+        rtol=1e-3,
+        atol=1e-3,
+    )
 
 
 @pytest.mark.parametrize(
