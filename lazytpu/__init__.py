@@ -19,6 +19,7 @@ if _typing.TYPE_CHECKING:
     from lazytpu.inspection.graphs import Graph, graph, last_graph
     from lazytpu.integrations.loader import DeviceLoader
     from lazytpu.parallel import Mesh, preflight, shard
+    from lazytpu.replay.function import jit
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "Mesh",
     "explain",
     "graph",
+    "jit",
     "last_graph",
     "mark_step",
     "metrics",
@@ -42,6 +44,7 @@ _HOMES = {
     "inspection.graphs": ("Graph", "graph", "last_graph"),
     "integrations.loader": ("DeviceLoader",),
     "parallel": ("Mesh", "preflight", "shard"),
+    "replay.function": ("jit",),
 }
 
 

@@ -24,6 +24,8 @@ class Metrics:
     """Steps whose executable was already in memory."""
     executions: int = 0
     host_reads: int = 0
+    replays: int = 0
+    """Calls of `jit` functions whose Python did not run."""
     fallbacks: dict[str, int] = field(default_factory=dict)
     """How often each op ran on the CPU."""
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
@@ -71,6 +73,14 @@ def time_this_thread_apart() -> None:
 def count_upload(nbytes: int) -> None:
     totals.bytes["upload"] += nbytes
     clock.uploaded += nbytes
+
+
+def count_replay(start: float) -> None:
+    """`start` is when it began, less all the time that had been given to phases by then."""
+    spent = time.perf_counter() - clock.accounted - start
+    clock.recording += spent
+    clock.accounted += spent
+    totals.replays += 1
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lazytpu import counters, settings
+from lazytpu.diagnostics import replays
 from lazytpu.diagnostics.padding import PaddingNote
 from lazytpu.diagnostics.recompiles import advice, comparing, outlines
 from lazytpu.diagnostics.recompiles.causes import Change
@@ -105,6 +106,7 @@ _SIX_PASSES = "six passes"
 def reset_metrics() -> None:
     """Sets the counters to zero. Compiled programs stay cached."""
     counters.reset()
+    replays.reset()
     tallies.clear()
     _warned.clear()
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from markupsafe import Markup
 from rich.text import Text
 
 from lazytpu import counters
-from lazytpu.diagnostics import journal
+from lazytpu.diagnostics import journal, replays
 from lazytpu.diagnostics.recompiles import advice
 from lazytpu.diagnostics.recompiles.causes import ADVICE, HARMLESS, Change
 from lazytpu.inspection import styles, units
 from lazytpu.ir import Source, locations, source
 from lazytpu.ir.locations import counted
+from lazytpu.ir.source import RawSource
 from lazytpu.tape.tape import state
 
 _LINES_ON_A_SCREEN = 36
@@ -40,6 +41,7 @@ _READ_THAT_LAUNCHES = (
 _READ_THAT_WAITS = "Read less often, so that the host can record the next step as this one runs."
 _FALLBACK = "Use an op that runs on the device, or move this one out of the loop."
 _FALLBACK_IN_LIBRARY = "Look for an option of this call that avoids the op, or call it less often."
+_PLAIN_CALL = "plain call"
 _FEW_PATHS = "The loop has a few kinds of step, and each compiles once."
 
 
@@ -48,7 +50,10 @@ class Finding:
     """All the events of one kind and cause at one line of the user's."""
 
     kind: str
-    """`recompile`, `host read`, `fallback`, `padded step`, or `compile` for a program's first."""
+    """`recompile`, `host read`, `fallback`, `padded step`, or `compile` for a program's first.
+
+    Of `jit`, there are `plain call` and `skipped side effect`.
+    """
     count: int
     seconds: float
     file: str | None
@@ -108,7 +113,9 @@ class Explanation:
             compiles += f" and {counted(metrics.disk_hits, 'program')} from the disk cache"
         reads = counted(metrics.host_reads, "host read")
         fallbacks = counted(sum(metrics.fallbacks.values()), "fallback")
-        return f"{counted(metrics.executions, 'execution')}, {compiles}, {reads}, {fallbacks}"
+        text = f"{counted(metrics.executions, 'execution')}, {compiles}, {reads}, {fallbacks}"
+        calls = metrics.replays + sum(x.count for x in self.findings if x.kind == _PLAIN_CALL)
+        return text + f", {metrics.replays:,} of {counted(calls, 'call')} replayed" * bool(calls)
 
     def _times(self) -> list[tuple[str, float]]:
         seconds = dict(self.metrics.seconds)
@@ -142,18 +149,35 @@ class Explanation:
 
 
 def explain() -> Explanation:
-    """Why the program recompiled, read from the device or fell back, and what each cost.
+    """Why the program recompiled, read from the device, fell back or was not replayed.
 
     It covers the time since the start, or since `reset_metrics()`.
     """
     with state.lock:
-        findings = [_finding(tally) for tally in journal.tallies.values() if tally.count]
+        tallies = (tally for tally in journal.tallies.values() if tally.count)
+        findings = [_finding(tally, *_diagnosis(tally)) for tally in tallies]
+        findings += _findings_of_jit()
         findings.sort(key=lambda finding: (not finding.advice, -finding.seconds))
         return Explanation(counters.metrics(), tuple(findings))
 
 
-def _finding(tally: journal.Tally) -> Finding:
-    causes, fix = _diagnosis(tally)
+def _findings_of_jit() -> Iterator[Finding]:
+    def tally(kind: str, site: RawSource | None, count: int, seconds: float) -> journal.Tally:
+        inner: dict[Hashable, RawSource] = {None: site} if site else {}
+        return journal.Tally(
+            kind, site, "", source.library_of(site), None, inner, count=count, seconds=seconds
+        )
+
+    for runs in replays.runs.values():
+        fix = runs.advice * (runs.count >= replays.RUNS_TO_ADVISE)
+        yield _finding(tally(_PLAIN_CALL, runs.site, runs.count, runs.seconds), [runs.reason], fix)
+    if names := list(replays.skipped):
+        cause = f"only the calls that are not replayed change {', '.join(names)}"
+        site = replays.skipped[names[0]]
+        yield _finding(tally("skipped side effect", site, len(names), 0.0), [cause], "")
+
+
+def _finding(tally: journal.Tally, causes: list[str], fix: str) -> Finding:
     file, number, place, code = None, None, "an unknown line", ""
     if tally.site is not None:
         line = Source.resolve(tally.site).line

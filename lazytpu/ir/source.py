@@ -31,7 +31,7 @@ _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PLUMBING = (_TORCH, _OWN, "<frozen", "<eval_with_key")
 # Not `_call_impl`: before Python 3.13, `f_locals` is slow for a frame with unset variables.
 _MODULE_ENTRY = torch.nn.Module._wrapped_call_impl.__code__
-_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _autograd_node = torch._C._current_autograd_node  # type: ignore[attr-defined]
 _next_sequence_nr = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
 
@@ -70,7 +70,7 @@ def capture(frame: FrameType | None) -> RawSource | None:
             # Autograd made this op's node just before it dispatched to us.
             _forward_sources.setdefault(_next_sequence_nr() - 1, source)
         return source
-    if frame is not None and frame.f_code is _RUN_BACKWARD:
+    if frame is not None and frame.f_code is RUN_BACKWARD:
         source = _forward_sources.get(node._sequence_nr())
         if source is not None:
             pair = _in_backward.get(id(source))

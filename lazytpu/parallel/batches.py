@@ -15,6 +15,7 @@ from lazytpu.parallel import marking
 from lazytpu.parallel.mesh import Mesh, usable_axes
 from lazytpu.record import transfers
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor, whole
+from lazytpu.replay import live
 from lazytpu.runtime import meshes
 from lazytpu.tape import sharded
 from lazytpu.tape.storage import Storage
@@ -128,3 +129,6 @@ def _from_own_rows(rows: torch.Tensor, mesh: Axes, names: tuple[str, ...]) -> La
         grid.upload(parts, sharding.spec, layout.shape), sharding, layout.shape, claim
     )
     return whole(Storage(layout, held))
+
+
+live.declare(live.Role.LAUNCH, _shard_rows)

@@ -14,6 +14,7 @@ from lazytpu.ir import primitives, source
 from lazytpu.ir.sharding import Axes, Sharding, describe_mesh, split_alike
 from lazytpu.parallel.mesh import Mesh, usable_axes
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of
+from lazytpu.replay import live
 from lazytpu.tape import sharded
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import covers, state
@@ -160,3 +161,6 @@ def _place_gradient(leaf: torch.Tensor) -> None:
     sharding = sharding_of(leaf)
     if sharding and isinstance(leaf.grad, LazyTPUTensor):
         _place(leaf.grad, sharding)
+
+
+live.declare(live.Role.PLACE, apply, _place)

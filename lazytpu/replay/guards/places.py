@@ -1,0 +1,123 @@
+"""The kinds of place in which Python keeps a value, and how each is read and written."""
+
+import contextlib
+import functools
+import operator
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lazytpu.record.tensor import ref_of
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "nothing"
+
+
+MISSING: Any = _Missing()
+CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """None of them runs a class's own Python."""
+
+    read: Callable[[Any, Any], Any]
+    write: Callable[[Any, Any, Any], None]
+    restore: Callable[[Any, Any, Any], None] | None = None
+    """Puts back what `read` gave, where `write` would not."""
+
+    def undoing(self, holder: Any, key: Any) -> Callable[[], None]:
+        return functools.partial(self.restore or self.write, holder, key, self.read(holder, key))
+
+
+def base_of(container: Any) -> Any:
+    """The built-in class that keeps its contents."""
+    kinds = (OrderedDict, *CONTAINERS)
+    return next((kind for kind in kinds if issubclass(type(container), kind)), None)
+
+
+def contents_of(container: Any) -> list[Any]:
+    """A dictionary's are its keys and values in turn."""
+    base = base_of(container)
+    if issubclass(base, dict):
+        return [part for item in base.items(container) for part in item]
+    return list(base.__iter__(container))
+
+
+def fill(container: Any, contents: list[Any]) -> None:
+    base = base_of(container)
+    base.clear(container)
+    if issubclass(base, dict):
+        for key, value in zip(contents[::2], contents[1::2], strict=True):
+            base.__setitem__(container, key, value)
+    else:
+        (set.update if base is set else base.extend)(container, contents)
+
+
+def _read_item(holder: Any, key: Any) -> Any:
+    if isinstance(holder, dict):
+        return dict.get(holder, key, MISSING)
+    return list.__getitem__(holder, key) if -len(holder) <= key < len(holder) else MISSING
+
+
+def _write_item(holder: Any, key: Any, value: Any) -> None:
+    base = base_of(holder)
+    if value is not MISSING:
+        base.__setitem__(holder, key, value)
+    elif dict.__contains__(holder, key):
+        base.__delitem__(holder, key)
+
+
+def _read_field(holder: Any, descriptor: Any) -> Any:
+    try:
+        return descriptor.__get__(holder)
+    except (AttributeError, ValueError):  # an empty slot, or an empty cell
+        return MISSING
+
+
+def _write_field(holder: Any, descriptor: Any, value: Any) -> None:
+    if value is not MISSING:
+        descriptor.__set__(holder, value)
+    else:
+        with contextlib.suppress(AttributeError):
+            descriptor.__delete__(holder)
+
+
+def _write_in_class(cls: type, name: str, value: Any) -> None:
+    if value is MISSING:
+        type.__delattr__(cls, name)
+    else:
+        type.__setattr__(cls, name, value)
+
+
+#: Of a dictionary or a list.
+ITEM = Place(_read_item, _write_item)
+#: A slot, a cell's contents, or a tensor's `grad`. The key is its descriptor.
+FIELD = Place(_read_field, _write_field)
+IN_CLASS = Place(lambda cls, name: vars(cls).get(name, MISSING), _write_in_class)
+CONTENTS = Place(lambda holder, _: contents_of(holder), lambda holder, _, new: fill(holder, new))
+#: The end of a list.
+TAIL = Place(
+    lambda holder, _: len(holder),
+    lambda holder, _, new: list.extend(holder, new),
+    lambda holder, _, length: operator.delitem(holder, slice(length, None)),
+)
+#: The window that a device tensor has on a storage.
+DATA = Place(lambda tensor, _: tensor.detach(), lambda tensor, _, new: setattr(tensor, "data", new))
+
+
+@functools.cache
+def sum_in(place: Place) -> Place:
+    """The same place, where a write adds to what it holds."""
+
+    def add(holder: Any, key: Any, amount: int) -> None:
+        place.write(holder, key, place.read(holder, key) + amount)
+
+    return Place(place.read, add, place.write)
+
+
+def window_of(tensor: Any) -> Any:
+    return ref_of(tensor) if hasattr(tensor, "_ref") else None

@@ -1,0 +1,1 @@
+"""Watches one run of a function, and writes its transcript."""

@@ -1,0 +1,1 @@
+"""What a call does, as events that can be compared and performed again."""

@@ -1,0 +1,194 @@
+"""What `jit` says of itself, and what it keeps of lazytpu's other promises."""
+
+import ctypes
+import gc
+import signal
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import lazytpu
+from lazytpu.errors import LazyTPUError
+from lazytpu.parallel import fully_shard, shard_batch
+from lazytpu.replay import memory
+from tests.replay.loops import MIDDLE, STEPS, batch, compare, runs, state_of, training
+from tests.support import DEVICE
+
+
+def ones():
+    return torch.ones(3).to(DEVICE)
+
+
+def test_counters_logs_and_prints_happen_only_when_it_runs(capsys):
+    calls, log, counts = 0, [], {"a": 0}
+
+    class Doubler:
+        runs = 0
+
+        @lazytpu.jit
+        def step(self, x, key="a"):
+            nonlocal calls
+            calls += 1
+            self.runs += 1
+            counts[key] += 1
+            log.append("ran")
+            print("ran")
+            return x * 2
+
+    doubler = Doubler()
+    assert [doubler.step(ones() * i).sum().item() for i in range(12)] == [6 * i for i in range(12)]
+    assert calls == len(log) == counts["a"] == doubler.runs == runs() == 3
+    assert capsys.readouterr().out == "ran\n" * 3
+    assert lazytpu.metrics().replays == 9
+    assert "`calls`" in str(lazytpu.explain()) and "`log`" in str(lazytpu.explain())
+
+
+def test_explain_counts_replays_and_names_the_line():
+    t = training(lazytpu.jit)
+    for i in range(12):
+        t.model.gain = 1 + (i > 7)
+        t.step(*batch(i))
+    line = sys._getframe().f_lineno - 1
+    told = lazytpu.explain()
+    assert "8 of 12 calls replayed" in str(told) and "replayed" in told._repr_html_()
+    (change,) = [finding for finding in told.findings if "gain" in "".join(finding.causes)]
+    assert change.causes == ("`t.model.gain` changed from 1 to 2",)
+    assert (change.file, change.line, change.count) == (__file__, line, 1)
+
+
+@pytest.mark.parametrize("hidden", [lambda x, n: x * n, lambda x, n: x.sin() if n > 1 else x + 1])
+def test_state_that_no_guard_sees_is_an_error_that_names_the_line(hidden, monkeypatch):
+    monkeypatch.setattr(memory, "FIRST_AUDIT", 4)
+    cell = ctypes.c_int(1)
+    step = lazytpu.jit(lambda x: hidden(x, pointer[0]))
+    pointer = ctypes.pointer(cell)
+    for _ in range(9):
+        step(ones())
+    assert runs() == 4  # one of them was a check
+    cell.value = 2
+    with pytest.raises(LazyTPUError, match=rf"test_promises.py:{hidden.__code__.co_firstlineno}"):
+        for _ in range(12):
+            step(ones())
+    assert step(ones()).tolist() == hidden(ones(), 2).tolist()
+
+
+def test_a_bad_value_is_raised_at_its_line():
+    table = torch.arange(4.0).to(DEVICE)
+
+    @lazytpu.jit
+    def step(index):
+        return table[index] * 2
+
+    for i in range(4):
+        assert step(torch.tensor([i]).to(DEVICE)).item() == 2 * i
+    with pytest.raises(IndexError, match=r"test_promises.py:\d+ \(`return table\[index\] \* 2`"):
+        step(torch.tensor([9]).to(DEVICE)).item()
+    assert step(torch.tensor([1]).to(DEVICE)).item() == 2 and runs() == 3
+
+
+def test_an_error_in_the_function_is_its_own_and_leaves_nothing_behind():
+    step, hooks = lazytpu.jit(lambda x, scale: x * (1 / scale)), (sys.gettrace(), sys.getprofile())
+    assert [step(ones(), i + 1.0)[0].item() for i in (0, 1, 3, 7)] == [1, 0.5, 0.25, 0.125]
+    with pytest.raises(ZeroDivisionError):
+        step(ones(), 0.0)
+    assert (sys.gettrace(), sys.getprofile()) == hooks and gc.isenabled()
+    assert step(ones(), 16.0)[0].item() == 1 / 16 and runs() == 4
+    with pytest.raises(TypeError, match="takes a function"):
+        lazytpu.jit(3)
+
+
+def test_a_graph_made_before_a_replay_sees_its_writes():
+    w = ones()
+    step = lazytpu.jit(lambda: w.add_(1))
+    for _ in range(4):
+        loss = (ones().requires_grad_() * w).sum()
+        step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    assert runs() == 3
+
+
+def test_ctrl_c_waits_for_the_whole_step():
+    t, expected = training(lazytpu.jit), training(lambda fn: fn)
+    t.model.eval(), expected.model.eval().load_state_dict(t.model.state_dict())
+    presses = []
+    t.optimizer.register_step_pre_hook(
+        lambda *_: signal.raise_signal(presses.pop()) if presses else None
+    )
+    for i in range(6):
+        expected.step(*batch(i))
+        lazytpu.mark_step()
+        if i != 4:
+            t.step(*batch(i))
+            continue
+        presses.append(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            t.step(*batch(i))
+        lazytpu.mark_step()
+    torch.testing.assert_close(state_of(t.model), state_of(expected.model), rtol=0, atol=0)
+    assert runs() == 3
+
+
+def test_replays_keep_nothing():
+    t, (x, y) = training(lazytpu.jit), batch(0)
+    counts = []
+    for steps in (10, 50):
+        for i in range(steps):
+            t.step(x, y, 1 + i / 100)
+        lazytpu.mark_step(wait=True)
+        gc.collect()
+        counts.append(len(gc.get_objects()))
+    assert counts[1] - counts[0] < 25 and runs() < 6
+
+
+def test_on_a_mesh_and_under_autocast():
+    mesh = lazytpu.Mesh({"data": 2})
+
+    def loop(wrap):
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
+        optimizer = torch.optim.SGD(fully_shard(model, mesh).parameters(), 0.1, momentum=0.9)
+
+        @wrap
+        def step(x, y):
+            optimizer.zero_grad()
+            with torch.autocast(DEVICE):
+                loss = F.cross_entropy(model(x.to(DEVICE)), shard_batch(y, mesh))
+            loss.backward()
+            optimizer.step()
+            return loss.detach()
+
+        return [step(*batch(i, 4, "cpu")) for i in range(12)], state_of(model)
+
+    compare(loop, most_runs=4)
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Bert"])
+def test_a_stock_transformers_model_with_a_mask_that_changes(kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 9}
+    config = getattr(transformers, f"{kind}Config")(**sizes, num_hidden_layers=1, eos_token_id=1)
+    build = {"Llama": "LlamaForCausalLM", "Bert": "BertForMaskedLM"}[kind]
+
+    def loop(wrap):
+        model = getattr(transformers, build)(config).to(DEVICE)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        def step(inputs):
+            output = model(**inputs, labels=inputs["input_ids"])
+            output.loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return output.loss.item()
+
+        losses = []
+        for i in range(STEPS):
+            mask = torch.tensor([[1, 1, 1, 1], [1, 1, 1, i < MIDDLE or i % 2]])
+            inputs = {"input_ids": torch.randint(9, (2, 4)), "attention_mask": mask}
+            losses.append(step(transformers.BatchEncoding(inputs).to(DEVICE)))
+        return losses, state_of(model)
+
+    compare(loop, most_runs=8)
