@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lazytpu.record.tensor import ref_of
+from lazytpu.record.tensor import REF_ATTRIBUTE
 
 
 class _Missing:
@@ -120,4 +120,4 @@ def sum_in(place: Place) -> Place:
 
 
 def window_of(tensor: Any) -> Any:
-    return ref_of(tensor) if hasattr(tensor, "_ref") else None
+    return vars(tensor).get(REF_ATTRIBUTE)

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from lazytpu.record.tensor import LazyTPUTensor, ref_of
+from lazytpu.record.tensor import REF_ATTRIBUTE, LazyTPUTensor, ref_of
 from lazytpu.replay import origins
 from lazytpu.replay.guards import bytecode, opaque, places
 from lazytpu.replay.guards.bytecode import End
@@ -195,7 +195,7 @@ class Survey(Tree):
             wanted["__wrapped__"] = WHOLE
         for name, use in wanted.items():
             is_groups = name == "param_groups" and isinstance(value, torch.optim.Optimizer)
-            if name != "_ref" or not isinstance(value, LazyTPUTensor):
+            if name != REF_ATTRIBUTE or not isinstance(value, LazyTPUTensor):
                 self._item(namespace, name, _GROUPS if is_groups else use, f".{name}")
 
     def _function(self, node: Node) -> None:
