@@ -1,6 +1,8 @@
 """Finds the program for a step: the cache in front of lowering."""
 
-from collections.abc import Sequence
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from lazytpu import counters, settings
@@ -150,11 +152,23 @@ def moving_slots(recording: Recording, target: Target) -> frozenset[Slot]:
 def build(
     recording: Recording, demand: Demand, target: Target, moving: frozenset[Slot] = frozenset()
 ) -> Program:
-    with counters.timed("lowering"):
+    with counters.timed("lowering"), _without_collections():
         module, interface = lower_step(recording, demand, target, moving)
         return Program(
             list(recording.entries), demand, interface, Artifact(pipeline.to_code(module))
         )
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Instructions live until they are printed, and scanning them takes a fifth of the time."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def lower_step(
