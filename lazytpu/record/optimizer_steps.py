@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,13 +17,12 @@ class HostState:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)
-        self._entries = [(entry, entry.copy()) for entry in _entries(optimizer)]
-        self._counts = [
-            (value, value.item())
-            for _, entry in self._entries
-            for value in entry.values()
-            if type(value) is torch.Tensor and not value.dim()
-        ]
+        # Lists side by side: a pair for each parameter would keep the garbage collector busy.
+        self._entries = _entries(optimizer)
+        self._copies = list(map(dict.copy, self._entries))
+        values = chain.from_iterable(map(dict.values, self._entries))
+        self._counts = [x for x in values if type(x) is torch.Tensor and not x.ndim]
+        self._numbers = list(map(torch.Tensor.item, self._counts))
 
     def storages(self) -> Iterator[Storage]:
         """Those that a step may write."""
@@ -34,15 +34,15 @@ class HostState:
     def restore(self) -> None:
         if (optimizer := self._optimizer()) is None:
             return
-        known = {id(entry) for entry, _ in self._entries}
+        known = set(map(id, self._entries))
         for key in [
             k for k, v in optimizer.state.items() if type(v) is dict and id(v) not in known
         ]:
             del optimizer.state[key]
-        for entry, items in self._entries:
+        for entry, items in zip(self._entries, self._copies, strict=True):
             entry.clear()
             entry.update(items)
-        for count, value in self._counts:
+        for count, value in zip(self._counts, self._numbers, strict=True):
             count.detach().fill_(value)
 
 
