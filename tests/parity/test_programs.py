@@ -7,16 +7,10 @@ from tests.support import DEVICE, assert_same, public_functions
 pytestmark = pytest.mark.usefixtures("relowering", "tpu_lint")
 PROGRAMS = public_functions(programs) | public_functions(faults)
 LOOPS = public_functions(steady_loops)
-SLOW_TO_OPTIMIZE = {"long_chain_without_a_barrier"}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(n, marks=[pytest.mark.optimized] * (n not in SLOW_TO_OPTIMIZE))
-        for n in PROGRAMS
-    ],
-)
+@pytest.mark.optimized
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_program_gives_eager_answer(name):
     expected = PROGRAMS[name]("cpu", lambda: None)
     assert_same(PROGRAMS[name](DEVICE, lazytpu.mark_step), expected)
