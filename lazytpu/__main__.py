@@ -24,11 +24,29 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--steps", type=_positive, default=400, help="default: %(default)s")
     commands.add_parser("doctor", help="check the installation")
+    run = commands.add_parser("run", help="run a script that was written for GPUs, unchanged")
+    run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name")
+    run.add_argument("--explain", action="store_true", help="print explain() at the end")
+    run.add_argument(
+        "--preflight", metavar="TOPOLOGY", help="size up its first steps for a slice, as v5e:2x2"
+    )
+    run.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments")
     return parser
 
 
 def main() -> int:
-    options = _parser().parse_args()
+    parser = _parser()
+    options = parser.parse_args()
+    if options.command == "run":
+        target = options.script[0]
+        if not (options.is_module or Path(target).exists()):
+            parser.error(f"can't open file {target!r}")
+        from lazytpu.runner import script
+
+        script.run(
+            target, options.script[1:], options.is_module, options.explain, options.preflight
+        )
+        return 0
     try:
         if options.command == "doctor":
             from lazytpu.inspection import doctor

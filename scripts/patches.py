@@ -19,7 +19,8 @@ def all_rows() -> list[Any]:
     """It imports every module that declares one, and so all the frameworks."""
     for name in ("keras", "lightning", "transformers"):
         import_module(f"lazytpu.integrations.{name}")
-    import_module("lazytpu.parallel")
+    for name in ("parallel", "distributed.group", "runner.sizing"):
+        import_module(f"lazytpu.{name}")
     import_module("lazytpu.lowering.registry").rules()
     rows = import_module("lazytpu.patching.table").rows.values()
     return sorted(rows, key=lambda row: (row.when.value, row.module))

@@ -1,4 +1,4 @@
-"""`torch.accelerator` and pinned memory, for which Python cannot supply PyTorch's C++ hooks."""
+"""`torch.accelerator`, for which Python cannot supply PyTorch's C++ hooks."""
 
 from typing import Any
 
@@ -27,23 +27,6 @@ def _device_type_to_scatter_over() -> str | None:
     """With none, `nn.DataParallel` just calls its module, which suits a single device."""
     found = torch._utils._get_available_device_type()
     return None if found == DEVICE_TYPE else found
-
-
-def _pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
-    """An ordinary copy that counts as pinned. XLA stages uploads in buffers of its own."""
-    if not tensor.is_cpu:
-        raise RuntimeError(f"cannot pin a tensor on {tensor.device}, only one on the CPU")
-    if _is_pinned(tensor):
-        return tensor
-    pinned = tensor.clone()
-    if pinned.layout == torch.strided:
-        pinned.untyped_storage()._counts_as_pinned = True  # type: ignore[attr-defined]
-    return pinned
-
-
-def _is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:
-    has_storage = tensor.is_cpu and tensor.layout == torch.strided
-    return has_storage and hasattr(tensor.untyped_storage(), "_counts_as_pinned")
 
 
 _ANSWERS: dict[str, Any] = {
@@ -76,14 +59,6 @@ patch(
     changes.call("torch:get_device_module", _forget_answers, _forget_answers),
     why="Their C++ hooks cannot be written in Python",
     test="device/test_device_module.py::test_accelerator_answers",
-)
-patch(
-    When.FIRST_USE,
-    "`Tensor.pin_memory`, `Tensor.is_pinned`",
-    changes.replace("torch:Tensor.pin_memory", _pin_memory),
-    changes.replace("torch:Tensor.is_pinned", _is_pinned),
-    why="There is no pinned allocator, and `DataLoader(pin_memory=True)` would raise",
-    test="device/test_device_module.py::test_pinned_batches",
 )
 patch(
     When.FIRST_USE,

@@ -30,7 +30,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 def _steps_on_device(optimizer: torch.optim.Optimizer) -> bool:
     firsts = (parameter for group in optimizer.param_groups for parameter in group["params"][:1])
-    return not torch.compiler.is_compiling() and any(isinstance(p, LazyTPUTensor) for p in firsts)
+    return not torch.compiler.is_compiling() and any(p.device.type == DEVICE_TYPE for p in firsts)
 
 
 def _other_devices(devices: Any) -> list[str]:

@@ -19,6 +19,7 @@ from lazytpu.device import (  # noqa: F401  each declares its patches
     linear,
     moving,
     optimizers,
+    pinning,
     randomness,
     recurrent,
     refusals,

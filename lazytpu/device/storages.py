@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from lazytpu.device import torch_module
-from lazytpu.ir import Layout
+from lazytpu.errors import LazyTPUError
+from lazytpu.execute import barrier
+from lazytpu.ir import Layout, primitives
 from lazytpu.ir.types import contiguous_strides
 from lazytpu.lowering.registry import aten
 from lazytpu.patching import changes
@@ -27,6 +29,8 @@ from lazytpu.tape.tape import state
 _ADDRESS_STEP = 2**40
 _next_address = 2**56
 _addresses: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
+#: The layout that each storage of 0 bytes had before.
+_freed: weakref.WeakKeyDictionary[Storage, Layout] = weakref.WeakKeyDictionary()
 _handles: weakref.WeakValueDictionary[int, DeviceStorage] = weakref.WeakValueDictionary()
 
 
@@ -132,9 +136,20 @@ class DeviceStorage(torch.UntypedStorage):
         return self
 
     def resize_(self, size: int) -> DeviceStorage:
-        if size < self.nbytes():
-            raise NotImplementedError("lazytpu cannot shrink a storage; drop its tensors instead")
-        self._bytes().resize_(size)
+        """FSDP frees a weight's memory by the size 0, and later asks for it again."""
+        if 0 < size < self.nbytes():
+            raise NotImplementedError("lazytpu can shrink a storage only to 0 bytes")
+        with state.lock:
+            storage, tape = self.on_device(_flat(self.nbytes())), state.tape
+            if size == 0 < storage.nbytes:
+                barrier.executor.before_write(storage)
+                _freed[storage], storage.layout = storage.layout, _flat(0)
+                storage.assign(LazyTPUError("its storage was resized to 0 bytes"))
+            elif size and (layout := _freed.pop(storage, None)):
+                layout = layout if layout.type.nbytes == size else _flat(size, layout.dtype)
+                tape.rebind(storage, layout, tape.append(primitives.unset_op(layout), ()))
+            elif size > storage.nbytes:
+                self._bytes().resize_(size)
         return self
 
     def __getitem__(self, index: Any) -> Any:

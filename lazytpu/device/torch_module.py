@@ -2,16 +2,16 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from lazytpu.device import memory
+from lazytpu.device import amp, memory, streams  # noqa: F401  `amp` is public
 from lazytpu.execute import barrier
 from lazytpu.patching import table
 from lazytpu.record import copying, rng
 from lazytpu.record.tensor import DEVICE_TYPE
-from lazytpu.runtime import client
+from lazytpu.runtime import chips, client
 
 #: Whether the user has chosen this device. Activation checkpointing reads it by this name.
 _initialized = False
@@ -23,23 +23,16 @@ memory_stats = memory.memory_stats
 mem_get_info = memory.mem_get_info
 empty_cache = memory.empty_cache
 
-
-class Stream(torch.cpu.Stream):
-    """Work runs in the order of its calls, as on the CPU, so a stream has nothing to arrange."""
-
-    def synchronize(self) -> None:
-        synchronize()
+Event, Stream = streams.Event, streams.Stream
+current_stream = default_stream = streams.current_stream
+stream, set_stream = streams.stream, streams.set_stream
 
 
-_only_stream = Stream()
-
-
-def current_stream(device: Any = None) -> Stream:
-    return _only_stream
-
-
-def stream(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext()
+class DeviceProperties(NamedTuple):
+    name: str
+    platform: str
+    total_memory: int
+    """In bytes."""
 
 
 def init() -> None:
@@ -60,11 +53,12 @@ def is_initialized() -> bool:
 
 
 def device_count() -> int:
-    """One, however many chips there are: a tensor spans chips through a `Mesh`."""
-    return 1
+    """One for each of the job's processes on this host. A tensor spans chips through a `Mesh`."""
+    return chips.processes_on_host()
 
 
 def current_device() -> int:
+    """Each process knows its own chip as the first."""
     return 0
 
 
@@ -90,6 +84,10 @@ def device(device: Any) -> Iterator[None]:
 def get_device_name(device: Any = None) -> str:
     _check_device(device)
     return client.get().device.device_kind
+
+
+def get_device_properties(device: Any = None) -> DeviceProperties:
+    return DeviceProperties(get_device_name(device), client.get().platform, mem_get_info()[1])
 
 
 def synchronize(device: Any = None) -> None:
@@ -125,8 +123,7 @@ def get_rng_state_all() -> list[torch.Tensor]:
 
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
-    (state,) = new_states
-    set_rng_state(state)
+    set_rng_state(next(iter(new_states)))
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:

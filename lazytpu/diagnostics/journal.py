@@ -29,6 +29,7 @@ from lazytpu.tape.step import Demand
 from lazytpu.tape.storage import Storage
 
 BARRIER, HOST_READ, NO_BARRIER = "mark_step()", "a host read", "a missing mark_step()"
+OTHER_RANK = "a wait for other ranks"
 COMPILE, RECOMPILE, READ, FALLBACK = "compile", "recompile", "host read", "fallback"
 PADDED = "padded step"
 

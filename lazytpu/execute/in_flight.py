@@ -23,6 +23,11 @@ def add(status: buffers.Buffer, launch: Launch) -> None:
         _steps.append((status, launch))
 
 
+def latest() -> buffers.Buffer | None:
+    """What is ready once all the steps so far are done, if any may still be running."""
+    return _steps[-1][0] if _steps and not _steps[-1][0].is_ready() else None
+
+
 def finish_old() -> None:
     """Looks at the steps that are done, and waits only if too many are not."""
     while _steps and (len(_steps) > MOST_IN_FLIGHT or _steps[0][0].is_ready()):

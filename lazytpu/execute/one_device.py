@@ -1,7 +1,7 @@
 """The executor for tensors that each lie on one device."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,9 @@ class Run:
                 padding.choice.series.outputs.add(outputs[position])
         return outputs
 
+    def commit(self, results: Iterable[Any]) -> None:
+        state.commit(self.step, results)
+
 
 class OneDevice(Executor):
     @property
@@ -104,7 +107,11 @@ class OneDevice(Executor):
             return
         start = time.perf_counter()
         program, positions = programs.find(step, self.target)
-        run = prepare(step, program)
+        self.start(prepare(step, program), positions, cause, start)
+
+    def start(self, run: Run, positions: Sequence[int], cause: str, start: float) -> None:
+        """`positions` has each of the step's outputs among the program's."""
+        step, program = run.step, run.program
         executable, was_loaded = _executable_with_room(step, program)
         arguments = run.arguments(executable)
         launch = program.launch_of(step, cause, not was_loaded, time.perf_counter() - start)
@@ -114,7 +121,7 @@ class OneDevice(Executor):
             """It can be called again if it is interrupted."""
             results = executables.results(receipt, program.artifact.wrappers)
             in_flight.add(results[-1], launch)
-            state.commit(step, map(run.outputs(results).__getitem__, positions))
+            run.commit(map(run.outputs(results).__getitem__, positions))
 
         with interrupts.deferred():
             try:

@@ -1,7 +1,7 @@
 """When a step cannot be run: finds the op at fault, and saves the rest of the work."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from lazytpu.errors import CompileError
 from lazytpu.execute import programs
@@ -44,12 +44,17 @@ def drop_failed_work(tape: Tape, refusal: Refusal, target: Target) -> CompileErr
         f"cannot run {culprit.op!r}, at {describe(culprit.source)}: {reason[:_LONGEST_QUOTE]}\n"
         "The other pending work was done. In-place updates that depend on this op were not applied."
     )
-    tainted = _abort_transactions(tape, tape.dependents({culprit.value, *culprit.results}))
+    drop(tape, {culprit.value, *culprit.results}, str(error))
+    return error
+
+
+def drop(tape: Tape, values: Iterable[int], why: str) -> None:
+    """Takes these values, and all that depends on them, out of the pending work."""
+    tainted = _abort_transactions(tape, tape.dependents(values))
     tape.checks = [value for value in tape.checks if value not in tainted]
     for storage in tape.live_storages():
         if storage.value in tainted and storage.value != storage.input:
-            _roll_back(storage, tainted, error)
-    return error
+            _roll_back(storage, tainted, why)
 
 
 def _abort_transactions(tape: Tape, tainted: set[int]) -> set[int]:
@@ -130,7 +135,7 @@ def _apart(nodes: Sequence[Node]) -> Iterator[Node]:
         value += max(len(node.op.results), 1)
 
 
-def _roll_back(storage: Storage, tainted: set[int], error: CompileError) -> None:
+def _roll_back(storage: Storage, tainted: set[int], why: str) -> None:
     """Gives the storage its last value that can be computed, or else marks it as lost."""
     while storage.history is not None:
         value, layout, storage.history = storage.history
@@ -143,4 +148,4 @@ def _roll_back(storage: Storage, tainted: set[int], error: CompileError) -> None
         if value not in tainted:
             storage.value = value
             return
-    storage.assign(CompileError(str(error).partition("\n")[0]))
+    storage.assign(CompileError(why.partition("\n")[0]))

@@ -26,6 +26,8 @@ __all__: list[str] = []
 def _import_keras() -> Any:
     versions.require("keras")
     if "keras" in sys.modules:
+        if os.environ.get("KERAS_TORCH_DEVICE") == DEVICE_TYPE:  # under `python -m lazytpu run`
+            return sys.modules["keras"]
         raise ImportError(
             "keras is already imported, and has chosen its back end and device. Put `import "
             "lazytpu.integrations.keras` before `import keras`; in a notebook, restart the kernel."

@@ -40,6 +40,8 @@ class Context(Builder):
         self.written: list[tuple[Value, Value]] = []
         self.random_key: tuple[Number, Number] = (Number.of(0), Number.of(0))
         self.draws = 0
+        self.last_exchanged: Value | None = None
+        """The result of the latest collective."""
 
     @property
     def results(self) -> list[TensorType]:

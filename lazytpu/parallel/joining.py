@@ -5,15 +5,15 @@ import contextlib
 import datetime
 import math
 import os
-import socket
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from lazytpu.distributed.joining import free_port, own_seat
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import agreement, meshes
-from lazytpu.runtime import buffers, client, hosts
+from lazytpu.runtime import buffers, chips, client, hosts
 
 
 class Hosts(NamedTuple):
@@ -32,6 +32,11 @@ def join_hosts(timeout: float = 300) -> Hosts:
     if not 1 <= timeout < math.inf:
         raise ValueError(f"timeout must be a number of seconds, 1 or more, not {timeout!r}")
     if hosts.job is not None:
+        if hosts.job.has_ranks:
+            raise LazyTPUError(
+                "join_hosts() cannot follow init_process_group() on this device, or run under "
+                "`lazytpu run`: there each process keeps to its own chip"
+            )
         return Hosts(hosts.job.rank, hosts.job.count)
     size = int(os.environ.get("WORLD_SIZE", "1"))
     if size == 1:
@@ -51,11 +56,10 @@ def join_hosts(timeout: float = 300) -> Hosts:
         if loopback:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=timeout))
-    port = [_free_port(loopback) if rank == 0 else 0]
-    dist.broadcast_object_list(port, src=0)
-    shares_machine = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1
-    gpu = int(os.environ.get("LOCAL_RANK", "0")) if shares_machine else None
-    hosts.join(leader, port[0], rank, size, math.ceil(timeout), gpu)
+    everyone: list[Any] = [None] * size
+    dist.all_gather_object(everyone, (own_seat(), free_port(loopback)))
+    chip = chips.take([seat for seat, _ in everyone], rank)
+    hosts.join(leader, everyone[0][1], rank, size, math.ceil(timeout), chip)
     client.get()  # hosts swap their device lists here, so none may put it off
     atexit.register(_leave)
     return Hosts(rank, size)
@@ -73,9 +77,3 @@ def _leave() -> None:
                     buffers.wait(meshes.OnMeshes().peek(request.values)[0].array)
         except hosts.HostLostError:
             return
-
-
-def _free_port(address: str | None) -> int:
-    with socket.socket(socket.AF_INET6 if ":" in (address or "") else socket.AF_INET) as probe:
-        probe.bind((address or "", 0))
-        return probe.getsockname()[1]

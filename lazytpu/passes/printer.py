@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazytpu.ir import dtypes
+from lazytpu.ir import collectives, dtypes
 from lazytpu.ir.instructions import CALL, CONSTANT, Block, Id, Instruction, Module
 from lazytpu.ir.sharding import Sharding, device_count
 from lazytpu.ir.types import DTYPE_NAMES, TensorType
@@ -272,10 +272,25 @@ def _constraint(p: _Printer, x: Instruction, sharding: Sharding) -> str:
     return f"{x.name} {p.names[id_]} {_sharding(sharding, len(p.shape(id_)))} : {p.type_texts[id_]}"
 
 
+def _collective(p: _Printer, x: Instruction, groups: Sequence[Sequence[int]]) -> str:
+    table = _type(TensorType((len(groups), len(groups[0])), torch.int64))
+    listed, zero = f"dense<{_list(map(_list, groups))}> : {table}", "0 : i64"
+    if x.name == "stablehlo.collective_permute":
+        return p.generic(x, source_target_pairs=listed)
+    split = {"split_dimension": zero, "concat_dimension": zero}
+    further = {
+        "stablehlo.all_gather": {"all_gather_dim": zero},
+        "stablehlo.all_to_all": {**split, "split_count": f"{len(groups[0])} : i64"},
+        "stablehlo.reduce_scatter": {"scatter_dimension": zero},
+    }
+    return p.generic(x, replica_groups=listed, **further.get(x.name, {}))
+
+
 #: Each gets the printer, the instruction, and its attributes as keywords.
 _FORMS: dict[str, Callable[..., str]] = {
     CALL: lambda p, x, callee: p.generic(x, callee=f"@{_string(callee)}"),
     CONSTANT: _constant,
+    **{f"stablehlo.{kind}": _collective for kind in collectives.KINDS},
     "chlo.top_k": lambda p, x, k: p.generic(x, k=f"{k} : i64"),
     "sdy.sharding_constraint": _constraint,
     "stablehlo.broadcast_in_dim": _with_dims,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from lazytpu.ir import collectives
 from lazytpu.ir.instructions import CALL, CONSTANT, Block, Id, Instruction, Module
 from lazytpu.ir.types import TensorType
 
@@ -128,6 +129,8 @@ def _keeps_dtype(module: Module, x: Instruction, operands: Types, results: Types
 _TYPINGS: dict[str, Callable[[Module, Instruction, Types, Types], bool]] = {
     CALL: lambda m, x, a, r: _signature(m, m.functions[x.attributes["callee"]]) == (a, r),
     CONSTANT: lambda m, x, a, r: len(x.attributes["elements"]) == r[0].nbytes,
+    **{f"stablehlo.{kind}": _keeps_dtype for kind in collectives.KINDS},
+    "stablehlo.optimization_barrier": lambda m, x, a, r: a == r,
     "chlo.top_k": _keeps_dtype,
     "stablehlo.bitcast_convert": lambda m, x, a, r: a[0].nbytes == r[0].nbytes,
     "stablehlo.broadcast_in_dim": _broadcast,

@@ -7,8 +7,9 @@ import functools
 import inspect
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -153,6 +154,44 @@ def wrap(target: str, wrapper: Function, *, optional: bool = False) -> Change:
     return Change(target, "restoring the original", change, optional)
 
 
+class _Builtin:
+    """Equals the function that it wraps. PyTorch keeps tables by function, some made before the
+    patch and some after, and gives `__torch_function__` the original."""
+
+    def __init__(self, original: Function, wrapper: Function) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._wrapper = original, wrapper
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._original, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return self._original == (other._original if isinstance(other, _Builtin) else other)
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __reduce__(self) -> Any:
+        return self._original.__reduce__()
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+
+def wrap_builtin(target: str, wrapper: Function) -> Change:
+    """`wrap`, for one of PyTorch's C functions."""
+
+    def change(undo: ExitStack, owner: Any, name: str) -> None:
+        patched = _Builtin(original := getattr(owner, name), wrapper)
+        scriptable = torch.jit._builtins._get_builtin_table()
+        if id(original) in scriptable:
+            scriptable[id(patched)] = scriptable[id(original)]
+            undo.callback(scriptable.pop, id(patched))
+        _assign(undo, owner, name, patched)
+
+    return Change(target, "restoring the original", change)
+
+
 def append(target: str, item: Any) -> Change:
     """Adds an item to a list."""
 
@@ -199,7 +238,7 @@ def call(target: str, do: Callable[[Any], Any], undo: Callable[[Any], Any] | Non
     return Change(target, "a call that reverses it" if undo else "", change)
 
 
-def kernels(key: str, table: Kernels | Callable[[], Kernels]) -> Change:
+def kernels(key: str, table: Kernels | Callable[[], Kernels], overrides: bool = False) -> Change:
     """Registers aten kernels for a dispatch key. A table that is slow to make can be a function."""
 
     def register(library: Any) -> None:
@@ -207,7 +246,8 @@ def kernels(key: str, table: Kernels | Callable[[], Kernels]) -> Change:
             # PyTorch takes a kernel for any name, in case such an op is defined later.
             if isinstance(op, str) and not torch._C._dispatch_has_kernel(f"aten::{op}"):
                 raise MissingTargetError(f"torch:ops.aten.{op}")
-            library.impl(op, kernel, key)
+            with warnings.catch_warnings(action="ignore") if overrides else nullcontext():
+                library.impl(op, kernel, key)
 
     return _in_library("aten", register)
 

@@ -17,6 +17,9 @@ class When(enum.Enum):
     FIRST_USE = enum.auto()
     FIRST_OP = enum.auto()
     PREFLIGHT = enum.auto()
+    DISTRIBUTED = enum.auto()
+    DDP_UNUSED = enum.auto()
+    RUN = enum.auto()
     # At the import of the integration of that name.
     LIGHTNING = enum.auto()
     KERAS = enum.auto()

@@ -12,11 +12,13 @@ from lazytpu.record import mutation, transfers
 from lazytpu.record.host import cpu_dispatch, unobserved
 from lazytpu.record.routes import handler
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE, LazyTPUTensor, whole
+from lazytpu.runtime import chips
 from lazytpu.tape.tape import covers, state
 
 
 def is_ours(device: torch.device) -> bool:
-    if device.type == DEVICE_TYPE and device.index not in (None, 0):
+    """Where each process has a chip, any index means that one."""
+    if device.type == DEVICE_TYPE and device.index and not chips.is_one_of_several():
         raise RuntimeError(f"invalid device {device}: the only device is {DEVICE}")
     return device.type == DEVICE_TYPE
 

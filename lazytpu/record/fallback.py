@@ -9,7 +9,7 @@ import torch
 
 from lazytpu import counters, settings
 from lazytpu.diagnostics import journal
-from lazytpu.errors import FallbackError, FallbackWarning
+from lazytpu.errors import FallbackError, FallbackWarning, LazyTPUError
 from lazytpu.ir import Layout, source
 from lazytpu.ir.op import substitute
 from lazytpu.record import arguments, geometry, rng, transfers
@@ -20,15 +20,22 @@ from lazytpu.tape.tape import UntraceableError, state
 
 #: Arguments that an op updates, though its schema does not say so.
 _UNDECLARED_WRITES = {"aten.batch_norm_update_stats.default": ["running_mean", "running_var"]}
+#: Namespaces of PyTorch's own.
+_MADE_OF_OTHER_OPS = ("torch_nn", "_c10d_functional", "_dtensor")
 
 _warned: set[str] = set()
 
 
 def run_custom_op(route: Route, args: Args, kwargs: Kwargs) -> Any:
     """An op from `torch.library` that has no rule. Its author may have given it a kernel for us."""
+    if route.func.namespace == "c10d":
+        raise LazyTPUError(
+            "this process group does not take tensors on the device. Make it with the back end "
+            '"lazytpu", which takes CPU tensors too, or move the tensor to the CPU.'
+        )
     if route.has_kernel("PrivateUse1"):
         return route.func._op_dk(torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
-    if route.func.namespace == "torch_nn":  # PyTorch's own, which are made of other ops
+    if route.func.namespace in _MADE_OF_OTHER_OPS:
         return route.func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
     return run_on_cpu(route, args, kwargs, "it has no lowering")
 

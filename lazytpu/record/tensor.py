@@ -44,6 +44,9 @@ class LazyTPUTensor(torch.Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
 
+    def record_stream(self, s: Any) -> None:
+        """All streams are one."""
+
     def tolist(self) -> Any:
         return self.detach().cpu().tolist()
 

@@ -1,6 +1,7 @@
 """Copies between the host and device buffers. Neither side ever shares the other's memory."""
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,10 @@ def wrapper(shape: tuple[int, ...], dtype: str, sharding: Any = None) -> Any:
         return xla_client.array_result_handler(kind, where, committed=True, _skip_checks=True)
     except TypeError:  # newer releases of jaxlib do not take it
         return xla_client.array_result_handler(kind, where, committed=True)
+
+
+#: The same, for a program that other processes run too. JAX would place the result on all of them.
+own_replica = operator.itemgetter(0)
 
 
 def put(array: np.ndarray, device: Any = None) -> Buffer:

@@ -44,7 +44,8 @@ def started() -> bool:
 
 
 def host_count() -> int:
-    return hosts.job.count if hosts.job else 1
+    """The processes that a mesh spans."""
+    return hosts.job.count if hosts.job and not hosts.job.has_ranks else 1
 
 
 def in_bad_fork() -> bool:
@@ -75,11 +76,11 @@ def _start() -> Client:
 def _check_hosts(backend: Any) -> None:
     """libtpu joins the hosts of a slice by itself, and each would take its rows for the batch."""
     found = len({device.process_index for device in backend.devices()})
-    if found == host_count():
+    if found == (hosts.job.count if hosts.job else 1):
         return
     if hosts.job:
         raise PlatformError(
-            f"join_hosts() joined {host_count()} processes, but the devices belong to {found}. "
+            f"the job has {hosts.job.count} processes, but the devices belong to {found}. "
             "Start one process on each host of the slice."
         )
     raise PlatformError(

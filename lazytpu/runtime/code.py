@@ -1,5 +1,7 @@
 """What XLA is given."""
 
+import functools
+import hashlib
 from dataclasses import dataclass
 
 
@@ -14,3 +16,9 @@ class Code:
     has_bfloat16_dot: bool = False
     product_flops: tuple[tuple[int, int], ...] = ()
     """For each count of bfloat16 passes, the flops of the products that take it on a TPU."""
+    ranks: tuple[int, ...] = ()
+    """The processes that run it together, each on its own chip, if it has collectives."""
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()

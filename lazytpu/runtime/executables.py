@@ -13,7 +13,7 @@ import numpy as np
 
 from lazytpu import counters, settings
 from lazytpu.lru import LRU
-from lazytpu.runtime import client, disk_cache, meshes, options
+from lazytpu.runtime import client, disk_cache, hosts, meshes, options
 from lazytpu.runtime.buffers import Buffer
 from lazytpu.runtime.code import Code
 
@@ -33,7 +33,9 @@ class RefusedError(Exception):
 
 def key_of(code: Code) -> str:
     chosen = options.compile_options(client.get().platform, code).SerializeAsString()
-    return hashlib.sha256(chosen + f"{_environment()}{code.text}".encode()).hexdigest()
+    return hashlib.sha256(
+        chosen + f"{_environment()}{_replicas(code) or ''}{code.text}".encode()
+    ).hexdigest()
 
 
 @functools.cache
@@ -89,7 +91,13 @@ def get(key: str, code: Code) -> tuple[Executable, bool]:
     return executable, False
 
 
+def _replicas(code: Code) -> list[int]:
+    return [hosts.job.device_ids[rank] for rank in code.ranks if hosts.job]
+
+
 def _placement(code: Code) -> tuple[Any, Any]:
+    if code.ranks:
+        return meshes.replicas_placement(code, _replicas(code))
     return meshes.placement(code, meshes.devices_for(code.mesh), client.get().platform)
 
 

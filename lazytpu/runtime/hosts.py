@@ -23,6 +23,10 @@ class _Job:
     rounds: "itertools.count[int]" = field(default_factory=itertools.count)
     failure: str | None = None
     """Why the hosts can no longer meet."""
+    has_ranks: bool = False
+    """Whether each process keeps to its own chip, as in `torch.distributed`."""
+    device_ids: list[int] = field(default_factory=list)
+    """That chip's, for each rank."""
 
 
 job: _Job | None = None
@@ -35,7 +39,9 @@ def loopback_address(host: str) -> str | None:
         return "127.0.0.1" if host == "localhost" else None
 
 
-def join(host: str, port: int, rank: int, count: int, timeout: int, gpu: int | None) -> None:
+def join(
+    host: str, port: int, rank: int, count: int, timeout: int, gpu: int | None, heartbeat: int = 0
+) -> None:
     """`gpu` is the one to take, where several processes share a machine that has GPUs."""
     import jax
     from jax._src import distributed
@@ -54,7 +60,7 @@ def join(host: str, port: int, rank: int, count: int, timeout: int, gpu: int | N
         cluster_detection_method="deactivate",
         coordinator_bind_address=address if loopback else None,
         initialization_timeout=timeout,
-        heartbeat_timeout_seconds=timeout,
+        heartbeat_timeout_seconds=heartbeat or timeout,
         shutdown_timeout_seconds=timeout,
     )
     job = _Job(rank, count, timeout, loopback, distributed.global_state.client)

@@ -38,6 +38,18 @@ def placement(code: Code, devices: Sequence[Any], platform: str) -> tuple[Any, A
     return xla_client.DeviceList(tuple(chosen)), settings
 
 
+def replicas_placement(code: Code, device_ids: Sequence[int]) -> tuple[Any, Any]:
+    """The same, for a program of which each of these devices runs a copy."""
+    from jaxlib import xla_client
+
+    running = client.get()
+    by_id = {device.id: device for device in running.backend.devices()}
+    settings = options.compile_options(running.platform, code, device_ids)
+    if running.platform == "tpu":
+        settings.parameter_is_tupled_arguments = code.arguments > _MOST_SEPARATE_TPU_ARGUMENTS
+    return xla_client.DeviceList(tuple(by_id[id_] for id_ in device_ids)), settings
+
+
 def _arranged(axes: Axes, devices: Sequence[Any]) -> list[Any]:
     """The mesh's devices in row-major order. On a TPU, its axes follow the chips' own links."""
     shape = [size for _, size in axes]

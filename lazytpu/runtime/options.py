@@ -49,10 +49,11 @@ def compile_options(platform: str, code: Code, device_ids: Sequence[int] = (0,))
     """What JAX would compile with, and our overrides."""
     from jax._src import compiler
 
+    replicas = [[id_] for id_ in device_ids] if code.ranks else [list(device_ids)]
     return compiler.get_compile_options(
-        num_replicas=1,
-        num_partitions=len(device_ids),
-        device_assignment=[device_ids],
+        num_replicas=len(replicas),
+        num_partitions=len(replicas[0]),
+        device_assignment=replicas,
         env_options_overrides=dict(overrides(platform, code)),
         detailed_logging=False,
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 from lazytpu import settings
 from lazytpu.errors import PlatformError
-from lazytpu.runtime import hosts
+from lazytpu.runtime import chips, hosts
 
 log = logging.getLogger("lazytpu")
 
@@ -95,6 +95,8 @@ def _backend(platform: str) -> Any:
         return xla_bridge.make_cpu_client(hosts.cpu_collectives())
     survive_libtpus_profiler()
     keep_libtpu_offline()
+    if platform == "tpu":
+        chips.take_tpu_alone()
     if platform == "cuda":  # JAX would take 75% of the GPU at once, which PyTorch may need too
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     causes: list[str] = []
@@ -115,9 +117,7 @@ def _backend(platform: str) -> Any:
 
 
 def has_tpu_chips() -> bool:
-    from jax._src import hardware_utils
-
-    return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+    return chips.tpu_count() > 0
 
 
 def survive_libtpus_profiler() -> None:

@@ -1,6 +1,8 @@
 """What device-agnostic code asks for: generators, random state, memory and pinning."""
 
 import copy
+import pickle
+import warnings
 
 import pytest
 import torch
@@ -91,3 +93,57 @@ def test_pinned_batches():
     assert all(batch.is_pinned() for batch in batches) and not data.is_pinned()
     moved = torch.cat([batch.to(DEVICE, non_blocking=True) for batch in batches])
     assert_same(moved.to("cpu", non_blocking=True), data)
+
+
+def test_factories_pin():
+    made = [torch.empty(2, pin_memory=True), torch.tensor([1], pin_memory=True)]
+    made += [torch.zeros_like(made[0], pin_memory=True), torch.arange(2, pin_memory=True)]
+    assert all(x.is_pinned() for x in made) and not torch.ones(2, pin_memory=False).is_pinned()
+
+
+def zeros_and_ones(x):
+    return x + torch.zeros(2, device=x.device) + torch.ones_like(x)
+
+
+def test_wrapped_factories_are_still_known_to_pytorch():
+    with torch.device("meta"):
+        assert torch.zeros(1).is_meta
+    assert {torch._C._VariableFunctions.ones: 1}[torch.ones] == 1
+    assert pickle.loads(pickle.dumps(torch.ones))(1).tolist() == [1]
+    compiled = torch.compile(zeros_and_ones, fullgraph=True, backend="eager")
+    with warnings.catch_warnings(action="ignore"):
+        scripted = torch.jit.script(zeros_and_ones)
+    assert compiled(torch.ones(2)).tolist() == scripted(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_events_time_the_work_between_them():
+    start, end, untimed = (torch.lazytpu.Event(enable_timing=x) for x in (True, True, False))
+    start.record()
+    x = torch.ones(2, device=DEVICE) * 2
+    untimed.record()
+    assert lazytpu.metrics().executions == 0
+    with pytest.raises(ValueError, match="must be recorded"):
+        start.elapsed_time(end)
+    end.record()
+    assert lazytpu.metrics().executions == 1 and start.elapsed_time(end) > 0
+    assert end.query() and untimed.query() and x.tolist() == [2, 2]
+
+
+def test_amp_and_properties():
+    x = torch.ones(2, 2, device=DEVICE)
+    with torch.lazytpu.amp.autocast():
+        assert (x @ x).dtype == torch.bfloat16
+    assert torch.lazytpu.amp.GradScaler(4.0).scale(x).tolist() == [[4, 4], [4, 4]]
+    properties = torch.lazytpu.get_device_properties()
+    assert properties.name == torch.lazytpu.get_device_name() and properties.total_memory > 0
+
+
+def test_a_storage_can_be_freed_and_filled_again():
+    x = torch.ones(2, 3).to(DEVICE)
+    row, double = x[1], x * 2
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="resized to 0 bytes"):
+        row + 1
+    x.untyped_storage().resize_(24)
+    x.copy_(double)
+    assert row.tolist() == [2, 2, 2]

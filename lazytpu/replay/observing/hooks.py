@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from lazytpu.execute.ranks import offers
 from lazytpu.ir import source
-from lazytpu.record import fallback, rng
+from lazytpu.record import collective, fallback, rng
 from lazytpu.replay import live, origins
 from lazytpu.replay.guards import bytecode
 from lazytpu.replay.guards.mentions import Mentions
@@ -47,6 +48,8 @@ _HANDLERS: dict[int, Handler] = {
     id(rng.Stream.manual_seed.__code__): lambda r, v: r.randomness.before_setting(None),
     id(source.RUN_BACKWARD): lambda r, v: r.graphs.before_backward(v["t_outputs"], v["args"][1]),
     id(fallback.run_on_cpu.__code__): _refusing("one of its ops runs on the CPU"),
+    id(collective.plain.__code__): _refusing("it calls a collective of torch.distributed"),
+    id(offers.on_host.__code__): _refusing("it waits for other ranks"),
     id(Storage.assign.__code__): _refusing("it replaces a tensor's memory"),
 }
 

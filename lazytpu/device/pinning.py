@@ -1,0 +1,60 @@
+"""Pinned memory: ordinary memory that counts as pinned. XLA stages uploads in buffers of its own.
+
+PyTorch would ask the device for an allocator, which cannot be written in Python.
+"""
+
+from typing import Any
+
+import torch
+
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
+
+#: The functions of `torch` that make a tensor on a `device`, which may be `pin_memory`.
+FACTORIES = """
+    arange bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye full
+    full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand
+    rand_like randint randint_like randn randn_like randperm range scalar_tensor tensor
+    tril_indices triu_indices zeros zeros_like fft.fftfreq fft.rfftfreq
+""".split()  # noqa: SIM905
+METHODS = ("new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
+
+
+def count_as_pinned(tensor: torch.Tensor) -> torch.Tensor:
+    if not (tensor.is_cpu or tensor.is_meta):
+        raise RuntimeError(f"cannot pin a tensor on {tensor.device}, only one on the CPU")
+    if tensor.layout == torch.strided:
+        tensor.untyped_storage()._counts_as_pinned = True  # type: ignore[attr-defined]
+    return tensor
+
+
+def is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:
+    has_storage = tensor.is_cpu and tensor.layout == torch.strided
+    return has_storage and hasattr(tensor.untyped_storage(), "_counts_as_pinned")
+
+
+def _pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+    return tensor if is_pinned(tensor) else count_as_pinned(tensor.clone())
+
+
+def make(factory: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not kwargs.get("pin_memory"):
+        return factory(*args, **kwargs)
+    return count_as_pinned(factory(*args, **kwargs | {"pin_memory": False}))
+
+
+patch(
+    When.FIRST_USE,
+    "`Tensor.pin_memory`, `Tensor.is_pinned`",
+    changes.replace("torch:Tensor.pin_memory", _pin_memory),
+    changes.replace("torch:Tensor.is_pinned", is_pinned),
+    why="There is no pinned allocator, and `DataLoader(pin_memory=True)` would raise",
+    test="device/test_device_module.py::test_pinned_batches",
+)
+patch(
+    When.FIRST_USE,
+    "Factories, such as `torch.empty`. Each is wrapped in an object that equals it",
+    *(changes.wrap_builtin(f"torch:{name}", make) for name in FACTORIES),
+    why="With `pin_memory=True` they would raise",
+    test="device/test_device_module.py::test_factories_pin",
+)

@@ -1,0 +1,1 @@
+"""The `lazytpu` back end of `torch.distributed`, with one process for each chip."""

@@ -1,0 +1,331 @@
+"""The process group. Device tensors take XLA's collectives, and CPU tensors take Gloo's."""
+
+import datetime
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils import _pytree as pytree
+
+from lazytpu import counters, settings
+from lazytpu.device import torch_module
+from lazytpu.diagnostics import journal
+from lazytpu.distributed import joining, transfers, wrappers  # noqa: F401  it declares patches
+from lazytpu.distributed.exchanges import Exchanges
+from lazytpu.errors import FallbackError, FallbackWarning
+from lazytpu.execute import in_flight
+from lazytpu.execute.ranks import offers
+from lazytpu.ir.collectives import Call
+from lazytpu.patching import table
+from lazytpu.record import collective
+from lazytpu.record.tensor import DEVICE, DEVICE_TYPE, LazyTPUTensor
+from lazytpu.tape.tape import state
+from lazytpu.untraced import untraced
+
+Tensors = list[torch.Tensor]
+
+_NOT_JOINED = "the device was used before init_process_group, so the ranks' chips are not joined"
+#: The names that PyTorch used before 2.13.
+_OLDER_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+}
+#: The job of the default group, and how many default groups there have been.
+_job: joining.Job | None = None
+_defaults = 0
+
+
+def make(options: Any) -> "Group":
+    global _job, _defaults
+    torch_module.init()
+    table.apply(table.When.DISTRIBUTED)
+    ranks, store = tuple(options.global_ranks_in_group), options.store
+    if not ranks:
+        _job = joining.join(store, options.group_rank, options.group_size)
+        _defaults += 1
+    elif not isinstance(dist.group.WORLD, Group):
+        _job = None
+    store = dist.PrefixStore(str(_defaults), store)  # a store can outlive its groups' names
+    return Group(store, options.group_rank, options.group_size, ranks, options.timeout, _job)
+
+
+class Done(dist.Work):
+    """Recorded work. Whatever uses its tensors comes after it on the tape."""
+
+    def __init__(self, tensors: Any = ()) -> None:
+        super().__init__()
+        self._tensors = pytree.tree_leaves(tensors)
+
+    def wait(self, timeout: Any = None) -> bool:
+        transfers.record_pending()
+        return True
+
+    is_completed = is_success = synchronize = wait  # type: ignore[assignment]
+
+    def result(self) -> Tensors:
+        self.wait()
+        return self._tensors
+
+    def get_future(self) -> Any:
+        future: Any = torch.futures.Future()
+        future.set_result(self.result())
+        return future
+
+
+def _collective(method: Callable[..., None]) -> Any:
+    """Serves each kind of tensor. `method` is for the device's, and writes its first argument."""
+
+    @functools.wraps(method)
+    @untraced
+    def serve(self: "Group", *args: Any, **kwargs: Any) -> Any:
+        args = pytree.tree_map_only(torch.Tensor, collective.plain, (*args, *kwargs.values()))
+        tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
+        on_device = [isinstance(x, LazyTPUTensor) for x in tensors]
+        if not any(on_device):
+            return self._with_gloo(method.__name__, args, tensors)
+        if not all(on_device):
+            raise RuntimeError(f"{method.__name__} takes tensors that are all on one device")
+        if self._executor is None and self.size() > 1:
+            return self._by_way_of_host(method.__name__, args)
+        with state.lock, torch.no_grad():
+            method(self, *args)
+        return Done(args[0])
+
+    return serve
+
+
+def _op(options: Any) -> Any:
+    return dist.ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
+
+
+def _root(options: Any) -> int:
+    return getattr(options, "rootRank", options or 0)
+
+
+class Group(dist.ProcessGroup):
+    supports_splitting = supports_coalescing = False
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        ranks: tuple[int, ...],
+        timeout: datetime.timedelta,
+        job: joining.Job | None,
+    ) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        self._store, self._is_default, self._ranks = store, not ranks, ranks or tuple(range(size))
+        self._seconds, self._executor = timeout.total_seconds(), job.executor if job else None
+        self._name = self._description = ""
+        self._gloo = _gloo(store, rank, size, timeout, job is not None and job.is_on_one_machine)
+        self._exchanges = Exchanges(rank, self._call, self._meet)
+
+    @_collective
+    def allreduce(self, tensors: Any, options: Any = None) -> None:
+        for x in pytree.tree_leaves(tensors):
+            self._exchanges.all_reduce(x, _op(options))
+
+    @_collective
+    def allreduce_coalesced(self, tensors: Tensors, options: Any = None) -> None:
+        self.allreduce(tensors, options)
+
+    @_collective
+    def reduce(self, tensors: Tensors, options: Any) -> None:
+        self._exchanges.reduce(tensors[0], _op(options), _root(options))
+
+    @_collective
+    def broadcast(self, tensors: Any, options: Any = None) -> None:
+        for x in pytree.tree_leaves(tensors):
+            self._exchanges.broadcast(x, _root(options))
+
+    @_collective
+    def allgather(self, outs: Any, tensors: Any, options: Any = None) -> None:
+        self._exchanges.all_gather(pytree.tree_leaves(outs), *pytree.tree_leaves(tensors))
+
+    @_collective
+    def allgather_coalesced(
+        self, outs: list[Tensors], tensors: Tensors, options: Any = None
+    ) -> None:
+        for column, x in zip(zip(*outs, strict=True), tensors, strict=True):
+            self._exchanges.all_gather(column, x)
+
+    @_collective
+    def all_gather_single(self, out: torch.Tensor, x: torch.Tensor, options: Any = None) -> None:
+        self._exchanges.all_gather([out], x)
+
+    @_collective
+    def all_gather_single_coalesced(
+        self, outs: Tensors, tensors: Tensors, options: Any = None
+    ) -> None:
+        for out, x in zip(outs, tensors, strict=True):
+            self._exchanges.all_gather([out], x)
+
+    @_collective
+    def gather(self, outs: list[Tensors], tensors: Tensors, options: Any) -> None:
+        self._exchanges.all_gather(outs[0] if outs else None, tensors[0], _root(options))
+
+    @_collective
+    def scatter(self, outs: Tensors, parts: list[Tensors], options: Any) -> None:
+        self._exchanges.scatter(outs[0], parts[0] if parts else None, _root(options))
+
+    @_collective
+    def reduce_scatter(self, outs: Tensors, parts: list[Tensors], options: Any = None) -> None:
+        self._exchanges.reduce_scatter(outs[0], parts[0], _op(options))
+
+    @_collective
+    def reduce_scatter_single(
+        self, out: torch.Tensor, x: torch.Tensor, options: Any = None
+    ) -> None:
+        self._exchanges.reduce_scatter(out, [x], _op(options))
+
+    @_collective
+    def reduce_scatter_single_coalesced(
+        self, outs: Tensors, tensors: Tensors, options: Any = None
+    ) -> None:
+        for out, x in zip(outs, tensors, strict=True):
+            self._exchanges.reduce_scatter(out, [x], _op(options))
+
+    @_collective
+    def alltoall(self, outs: Tensors, parts: Tensors, options: Any = None) -> None:
+        self._exchanges.all_to_all(outs, parts)
+
+    @_collective
+    def all_to_all_single(
+        self, out: Any, x: Any, out_rows: list[int], rows: list[int], options: Any = None
+    ) -> None:
+        if not (out_rows or rows):
+            return self._exchanges.all_to_all_evenly(out, x)
+        evenly = [len(out) // self.size()] * self.size(), [len(x) // self.size()] * self.size()
+        self._exchanges.all_to_all(out.split(out_rows or evenly[0]), x.split(rows or evenly[1]))
+
+    @_collective
+    def send(self, tensors: Tensors, receiver: int, tag: int = 0) -> None:
+        self._exchanges.transfer(tensors[0], self.rank(), receiver, tag)
+
+    @_collective
+    def recv(self, tensors: Tensors, sender: int, tag: int = 0) -> None:
+        self._exchanges.transfer(tensors[0], sender, self.rank(), tag)
+
+    @_collective
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> None:
+        raise NotImplementedError("to receive a tensor on the device, give its `src`, as for NCCL")
+
+    def barrier(self, opts: Any = None) -> Any:
+        if self._executor is None or threading.current_thread() is not threading.main_thread():
+            return self._gloo.barrier()
+        self._meet("barrier")
+        return Done()
+
+    def monitored_barrier(self, *args: Any, **kwargs: Any) -> None:
+        self.barrier()
+
+    def shutdown(self) -> None:
+        """`destroy_process_group` calls it."""
+        if self._executor is not None and not self._executor.meetings.failure:
+            joining.launch_collectives()
+            in_flight.wait()
+            if self._is_default:
+                self._executor.meetings.fail("it has destroyed its process group")
+        self._gloo.shutdown()
+
+    def _call(self, what: str) -> Call:
+        is_axis = self._is_default or self._description.startswith("mesh_")
+        return Call(what, self._name, self._ranks, is_axis, self._seconds)
+
+    def _meet(self, what: str, note: Any = None) -> list[Any]:
+        if self._executor is None or self.size() == 1:
+            return [note]
+        with state.lock:
+            joining.launch_collectives()
+            return offers.on_host(self._executor.meetings, self._call(what), note)
+
+    def _with_gloo(self, name: str, args: Any, tensors: Tensors) -> Any:
+        """The ranks meet first, because Gloo would wait or abort if one had made another call."""
+        is_transfer = name.startswith(("send", "recv"))
+        if not is_transfer and threading.current_thread() is threading.main_thread():
+            own = tensors[0] if name.startswith(("scatter", "reduce")) else tensors[-1]
+            size = "" if "to_all" in name or name == "alltoall" else f" of {own.nbytes} bytes"
+            self._meet(f"{name}{size} on the CPU")
+        return getattr(self._gloo, name if hasattr(self._gloo, name) else _OLDER_NAMES[name])(*args)
+
+    def _by_way_of_host(self, name: str, args: Any) -> Done:
+        label, start = f"c10d.{name}", time.perf_counter()
+        if settings.strict():
+            raise FallbackError(f"{label} would run on the CPU, because {_NOT_JOINED}")
+        if not any(known.startswith("c10d.") for known in counters.totals.fallbacks):
+            journal.warn(f"collectives run on the CPU, because {_NOT_JOINED}.", FallbackWarning)
+        copies = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().cpu().contiguous(), args)
+        work = self._with_gloo(name, copies, pytree.tree_leaves(copies[0]) or copies[1])
+        counters.totals.fallbacks[label] = counters.totals.fallbacks.get(label, 0) + 1
+        journal.fallback(label, _NOT_JOINED, time.perf_counter() - start)
+        return _ByWayOfHost(args[0], work, None if name == "send" else copies[0])
+
+    # What PyTorch asks of a group that has no back end in C++.
+
+    def getBackendName(self) -> str:
+        return DEVICE_TYPE
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device(DEVICE.type)]
+
+
+for _name, _older in _OLDER_NAMES.items():
+    setattr(Group, _older, getattr(Group, _name))
+
+
+class _ByWayOfHost(Done):
+    def __init__(self, tensors: Any, work: Any, copies: Any) -> None:
+        super().__init__(tensors)
+        self._work, self._copies = work, copies
+
+    def wait(self, timeout: Any = None) -> bool:
+        work, self._work = self._work, None
+        if work is not None and work.wait() and self._copies is not None:
+            for tensor, copy in zip(self._tensors, pytree.tree_leaves(self._copies), strict=True):
+                collective.write(tensor, copy.view(-1))
+        return True
+
+    is_completed = is_success = synchronize = wait
+
+
+def _gloo(
+    store: dist.Store, rank: int, size: int, timeout: datetime.timedelta, on_loopback: bool
+) -> Any:
+    kind: Any = dist.ProcessGroupGloo
+    if on_loopback:
+        options = kind._Options()
+        options._timeout, options._devices = timeout, [kind.create_device(hostname="127.0.0.1")]
+        backend = kind(store, rank, size, options)
+    else:
+        backend = kind(store, rank, size, timeout)
+    group = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    return group

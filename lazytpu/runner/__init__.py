@@ -1,0 +1,22 @@
+"""`python -m lazytpu run`: runs a script that was written for GPUs, with CUDA meaning this device.
+
+Importing this declares the patches. `install` applies them.
+"""
+
+from lazytpu.device import torch_module
+from lazytpu.patching import table
+from lazytpu.runner import (  # noqa: F401  each declares its patches
+    barriers,
+    checkpoints,
+    cuda_module,
+    cuda_only,
+    devices,
+    frameworks,
+    precision,
+    processes,
+)
+
+
+def install() -> None:
+    torch_module.init()
+    table.apply(table.When.RUN)

@@ -1,0 +1,72 @@
+"""`torch.load` puts tensors where a GPU script expects them.
+
+A saved file names only the CPU, so that it opens anywhere. One more record in it says which of its
+storages came from the device.
+"""
+
+import threading
+from typing import Any
+
+import torch
+
+from lazytpu.device import storages
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
+from lazytpu.runner import devices
+
+_RECORD = ".lazytpu_on_device"
+
+
+class _Saving(threading.local):
+    #: For each storage with any bytes, in the order of the file, whether it is on the device.
+    on_device: dict[int, bool] | None = None
+
+
+_saving = _Saving()
+
+
+def _tag(original: Any, storage: Any) -> str:
+    if _saving.on_device is not None and storage.nbytes():
+        _saving.on_device[storage._cdata] = isinstance(storage, storages.DeviceStorage)
+    return original(storage)
+
+
+def _save(original: Any, obj: Any, archive: Any, *args: Any, **kwargs: Any) -> None:
+    outer, _saving.on_device = _saving.on_device, {}
+    try:
+        original(obj, archive, *args, **kwargs)
+        flags = bytes(_saving.on_device.values())
+    finally:
+        _saving.on_device = outer
+    if any(flags):
+        archive.write_record(_RECORD, flags, len(flags))
+
+
+def _load(original: Any, archive: Any, map_location: Any, *args: Any, **kwargs: Any) -> Any:
+    names_one_device = isinstance(map_location, str | bytes | torch.device)
+    if names_one_device or not archive.has_record(_RECORD):
+        return original(archive, map_location, *args, **kwargs)
+    flags = iter(archive.get_record(_RECORD))
+    restore = torch.serialization._get_restore_location(map_location)
+
+    def as_saved(storage: Any, location: str) -> Any:
+        return restore(storage, "cuda:0" if storage.nbytes() and next(flags, 0) else location)
+
+    return original(archive, as_saved, *args, **kwargs)
+
+
+def _restore(original: Any, storage: Any, location: str) -> Any:
+    return storages.from_host(storage) if devices.is_gpu(location) else original(storage, location)
+
+
+patch(
+    When.RUN,
+    "`torch.save` and `torch.load`",
+    changes.wrap("torch.serialization:location_tag", _tag),
+    changes.wrap("torch.serialization:_save", _save),
+    changes.wrap("torch.serialization:_load", _load),
+    changes.wrap("torch.serialization:default_restore_location", _restore),
+    why="What was saved from a GPU or from this device, or is mapped to CUDA, loads onto this "
+    "device",
+    test="runner/test_scripts.py::test_cuda_means_this_device",
+)

@@ -1,0 +1,131 @@
+"""`torch.cuda`, answered by this device."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from lazytpu.device import memory, torch_module
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
+from lazytpu.record import rng
+from lazytpu.runner import askers, devices
+from lazytpu.runtime import chips
+
+#: An A100's. Scripts ask for it to learn whether there is bfloat16 and TF32.
+_CAPABILITY = (8, 0)
+_AS_THEY_ARE = """
+    Event Stream current_stream default_stream set_stream stream init is_bf16_supported
+    random.manual_seed random.manual_seed_all random.seed random.seed_all random.initial_seed
+    random.get_rng_state random.get_rng_state_all random.set_rng_state random.set_rng_state_all
+    memory.empty_cache memory.memory_allocated memory.max_memory_allocated memory.memory_reserved
+    memory.max_memory_reserved memory.memory_stats memory.mem_get_info
+    memory.reset_peak_memory_stats
+"""
+_NOTHING_TO_DO = """
+    ipc_collect set_sync_debug_mode memory.reset_accumulated_memory_stats
+    memory.set_per_process_memory_fraction memory._record_memory_history
+    nvtx.mark nvtx.range_push nvtx.range_pop nvtx.range_start nvtx.range_end
+    profiler.start profiler.stop
+"""
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _if_expected(answer: Callable[[], Any], otherwise: Any) -> Callable[[], Any]:
+    def ask() -> Any:
+        is_expected = torch.compiler.is_dynamo_compiling() or askers.expects_gpu(sys._getframe(1))
+        return answer() if is_expected else otherwise
+
+    return ask
+
+
+def _device_count() -> int:
+    """A script may start a process for each."""
+    launched = chips.processes_on_host()
+    return launched if launched > 1 else chips.on_host()
+
+
+def _index_of(device: Any) -> int:
+    if device is not None and not devices.is_gpu(device):
+        raise ValueError(f"Expected a cuda device, but got: {device}")
+    index = torch.device(device).index if isinstance(device, str | torch.device) else device
+    return devices.current_index if index is None or index < 0 else index
+
+
+def _set_device(device: Any) -> None:
+    devices.current_index = _index_of(device)
+
+
+class _Device(contextlib.AbstractContextManager[None]):
+    def __init__(self, device: Any) -> None:
+        self.idx = _index_of(device)
+
+    def __enter__(self) -> None:
+        self._outer, devices.current_index = devices.current_index, self.idx
+
+    def __exit__(self, *error: object) -> None:
+        devices.current_index = self._outer
+
+
+def _properties(device: Any = None) -> SimpleNamespace:
+    major, minor = _CAPABILITY
+    true = torch_module.get_device_properties()._asdict()
+    return SimpleNamespace(**true, major=major, minor=minor, multi_processor_count=1)
+
+
+def _memory_stats(device: Any = None) -> dict[str, int]:
+    return memory.memory_stats() | {"num_alloc_retries": 0, "num_ooms": 0}
+
+
+def _memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    figures = memory.memory_allocated(), memory.max_memory_allocated(), memory.mem_get_info()[1]
+    return "{:,} bytes in use, at most {:,}, of {:,}".format(*figures)
+
+
+_OWN_ANSWERS: dict[str, Any] = {
+    "is_available": _if_expected(lambda: True, False),
+    "is_initialized": _if_expected(torch_module.is_initialized, False),
+    "device_count": _if_expected(_device_count, 0),
+    "current_device": lambda: devices.current_index,
+    "set_device": _set_device,
+    "device": _Device,
+    "device_of": lambda tensor: contextlib.nullcontext(),
+    "synchronize": lambda device=None: torch_module.synchronize(),
+    "get_device_name": lambda device=None: torch_module.get_device_name(),
+    "get_device_capability": lambda device=None: _CAPABILITY,
+    "get_device_properties": _properties,
+    "is_tf32_supported": lambda: True,
+    "is_current_stream_capturing": lambda: False,
+    "default_generators": (rng.stream,) * 8,
+    "memory.memory_cached": memory.memory_allocated,
+    "memory.max_memory_cached": memory.max_memory_allocated,
+    "memory.reset_max_memory_allocated": memory.reset_peak_memory_stats,
+    "memory.reset_max_memory_cached": memory.reset_peak_memory_stats,
+    "memory.memory_stats": _memory_stats,
+    "memory.memory_summary": _memory_summary,
+}
+
+
+def _answers() -> Iterator[changes.Change]:
+    same = {name: getattr(torch_module, name.rpartition(".")[2]) for name in _AS_THEY_ARE.split()}
+    for name, answer in (
+        same | dict.fromkeys(_NOTHING_TO_DO.split(), _nothing) | _OWN_ANSWERS
+    ).items():
+        yield changes.replace(f"torch:cuda.{name}", answer, optional=True)
+        if name.startswith(("memory.", "random.")):  # `torch.cuda` has these too
+            yield changes.replace(f"torch:cuda.{name.partition('.')[2]}", answer, optional=True)
+
+
+patch(
+    When.RUN,
+    "`torch.cuda`: availability, devices, seeds, memory, streams, events and profiling marks",
+    *_answers(),
+    why="This device answers. PyTorch and the frameworks are still told that there is no GPU",
+    test="runner/test_scripts.py::test_cuda_means_this_device",
+)

@@ -1,0 +1,165 @@
+"""`"cuda"`, `"cuda:N"` and a bare index name this device, wherever a device is taken."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from lazytpu.device import pinning
+from lazytpu.ir import source
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
+from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
+
+_TYPE_NAMES = {
+    "BFloat16": torch.bfloat16,
+    "Bool": torch.bool,
+    "Byte": torch.uint8,
+    "Char": torch.int8,
+    "Double": torch.float64,
+    "Float": torch.float32,
+    "Half": torch.float16,
+    "Int": torch.int32,
+    "Long": torch.int64,
+    "Short": torch.int16,
+}
+_true_device = vars(torch._C.TensorBase)["device"].__get__
+
+#: What the script last gave to `torch.cuda.set_device`. Every index is this process's own chip.
+current_index = 0
+
+
+def is_gpu(device: Any) -> bool:
+    if isinstance(device, str):
+        return device.partition(":")[0] in ("cuda", DEVICE_TYPE)
+    if isinstance(device, torch.device):
+        return device.type in ("cuda", DEVICE_TYPE)
+    return isinstance(device, int) and not isinstance(device, bool)
+
+
+def translated(device: Any) -> Any:
+    return DEVICE if is_gpu(device) else device
+
+
+def translated_type(device_type: Any) -> Any:
+    return DEVICE_TYPE if is_gpu(device_type) else device_type
+
+
+def by_keyword(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if "device" in kwargs:
+        kwargs["device"] = translated(kwargs["device"])
+    return original(*args, **kwargs)
+
+
+def _after_self(original: Any, /, self: Any, *args: Any, **kwargs: Any) -> Any:
+    if args:
+        return original(self, translated(args[0]), *args[1:], **kwargs)
+    return by_keyword(original, self, **kwargs)
+
+
+def _new(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return by_keyword(pinning.make, original, *args, **kwargs)
+
+
+def _cuda(tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+    if device is not None and not is_gpu(device):
+        raise RuntimeError("Invalid device, must be cuda device")
+    return tensor.to(DEVICE, non_blocking=non_blocking, **options)
+
+
+def _to_for_storages(original: Any, storage: Any, *, device: Any, **options: Any) -> Any:
+    if not is_gpu(device):
+        return original(storage, device=device, **options)
+    return torch.UntypedStorage(storage.nbytes(), device=DEVICE).copy_(storage)
+
+
+class _TensorType(type):
+    """`torch.cuda.FloatTensor` and its kin."""
+
+    dtype: torch.dtype
+    is_cuda = True
+
+    def __call__(cls, *args: Any, device: Any = None) -> torch.Tensor:
+        if args and isinstance(args[0], torch.Tensor | np.ndarray):
+            return torch.as_tensor(args[0]).to(DEVICE, cls.dtype)
+        return getattr(torch, cls.__name__)(*args).to(DEVICE)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        is_tensor = isinstance(instance, torch.Tensor)
+        return is_tensor and (instance.device, instance.dtype) == (DEVICE, cls.dtype)
+
+
+_TENSOR_TYPES = {
+    f"torch.cuda.{name}Tensor": _TensorType(
+        f"{name}Tensor", (), {"dtype": dtype, "__module__": "torch.cuda"}
+    )
+    for name, dtype in _TYPE_NAMES.items()
+}
+
+
+def _tensor_type(kind: Any) -> _TensorType | None:
+    kind = _TENSOR_TYPES.get(kind) if isinstance(kind, str) else kind
+    return kind if isinstance(kind, _TensorType) else None
+
+
+def _type(original: Any, tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if kind := _tensor_type(dtype):
+        return tensor.to(DEVICE, kind.dtype)
+    if dtype is None:
+        return original(tensor).replace(f".{DEVICE_TYPE}.", ".cuda.")
+    return original(tensor, dtype, *args, **kwargs)
+
+
+def _set_default_tensor_type(original: Any, t: Any) -> None:
+    if kind := _tensor_type(t):
+        torch.set_default_dtype(kind.dtype)
+    else:
+        original(t)
+    torch.set_default_device(DEVICE if kind else None)
+
+
+def _device(tensor: torch.Tensor) -> torch.device:
+    device = _true_device(tensor)
+    if source.is_users(sys._getframe(1).f_code) and device == DEVICE:
+        return torch.device("cuda", current_index)
+    return device
+
+
+def _is_cuda(tensor: torch.Tensor) -> bool:
+    return source.is_users(sys._getframe(1).f_code) and _true_device(tensor) == DEVICE
+
+
+patch(
+    When.RUN,
+    "The `device` of factories, `Tensor.to`, `cuda` and `type`, storages, generators, the default "
+    "device, and `torch.cuda.FloatTensor` and its kin",
+    *(
+        changes.wrap_builtin(f"torch:{name}", by_keyword)
+        for name in (*pinning.FACTORIES, "as_tensor", "asarray")
+    ),
+    *(changes.wrap(f"torch:Tensor.{name}", _new) for name in (*pinning.METHODS, "new")),
+    changes.wrap("torch:Tensor.to", _after_self),
+    changes.replace("torch:Tensor.cuda", _cuda),
+    changes.wrap("torch:Tensor.type", _type),
+    changes.wrap("torch:UntypedStorage.to", _to_for_storages),
+    changes.wrap("torch:Generator.__new__", _after_self),
+    changes.wrap("torch.utils._device:DeviceContext.__init__", _after_self),
+    changes.wrap("torch:set_default_tensor_type", _set_default_tensor_type),
+    *(changes.replace(name.replace(".", ":", 1), kind) for name, kind in _TENSOR_TYPES.items()),
+    why="CUDA means this device",
+    test="runner/test_scripts.py::test_cuda_means_this_device",
+)
+patch(
+    When.RUN,
+    "`device` and `is_cuda` of device tensors, in the user's own files",
+    *(
+        changes.replace(f"{owner}.{name}", property(answer))
+        for owner in ("lazytpu.record.tensor:LazyTPUTensor", "torch.distributed.tensor:DTensor")
+        for name, answer in (("device", _device), ("is_cuda", _is_cuda))
+    ),
+    why="The script finds its tensors where it put them. Installed libraries do not, so they "
+    "choose no CUDA kernel",
+    test="runner/test_scripts.py::test_cuda_means_this_device",
+    waits_for_import=True,
+)

@@ -1,0 +1,75 @@
+"""NCCL is the `lazytpu` back end, and processes that the script spawns see CUDA as it does."""
+
+import sys
+from importlib import import_module
+from typing import Any
+
+import torch.distributed as dist
+
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
+from lazytpu.record.tensor import DEVICE_TYPE
+from lazytpu.runner import askers, devices
+
+
+class _InstallsWhenUnpickled:
+    def __reduce__(self) -> Any:
+        return _install, ()
+
+
+def _install() -> None:
+    import_module("lazytpu.runner").install()
+
+
+def _prepare_child(original: Any, name: str) -> dict[str, Any]:
+    """A spawned process unpickles this before it imports the script."""
+    return original(name) | {"lazytpu": _InstallsWhenUnpickled()}
+
+
+def _new_group(
+    original: Any, size: int, rank: int, ranks: list[int], backend: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Gloo takes CUDA's tensors too. A further group of it is for the CPU's, and stays Gloo."""
+    if "nccl" not in backend and not (backend.endswith("gloo") and not ranks):
+        return original(size, rank, ranks, backend, *args, **kwargs)
+    group, store = original(size, rank, ranks, dist.Backend(DEVICE_TYPE), *args, **kwargs)
+    if store is not None and "nccl" in backend:
+        dist.distributed_c10d._world.pg_map[group] = backend, store  # for `get_backend`
+    return group, store
+
+
+def _without_device_id(original: Any, *args: Any, device_id: Any = None, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)
+
+
+def _default_timeout(original: Any, backend: Any) -> Any:
+    return original(DEVICE_TYPE if backend == "nccl" else backend)
+
+
+def _mesh(original: Any, self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+    original(self, devices.translated_type(device_type), *args, **kwargs)
+
+
+def _is_nccl_available() -> bool:
+    return askers.expects_gpu(sys._getframe(1))
+
+
+patch(
+    When.RUN,
+    'The back ends `"nccl"` and, for the default group, `"gloo"`; and `DeviceMesh("cuda")`',
+    changes.wrap("torch.distributed.distributed_c10d:_new_process_group_helper", _new_group),
+    changes.wrap("torch.distributed.distributed_c10d:_get_default_timeout", _default_timeout),
+    changes.wrap("torch.distributed:init_process_group", _without_device_id),
+    changes.wrap("torch.distributed:new_group", _without_device_id),
+    changes.replace("torch.distributed:is_nccl_available", _is_nccl_available),
+    changes.wrap("torch.distributed.device_mesh:DeviceMesh.__init__", _mesh),
+    why="They are the `lazytpu` back end, and this device",
+    test="runner/test_scripts.py::test_gpt_on_two_processes",
+)
+patch(
+    When.RUN,
+    "What `multiprocessing` sends to a spawned process",
+    changes.wrap("multiprocessing.spawn:get_preparation_data", _prepare_child),
+    why="The process gets these patches too",
+    test="runner/test_scripts.py::test_the_script_keeps_its_process",
+)

@@ -1,0 +1,82 @@
+"""`--preflight`: compiles a script's first steps for a TPU slice, and then ends the script."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lazytpu import settings
+from lazytpu.errors import LazyTPUError
+from lazytpu.execute import barrier
+from lazytpu.parallel import preflight
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
+
+#: Of one optimizer. In the second, its state is in memory from the start.
+STEPS = 2
+#: For a script that has no optimizer. An evaluation may come before the first step.
+MOST_BARRIERS = 1000
+
+
+class _Enough(BaseException):
+    """Not an `Exception`, so that the script does not catch it."""
+
+
+@dataclass
+class _Progress:
+    report: Any
+    steps: dict[int, int] = field(default_factory=dict)
+    made_up_numbers: bool = False
+
+
+def _count_step(progress: _Progress, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    steps = progress.steps[id(optimizer)] = progress.steps.get(id(optimizer), 0) + 1
+    if steps >= STEPS:
+        raise _Enough
+
+
+def _read_number(progress: _Progress, original: Any, tensor: torch.Tensor, *args: Any) -> Any:
+    """Zero lets a script log its loss, and a `GradScaler` find no overflow."""
+    barrier.mark_step()
+    if not progress.steps and len(progress.report.steps) >= MOST_BARRIERS:
+        raise _Enough
+    progress.made_up_numbers = True
+    return original(torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"), *args)
+
+
+def _skip_saving(progress: _Progress, original: Any, *args: Any, **kwargs: Any) -> None:
+    pass
+
+
+_FIRST_STEPS = patch(
+    When.PREFLIGHT,
+    "Under `run --preflight`: reads of one number, `torch.save`, and a hook after optimizer steps",
+    *(
+        changes.wrap(f"lazytpu.record.tensor:LazyTPUTensor.{name}", _read_number)
+        for name in ("item", "__bool__", "__float__", "__int__")
+    ),
+    changes.wrap("torch:save", _skip_saving),
+    changes.hook("torch.optim.optimizer:register_optimizer_step_post_hook", _count_step),
+    why="Nothing has values, so numbers read as zero and no checkpoint is overwritten. The script "
+    "ends after two steps",
+    test="runner/test_scripts.py::test_cuda_means_this_device",
+)
+
+
+@contextlib.contextmanager
+def first_steps(topology: str) -> Iterator[None]:
+    if settings.count("WORLD_SIZE", 1) > 1:
+        raise LazyTPUError("--preflight sizes up one process. Run it without torchrun.")
+    with preflight(topology) as report:
+        progress = _Progress(report)
+        try:
+            with _FIRST_STEPS.applied(progress), contextlib.suppress(_Enough):
+                yield
+        finally:
+            barrier.mark_step()
+            if progress.made_up_numbers:
+                print("lazytpu: nothing ran, so the script read each number as 0.", file=sys.stderr)
+            print(report)

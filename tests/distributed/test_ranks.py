@@ -1,0 +1,56 @@
+"""`torch.distributed` among processes on loopback. The checks are in the files beside this one."""
+
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.distributed import jobs
+from tests.support import DEVICE
+
+ON_TWO = """
+    collectives.same_as_gloo collectives.beyond_gloo collectives.ranks_differ
+    collectives.one_rank_reads_while_the_other_waits_elsewhere
+    collectives.different_kinds collectives.different_sizes
+    collectives.a_barrier_against_a_collective
+    collectives.a_rank_that_leaves collectives.a_rank_that_is_late
+    training.ddp training.ddp_with_ranks_that_differ training.sync_batch_norm
+    training.fsdp training.checkpoints training.tensor_parallelism
+    training.ddp_with_unused_parameters
+""".split()  # noqa: SIM905
+KILLED = "collectives.a_rank_that_is_killed"
+
+
+def test_two_ranks():
+    survivor, killed = jobs.run(2, *ON_TWO, KILLED)
+    jobs.assert_passed(killed, ON_TWO)
+    jobs.assert_passed(survivor, [*ON_TWO, KILLED])
+    assert (survivor.returncode, killed.returncode) == (0, -signal.SIGKILL)
+
+
+def test_four_ranks_in_subgroups():
+    checks = "training.two_axes", "training.overlapping_groups"
+    for rank in jobs.run(4, *checks):
+        jobs.assert_passed(rank, checks)
+        assert rank.returncode == 0, rank.stderr
+
+
+def test_a_rank_that_used_the_device_first_goes_by_the_host():
+    check = "collectives.by_way_of_the_host"
+    for rank in jobs.run(2, check, first="torch.ones(1).to('lazytpu')"):
+        jobs.assert_passed(rank, [check])
+
+
+def test_it_is_the_default_and_one_rank_needs_no_other():
+    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        x, gathered = torch.arange(2.0).to(DEVICE), torch.empty(2, device=DEVICE)
+        dist.all_reduce(x, dist.ReduceOp.AVG)
+        dist.all_gather([gathered], x)
+        dist.barrier()
+        assert gathered.tolist() == [0, 1] and dist.group.WORLD.name() == DEVICE
+        with pytest.raises(ValueError, match="no rank 3"):
+            dist.broadcast(x, group_src=3)
+    finally:
+        dist.destroy_process_group()

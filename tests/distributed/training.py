@@ -1,0 +1,194 @@
+"""Checks of PyTorch's wrappers. Each runs in every rank, on the device and then on the CPU."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import lazytpu
+from tests.distributed.collectives import own
+from tests.support import DEVICE, assert_same
+
+
+def network(outputs=4):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, outputs))
+
+
+def whole(tensors):
+    return [x.full_tensor() if isinstance(x, DTensor) else x for x in tensors]
+
+
+def train(model, loss_at, steps=3):
+    """The losses and the weights, and what the last step cost."""
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 0.1), []
+    for step in range(steps):
+        before = lazytpu.metrics()
+        losses.append(loss_at(step).detach())
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+        lazytpu.mark_step()
+    after = lazytpu.metrics()
+    names = ("executions", "host_reads", "compiles")
+    cost = tuple(getattr(after, name) - getattr(before, name) for name in names)
+    return (losses, whole(model.parameters())), cost, optimizer
+
+
+def backward(model, seed, device, rows=4, **options):
+    loss = model(own(seed, rows, 4).to(device), **options).float().square().mean()
+    loss.backward()
+    return loss
+
+
+def compare(run, cost=None, **tolerances):
+    (found, spent, _), (expected, _, _) = run(DEVICE), run("cpu")
+    assert_same(found, expected, **{"atol": 1e-4, "rtol": 1e-4} | tolerances)
+    assert cost is None or spent == cost, spent
+
+
+def ddp(rank, folder):
+    def run(device, **options):
+        model = DistributedDataParallel(network().to(device), bucket_cap_mb=1e-4, **options)
+
+        def accumulate(step):
+            with model.no_sync():
+                backward(model, 100 + rank, device)
+            return backward(model, 2 * step + rank, device)
+
+        return train(model, accumulate, 4)  # DDP changes its buckets in the second
+
+    compare(lambda device: run(device, device_ids=[rank] if device == DEVICE else None), (1, 0, 0))
+    compare(lambda device: run(device, gradient_as_bucket_view=True), (1, 0, 0))
+
+
+def ddp_with_ranks_that_differ(rank, folder):
+    def run(device, rows=4, logs=False):
+        model = DistributedDataParallel(network().to(device))
+
+        def step_and_log(step):
+            loss = backward(model, 2 * step + rank, device, rows)
+            if logs and rank == 0:
+                with torch.no_grad():
+                    assert (loss + model.module(own(9, 2, 4).to(device)).sum()).isfinite()
+            return loss
+
+        return train(model, step_and_log, 4)
+
+    compare(lambda device: run(device, rows=3 + rank), (2, 0, 0))
+    compare(lambda device: run(device, logs=True), (3, 1, 0) if rank == 0 else (2, 0, 0))
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branches = nn.ModuleList([network() for _ in range(3)])
+
+    def forward(self, x, branch):
+        return self.branches[branch](x)
+
+
+def ddp_with_unused_parameters(rank, folder):
+    def run(device):
+        model = DistributedDataParallel(Branches().to(device), find_unused_parameters=True)
+        return train(model, lambda step: backward(model, step + rank, device, branch=rank), 2)
+
+    compare(run)
+
+
+def sync_batch_norm(rank, folder):
+    plain = nn.BatchNorm1d(3)
+    synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain)).to(DEVICE)
+    x, seed = (100 + own(0, 5, 3, 2)).requires_grad_(), own(1, 5, 3, 2)
+    rows = slice(0, 2) if rank == 0 else slice(2, 5)
+    mine = x.detach()[rows].to(DEVICE).requires_grad_()
+    (out := synced(mine)).backward(seed[rows].to(DEVICE))
+    dist.all_reduce(synced.weight.grad)
+    lazytpu.mark_step()
+    assert lazytpu.metrics().host_reads == 0
+    (expected := plain(x)).backward(seed)
+    found = out, mine.grad, synced.weight.grad, dict(synced.state_dict())
+    expected = expected[rows], x.grad[rows], plain.weight.grad, dict(plain.state_dict())
+    assert_same(found, expected, atol=1e-3, rtol=1e-4)
+
+
+def sharded(device, outputs=4, mesh=None, **options):
+    model, mesh = network(outputs), mesh or init_device_mesh(device, (2,))
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh, **options)
+    return model
+
+
+def fsdp(rank, folder):
+    def run(device, *args, **options):
+        model = sharded(device, *args, **options)
+        return train(model, lambda step: backward(model, 2 * step + rank, device))
+
+    compare(run, (1, 0, 0))
+    compare(lambda device: run(device, 5), (4, 0, 0))  # the shards are uneven
+    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+    compare(lambda device: run(device, mp_policy=policy), (1, 0, 0), atol=0.02, rtol=0.02)
+
+
+def checkpoints(rank, folder):
+    def state_of(model, optimizer):
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    model = sharded(DEVICE)
+    (_, weights), _, optimizer = train(model, lambda step: backward(model, rank, DEVICE), 1)
+    dcp.save(state_of(model, optimizer), checkpoint_id=f"{folder}/checkpoint")
+    for resumed in (network(), sharded(DEVICE)):
+        fresh = torch.optim.AdamW(resumed.parameters())
+        dcp.load(state := state_of(resumed, fresh), checkpoint_id=f"{folder}/checkpoint")
+        parts = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+        set_state_dict(resumed, fresh, **parts)
+        assert_same(whole(resumed.parameters()), weights)
+        means = [whole(x["exp_avg"] for x in each.state.values()) for each in (fresh, optimizer)]
+        assert_same(*means)
+
+
+def split_by_columns_and_rows(device, mesh):
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    return parallelize_module(network().to(device), mesh, plan)
+
+
+def tensor_parallelism(rank, folder):
+    def run(device):
+        model = split_by_columns_and_rows(device, init_device_mesh(device, (2,)))
+        return train(model, lambda step: backward(model, step, device))
+
+    compare(run, (1, 0, 0))
+    ones = distribute_tensor(torch.ones(2, 64), init_device_mesh(DEVICE, (2,)), [Shard(0)])
+    reads = lazytpu.metrics().host_reads
+    masks = nn.functional.dropout(ones).full_tensor()
+    assert lazytpu.metrics().host_reads == reads and not masks[0].equal(masks[1])
+    by_columns = ones.redistribute(placements=[Shard(1)])
+    assert by_columns.to_local().shape == (2, 32) and by_columns.full_tensor().sum() == 128
+
+
+def two_axes(rank, folder):
+    """Of four ranks."""
+
+    def run(device):
+        mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("data", "model"))
+        model = fully_shard(split_by_columns_and_rows(device, mesh["model"]), mesh=mesh["data"])
+        return train(model, lambda step: backward(model, 2 * step + rank // 2, device))
+
+    compare(run, (1, 0, 0))
+
+
+def overlapping_groups(rank, folder):
+    """Of four ranks, of which the last is in none."""
+    pairs, x = [(0, 1), (0, 2), (1, 2)], torch.tensor([rank + 1.0]).to(DEVICE)
+    for pair, group in [(pair, dist.new_group(pair)) for pair in pairs]:
+        if rank in pair:
+            dist.all_reduce(x, group=group)
+    assert x.item() == [6, 9, 9, 4][rank]
