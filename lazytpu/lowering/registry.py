@@ -94,7 +94,8 @@ def override(platform: str, *targets: Selector) -> Callable[[F], F]:
 
     def register(fn: F) -> F:
         for target in overloads(targets):
-            _rules[target].by_platform[platform] = fn
+            rule = _rules.get(target) or rules()[target]  # its file may not be imported yet
+            rule.by_platform[platform] = fn
         return fn
 
     return register

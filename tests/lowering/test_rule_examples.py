@@ -7,8 +7,6 @@ import torch
 
 import lazytpu
 from lazytpu.lowering.registry import rules
-from lazytpu.runtime import tpu_compiler
-from lazytpu.runtime.code import Code
 from tests.support import ROOT, assert_matches_cpu, needs_libtpu, to_device
 
 
@@ -25,13 +23,21 @@ def test_example_matches_cpu(example, targets, tpu_lint):
     assert_matches_cpu(targets[0].overloadpacket, *example())
 
 
+def graph_of(example, targets):
+    result = targets[0].overloadpacket(*to_device(example()))
+    return lazytpu.graph(*torch.utils._pytree.tree_leaves(result))
+
+
+@pytest.mark.parametrize(("example", "targets"), examples())
+def test_example_reaches_its_rule(example, targets):
+    text = graph_of(example, targets).stablehlo()
+    assert any((rules()[target].name or str(target)) in text for target in targets)
+
+
 @needs_libtpu
 @pytest.mark.parametrize(("example", "targets"), examples())
-def test_example_reaches_its_rule_and_compiles_for_a_tpu(example, targets):
-    result = targets[0].overloadpacket(*to_device(example()))
-    text = lazytpu.graph(*torch.utils._pytree.tree_leaves(result)).stablehlo()
-    assert any(str(target) in text for target in targets)
-    tpu_compiler.compile_code(Code(text), "v5e:2x2")
+def test_example_compiles_for_a_tpu(example, targets):
+    assert graph_of(example, targets).compile_for("v5e:2x2").fits
 
 
 def test_the_guide_quotes_real_rules():

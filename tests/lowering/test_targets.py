@@ -35,7 +35,7 @@ def test_an_override_serves_its_platform_unless_it_declines(platform, shape, op)
     step = state.tape.take(with_shardings=False)
     programs.find(step, Target("cuda"))  # another target's program must not be found
     program, _ = programs.find(step, Target(platform))
-    assert f"stablehlo.{op} " in program.code.text
+    assert f"stablehlo.{op} " in program.artifact.code.text
     del y
 
 
