@@ -80,11 +80,10 @@ def trainer():
 
 def memory():
     """The caches fill up, and then memory is flat."""
-    weight = torch.randn(8, 8).to("lazytpu")
-    for i in range(1, 20_001):
-        x = torch.randn(2 + i % 199, 2 + i // 199, 8).to("lazytpu")
-        (x @ weight).softmax(1).mean().item()
-        if i % 2500 == 0:
+    for i in range(1, 10_001):
+        x = torch.randn(2 + i % 101, 2 + i // 101).to("lazytpu")
+        (x[1:] * 2).t().amax(1).mean().item()
+        if i % 2000 == 0:
             gc.collect()
             megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
             print(

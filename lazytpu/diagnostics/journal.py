@@ -194,8 +194,8 @@ def _in_view_of_padding(changes: list[Change], launch: Launch) -> list[Change]:
         return [*changes, Change("shape", "LAZYTPU_PADDING is off", None)]
     if note.obstacle:
         return [*changes, Change("shape", note.obstacle_text(launch.recording), None)]
-    # Other ops at each size, as a Python loop over time has, cannot be padded.
-    changes.sort(key=lambda change: change.kind not in ("loop", "branch"))
+    if launch.note is None:  # it has other ops too, as a Python loop over time has
+        changes.sort(key=lambda change: change.kind not in ("loop", "branch"))
     if changes[0].kind in ("loop", "branch"):
         return changes
     return [dataclasses.replace(changes[0], kind="new size"), *changes[1:]]

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -48,13 +49,12 @@ class _Entry:
 
 
 _cache: LRU[_Entry] = LRU(capacity=256)
-#: Whether the last step was padded. A new size in the next one is then no last short batch.
-_follows_padding = False
+#: Whether each of the last steps was padded. After one, a new size is no last short batch.
+_were_padded: deque[bool] = deque(maxlen=8)
 
 
 def find(step: Step, target: Target, may_pad: bool = True) -> tuple[Program, Sequence[int]]:
     """The program, and the position among its results of each output asked for."""
-    global _follows_padding
     recording, demand = step.recording, step.demand
     key = (target, *recording.entries)
     entry = _cache.get(key)
@@ -67,10 +67,10 @@ def find(step: Step, target: Target, may_pad: bool = True) -> tuple[Program, Seq
         if program is found[0]:
             if settings.checks_itself("keys"):
                 _lower_again(program, step, target)
-            _follows_padding = program.padding is not None
+            _were_padded.append(program.padding is not None)
             return found
     program = program or _new_program(entry, step, target, may_pad)
-    _follows_padding = program.padding is not None
+    _were_padded.append(program.padding is not None)
     if program.padding:
         program.padding.choice.series.note_run(program.padding.choice)
     entry.programs = [program, *entry.programs[: _PROGRAMS_PER_RECORDING - 1]]
@@ -99,7 +99,7 @@ def _reviewed(cached: Program, entry: _Entry, step: Step, target: Target) -> Pro
 
 def _new_program(entry: _Entry, step: Step, target: Target, may_pad: bool) -> Program:
     entry.moving = entry.moving_after(step.recording)
-    padded = policy.program_for(step, target, _follows_padding) if may_pad else None
+    padded = policy.program_for(step, target, any(_were_padded)) if may_pad else None
     if isinstance(padded, Program):
         return padded
     program = build(step.recording, step.demand, target, entry.moving)
@@ -138,8 +138,7 @@ def discard(program: Program, target: Target) -> None:
 
 
 def forget() -> None:
-    global _follows_padding
-    _follows_padding = False
+    _were_padded.clear()
     _cache.entries.clear()
     policy.forget()
 

@@ -200,7 +200,7 @@ class Tape(Recording):
                 self.rebind(storage, layout, self.read((storage, layout, 0)))
 
 
-@functools.lru_cache(maxsize=16384)
+@functools.lru_cache(maxsize=4096)
 def _input_entry(layout: Layout) -> tuple[Op]:
     """Shared, because every new tuple brings the garbage collector's next pass nearer."""
     return (primitives.input_op(layout),)

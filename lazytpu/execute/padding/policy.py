@@ -37,7 +37,7 @@ _loops: LRU[_Loop] = LRU(capacity=256)
 
 
 def program_for(step: Step, target: Target, is_changing: bool) -> Program | PaddingNote | None:
-    """A padded program. Otherwise the step runs exact, and a note may say why."""
+    """A padded program. Otherwise the step runs exact, with a note if its sizes have changed."""
     if not settings.pads():
         return None
     is_forced = settings.checks_itself("padding")
@@ -57,9 +57,7 @@ def program_for(step: Step, target: Target, is_changing: bool) -> Program | Padd
         return None
     if is_forced:
         return series.poisoned(step, sample)
-    is_changing = (
-        is_changing or loop.is_padded or any(map(resizing.padded_to, step.inputs.values()))
-    )
+    is_changing |= loop.is_padded or any(map(resizing.padded_to, step.inputs.values()))
     program = series.program(step, sample, is_changing)
     loop.is_padded = loop.is_padded or program is not None
     return program or series.why_exact() or _other_skeleton(loop)
@@ -125,11 +123,11 @@ def _split(loop: _Loop, recording: Recording, target: Target) -> tuple[Series, S
     return series, sample
 
 
-def _other_skeleton(loop: _Loop) -> PaddingNote | None:
+def _other_skeleton(loop: _Loop) -> PaddingNote:
     """Names the op, if one keeps being lowered in new ways, so that no series grows long."""
     keys: list[Any] = list(loop.series.entries)
     if len(keys) < 4:
-        return None
+        return PaddingNote()
     ways = [len(set(skeletons)) for skeletons in zip(*keys, strict=True)]
     culprit = loop.nodes[ways.index(max(ways))]
     return PaddingNote(obstacle="it is lowered in another way at each size", obstacle_at=culprit)
