@@ -252,9 +252,14 @@ def _wrapped(text: str, first: str, later: str) -> list[str]:
     )
 
 
+def _cost(finding: Finding) -> str:
+    """What padding costs is spent on the device, and is not timed."""
+    return "" if finding.kind == journal.PADDED else units.duration(finding.seconds)
+
+
 def _terminal_lines(finding: Finding) -> Iterator[Text]:
     cost = (
-        f"{units.duration(finding.seconds):>9}  ",
+        f"{_cost(finding):>9}  ",
         styles.TERMINAL["bad"] * bool(finding.advice),
     )
     yield Text.assemble(cost, (finding.title, "bold"))
@@ -277,5 +282,5 @@ def _html_row(finding: Finding) -> list[Markup]:
     ]
     if finding.advice:
         lines.append(styles.span("good", f"Fix: {finding.advice}"))
-    cost = styles.span("bad" if finding.advice else "comment", units.duration(finding.seconds))
+    cost = styles.span("bad" if finding.advice else "comment", _cost(finding))
     return [cost, Markup("<br>").join(lines)]

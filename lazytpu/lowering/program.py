@@ -105,16 +105,16 @@ class Lowering:
         values: dict[int, Value] = {}
         for position, node in enumerate(graph.nodes):
             b.location = location_of(node, position)
-            if node.op.target == INPUT:
-                inputs[node.value], values[node.value] = self.input(node)
-            elif node.op.target == SHARD and not (partitioning and partitioning.is_split):
-                values[node.value] = values[node.operands[0]]
-            else:
-                try:
+            try:
+                if node.op.target == INPUT:
+                    inputs[node.value], values[node.value] = self.input(node)
+                elif node.op.target == SHARD and not (partitioning and partitioning.is_split):
+                    values[node.value] = values[node.operands[0]]
+                else:
                     results = self.results(position, node, [values[x] for x in node.operands])
-                except Exception as error:
-                    raise LoweringError(node) from error
-                values.update(zip(node.results, results, strict=True))
+                    values.update(zip(node.results, results, strict=True))
+            except Exception as error:
+                raise LoweringError(node) from error
         b.location = ""
         outputs = [*(self.output(value, values[value]) for value in graph.outputs), _status(b)]
         donations = {x: i for x, i in donations.items() if inputs[x].type == outputs[i].type}

@@ -40,6 +40,20 @@ def test_a_static_cache_stops_compiling(padded, monkeypatch):
     assert lazytpu.metrics().compiles <= len(lowerings) <= 12
 
 
+@pytest.mark.filterwarnings("error::lazytpu.errors.PerformanceWarning")
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+def test_the_default_cache_stops_compiling(options, nothing_compiled_yet):
+    sizes = {"vocab_size": 50, "n_embd": 8, "n_layer": 1, "n_head": 2, "initializer_range": 1.0}
+    config = transformers.GPT2Config(**sizes, bos_token_id=1, eos_token_id=2)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    moved, options = copy.deepcopy(model).to(DEVICE), options | {"min_new_tokens": 8}
+    for length in (5, 9, 14, 23):
+        prompt, before = torch.randint(3, 50, (1, length)), lazytpu.metrics().compiles
+        actual = moved.generate(prompt.to(DEVICE), max_new_tokens=8, **options)
+        assert_same(actual, model.generate(prompt, max_new_tokens=8, **options))
+    assert before == lazytpu.metrics().compiles <= 20
+
+
 def test_a_grown_tensor_is_an_ordinary_tensor():
     def program(device):
         x, results = torch.arange(3 * 339).view(339, 3).to(device).t(), []

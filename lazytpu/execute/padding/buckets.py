@@ -46,6 +46,14 @@ class Form:
         shapes = {value: resizing.padded_to(step.inputs[value]) for value in self.inputs}
         return {x: shape for x, shape in shapes.items() if shape and step.inputs[x] not in own}
 
+    def seconds_to_pad(self, step: Step) -> float:
+        """For the inputs that are on the device without padding."""
+        return sum(
+            resizing.seconds(step.recording.type_of(value).nbytes)
+            for value in self.inputs
+            if not (resizing.padded_to(held := step.inputs[value]) or resizing.is_staged(held))
+        )
+
     def given_bounds(self, shapes: Mapping[int, Shape]) -> Bounds:
         pairs: list[Any] = [x for i in shapes for x in zip(self.inputs[i], shapes[i], strict=True)]
         return {dim: bound for dim, bound in pairs if dim in self.template.dimensions}

@@ -43,6 +43,10 @@ def padded_to(held: Any) -> Shape | None:
     return held.shape if type(held) is ShardedBuffer and held.true_shape else None
 
 
+def is_staged(held: Any) -> bool:
+    return type(held) is PaddedBuffer and held.is_staged
+
+
 def seconds(nbytes: int) -> float:
     """Roughly what `resized` costs. Most of it, for a small buffer, is the wait for the device."""
     return 1e-3 + nbytes / 2e9
@@ -50,14 +54,13 @@ def seconds(nbytes: int) -> float:
 
 def resized(held: Any, shape: Shape, extents: Shape) -> Any:
     """A buffer of `extents` for the contents of `held`, which have this `shape`."""
-    is_staged = type(held) is PaddedBuffer and held.is_staged
-    if (padded_to(held) or shape) == extents and not is_staged:
+    if (padded_to(held) or shape) == extents and not is_staged(held):
         return held
     array = np.zeros(extents, getattr(held, "array", held).dtype)
     sharded.download(held, array[corner(shape)])
     if type(held) is ShardedBuffer:
         return with_true_shape(sharded.scatter(array, held.sharding), shape)
-    return with_true_shape(buffers.put(array) if is_staged else buffers.upload(array), shape)
+    return with_true_shape(buffers.put(array) if is_staged(held) else buffers.upload(array), shape)
 
 
 def with_true_shape(buffer: Any, shape: Shape) -> Any:

@@ -15,7 +15,7 @@ from lazytpu.execute.program import Program
 from lazytpu.lowering.program import LoweringError
 from lazytpu.lowering.target import Target
 from lazytpu.lowering.templates import Sample, Template
-from lazytpu.passes.padding.padder import NeedsExactError
+from lazytpu.passes.padding.dims import NeedsExactError
 from lazytpu.tape.step import Step
 
 #: This many shapes get exact programs, as a loop with a last short batch needs.
@@ -30,6 +30,10 @@ _PAYBACK = 0.5
 _MOST_SAMPLES, _MOST_BUCKETS, _MOST_SAVINGS = 12, 32, 4096
 #: A loop whose inputs had to be padded anew this often in a row gets a program that takes them.
 _MOST_REFITS = 2
+#: What a trip through the host counts for at least, when the same step needs it time after time.
+_LEAST_MOVE_SECONDS = 0.1
+#: This many shapes may stay exact because their inputs are too large to move.
+_MOST_UNMOVED = 16
 
 
 @dataclass
@@ -45,6 +49,8 @@ class Choice:
     saving: float
     """The seconds that they would save on each run."""
     refits: bool
+    moves: int = 0
+    """How often its step has come again with inputs that had lost their padding."""
 
     @functools.cached_property
     def key(self) -> Hashable:
@@ -60,7 +66,7 @@ class Series:
         self._made = 0
         self._savings = Counter[Hashable]()
         self._streak: tuple[Choice | None, int] = (None, 0)
-        self._patience, self._refits = _STEADY_STEPS, 0
+        self._patience, self._refits, self._unmoved = _STEADY_STEPS, 0, 0
         #: The padded buffers that its steps have made.
         self.outputs: weakref.WeakSet[Any] = weakref.WeakSet()
         #: The least work of a bucket that had no room.
@@ -85,6 +91,8 @@ class Series:
         """None, for a step that should run exact. `is_changing` says that more sizes will come."""
         if fit := self.fitting(step, sample):
             (bucket, values), choice = fit, self._choice(step, *fit)
+            if self._leaves_in_place(step, bucket.form):
+                return None
             if self._has_paid(choice):
                 self._savings[choice.key] = self._refits = 0
                 if program := self._compile(step, sample, bucket.form, [choice.better]):
@@ -95,10 +103,18 @@ class Series:
             return None
         template = Template([sample, *(other for _, other in self._samples)])
         form = Form(template, step, self._target)
+        if self._leaves_in_place(step, form):
+            return None
         sizes = form.sizes(template.match(sample) or ())
         seen = {x: max(int(size) for size in template.history[x]) for x in sizes}
         given = form.given_bounds(form.given_shapes(step, self.outputs))
         return self._compile(step, sample, form, form.chooser.candidates(sizes, seen, given))
+
+    def _leaves_in_place(self, step: Step, form: Form) -> bool:
+        """Whether a compile is quicker than padding the inputs, as for each weight's norm."""
+        is_quicker = form.work.compile_seconds < form.seconds_to_pad(step)
+        self._unmoved += is_quicker
+        return is_quicker and self._unmoved <= _MOST_UNMOVED
 
     def poisoned(self, step: Step, sample: Sample) -> Program | PaddingNote:
         """For tests: pads every size that can be padded, and fills the padding with poison."""
@@ -167,9 +183,13 @@ class Series:
         self._refits = (self._refits + 1) * choice.refits
         self._streak = (choice, 1 + self._streak[1] * (self._streak[0] is choice))
 
-    def gives_up(self, choice: Choice) -> bool:
-        """Whether this step's shape has stopped changing, and should have an exact program."""
+    def gives_up(self, choice: Choice, step: Step) -> bool:
+        """Whether a step that has been padded before should now have an exact program."""
         streak, work = self._streak[1] * (self._streak[0] is choice), choice.bucket.form.work
+        if moving := choice.bucket.form.seconds_to_pad(step):
+            choice.moves += 1
+            if choice.moves * max(moving, _LEAST_MOVE_SECONDS) >= work.compile_seconds:
+                return True
         lost = streak * (choice.saving + _MASKING * choice.bucket.seconds)
         if streak < _STEADY_STEPS or (streak < self._patience and lost < work.compile_seconds):
             return False

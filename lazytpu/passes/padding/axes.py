@@ -11,7 +11,14 @@ from lazytpu import hlo
 from lazytpu.hlo.builder import Builder
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir.types import Shape
-from lazytpu.passes.padding.dims import Dim, Dims, Factoring, Variable, variables_in
+from lazytpu.passes.padding.dims import (
+    Dim,
+    Dims,
+    Factoring,
+    NeedsExactError,
+    Variable,
+    variables_in,
+)
 
 
 class Axes:
@@ -26,7 +33,10 @@ class Axes:
         self.b, self.factoring, self._bounds, self.scalar = builder, factoring, bounds, scalar
 
     def extent(self, *dims: Dim) -> int:
-        return self.factoring.extent(dims, self._bounds)
+        extent = self.factoring.extent(dims, self._bounds)
+        if extent >= 2**31 and variables_in(dims):  # sizes and positions are int32
+            raise NeedsExactError("a dimension of 2³¹ elements", variables_in(dims))
+        return extent
 
     def extents(self, dims: Dims) -> Shape:
         return tuple([dim if type(dim) is int else self.extent(dim) for dim in dims])

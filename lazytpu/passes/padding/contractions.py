@@ -8,8 +8,8 @@ from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir.instructions import CALL, Instruction
 from lazytpu.passes.padding.axes import resized
-from lazytpu.passes.padding.dims import Dims, Variable
-from lazytpu.passes.padding.padder import NeedsExactError, Padder, pads, unchanged
+from lazytpu.passes.padding.dims import Dims, NeedsExactError, Variable
+from lazytpu.passes.padding.padder import Padder, pads, unchanged
 from lazytpu.passes.padding.skeletons import RUNNING, WHOLE
 
 

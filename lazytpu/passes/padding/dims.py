@@ -24,6 +24,14 @@ Dim = int | Variable
 Dims = Sequence[Dim]
 
 
+class NeedsExactError(Exception):
+    """An instruction cannot take these sizes as variables."""
+
+    def __init__(self, name: str, variables: Sequence[Variable]) -> None:
+        super().__init__(name)
+        self.variables = variables
+
+
 def variables_in(*groups: Iterable[Any]) -> list[Variable]:
     return [item for group in groups for item in group if type(item) is Variable]
 

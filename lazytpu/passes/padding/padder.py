@@ -7,7 +7,7 @@ from lazytpu.hlo.value import Value
 from lazytpu.ir.instructions import Block, Id, Instruction, Module
 from lazytpu.ir.types import TensorType
 from lazytpu.passes.padding.axes import Axes
-from lazytpu.passes.padding.dims import Dims, Variable, variables_in
+from lazytpu.passes.padding.dims import Dims, NeedsExactError, variables_in
 
 Rule = Callable[..., Value | Sequence[Value]]
 """It gets the padder, the instruction, its padded operands, and its attributes as keywords."""
@@ -27,14 +27,6 @@ def pads(*names: str) -> Callable[[Rule], Rule]:
         return rule
 
     return register
-
-
-class NeedsExactError(Exception):
-    """An instruction cannot take these sizes as variables."""
-
-    def __init__(self, name: str, variables: Sequence[Variable]) -> None:
-        super().__init__(name)
-        self.variables = variables
 
 
 class Padder:

@@ -7,9 +7,11 @@ from torch import nn
 import lazytpu
 from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUError
-from lazytpu.execute import programs
+from lazytpu.execute import barrier, programs
+from lazytpu.execute.padding import resizing
 from lazytpu.execute.padding.bounds import rounded
 from lazytpu.runtime import executables
+from lazytpu.tape.tape import Tape, state
 from tests.support import DEVICE, assert_same, run_script
 
 pytestmark = pytest.mark.usefixtures("nothing_compiled_yet")
@@ -62,6 +64,36 @@ def test_models_of_other_sizes_are_other_loops():
         torch.optim.SGD(model.parameters(), lr=0.1).step()
         lazytpu.mark_step()
         assert journal.last_launch[-1].note is None
+
+
+def test_a_fixed_loop_that_reads_tensors_of_many_sizes_settles():
+    weights = [torch.ones(size, 2).to(DEVICE) for size in range(2, 7)]
+    for _ in range(4):
+        lazytpu.reset_metrics()
+        torch._foreach_mul_(weights, 2)
+        lazytpu.mark_step()
+        sums = [weight.sum().item() for weight in weights]
+    assert sums == [32 * size for size in range(2, 7)]
+    assert (lazytpu.metrics().compiles, lazytpu.metrics().bytes["upload"]) == (0, 0)
+
+
+def test_large_tensors_are_not_moved_to_save_a_small_compile(monkeypatch):
+    monkeypatch.setattr(resizing, "seconds", lambda nbytes: 1.0)
+    tensors = [torch.ones(size, 5, 2).to(DEVICE) * 1 for size in range(2, 7)]
+    lazytpu.mark_step()
+    lazytpu.reset_metrics()
+    assert [x.sum().item() for x in tensors] == [20, 30, 40, 50, 60]
+    assert lazytpu.metrics().bytes["upload"] == 0
+
+
+def test_a_dimension_too_long_for_int32_stays_exact(monkeypatch):
+    monkeypatch.setattr(state, "tape", Tape())
+    for extra in range(4):
+        state.tape = Tape()
+        held = torch.ones(2**31 + extra, dtype=torch.int8, device=DEVICE).amax()
+        program, _ = programs.find(state.tape.take(False), barrier.executor.target)
+    monkeypatch.undo()
+    assert held.shape == () and program.padding is None and "2³¹" in program.note.obstacle
 
 
 def test_it_can_be_turned_off(monkeypatch):
