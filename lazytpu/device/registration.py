@@ -10,6 +10,7 @@ from lazytpu.device import (  # noqa: F401  each declares its patches
     attention,
     autocast,
     backward,
+    checkpointing,
     compiling,
     ctc,
     foreign_autocast,

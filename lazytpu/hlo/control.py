@@ -1,4 +1,4 @@
-"""Loops and sorting."""
+"""Control flow and sorting."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,6 +6,7 @@ import torch
 
 from lazytpu.hlo.value import Value
 from lazytpu.ir import TensorType
+from lazytpu.ir.instructions import FENCE
 
 
 def while_loop(
@@ -25,6 +26,18 @@ def for_loop(
     return while_loop(
         lambda i, *_: i < count, lambda i, *values: [i + 1, *body(i, *values)], [start, *state]
     )[1:]
+
+
+def case(index: Value, branches: Sequence[Callable[[], Sequence[Value]]]) -> list[Value]:
+    """Runs only the branch at an int32 index. They may use values from outside."""
+    b = index.builder
+    regions = [b.region([], branch, captures=True) for branch in branches]
+    return b.add("stablehlo.case", [index], [b.types[x] for x in regions[0].results], regions)
+
+
+def fence(xs: Sequence[Value]) -> list[Value]:
+    """The same values, once all of them are ready. XLA does not see through it."""
+    return xs[0].builder.add(FENCE, xs, [x.type for x in xs])
 
 
 def sort(xs: Sequence[Value], dim: int, before: Callable[..., Value]) -> list[Value]:

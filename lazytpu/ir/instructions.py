@@ -13,6 +13,11 @@ Id = int
 """A value of a module, as an index into its `types`. One place defines it."""
 
 CONSTANT, CALL = "stablehlo.constant", "func.call"
+FENCE = "stablehlo.optimization_barrier"
+#: A call of a function that JAX has written. Its attributes are `callee` and that `text`.
+FOREIGN = "lazytpu.foreign_call"
+#: Only the regions of these may use values from outside.
+CONTROL_FLOW = ("stablehlo.case", "stablehlo.while")
 
 
 class Instruction(NamedTuple):
@@ -21,7 +26,7 @@ class Instruction(NamedTuple):
     operands: tuple[Id, ...]
     results: tuple[Id, ...]
     attributes: Mapping[str, Any]
-    """Hashable Python values, and never MLIR text. A constant's elements are bytes."""
+    """Hashable Python values, and never MLIR of our own. A constant's elements are bytes."""
     regions: tuple[Block, ...] = ()
     location: str = ""
     has_effect: bool = False
@@ -29,7 +34,7 @@ class Instruction(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The body of a function or a region. Only that of a loop may use values from outside."""
+    """The body of a function or a region."""
 
     arguments: tuple[Id, ...]
     instructions: Sequence[Instruction]

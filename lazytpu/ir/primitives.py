@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lazytpu.ir.op import NumberRef, Op, OperandRef
+from lazytpu.ir.op import NumberRef, Op, OperandRef, ResultRef
 from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.types import Layout, TensorType
 
@@ -19,6 +19,7 @@ INPUT, CONSTANT, VIEW, WRITE, CAST, GROW, UNSET, SHARD = (
     "unset",
     "shard",
 )
+FENCE = "fence"
 
 _signature = functools.lru_cache(maxsize=16384)
 
@@ -73,3 +74,11 @@ def grow_op(base: Layout, length: int) -> Op:
 def shard_op(layout: Layout, sharding: Sharding) -> Op:
     """The same value, spread over a mesh as `sharding` says."""
     return _primitive(SHARD, (layout.type,), layout, sharding)
+
+
+@_signature
+def fence_op(types: tuple[TensorType, ...]) -> Op:
+    """The same values, which no op can use until all of them are there."""
+    results = tuple(Layout.contiguous(*type_) for type_ in types)
+    refs, returns = ([kind(i) for i in range(len(types))] for kind in (OperandRef, ResultRef))
+    return Op(FENCE, FENCE, types, results, (refs,), returns=returns)

@@ -3,7 +3,7 @@
 import torch
 
 from lazytpu import settings
-from lazytpu.ir.instructions import Module
+from lazytpu.ir.instructions import FENCE, Module
 from lazytpu.passes import ieee, printer, products, verifier
 from lazytpu.runtime.code import Code
 
@@ -19,4 +19,5 @@ def to_code(module: Module) -> Code:
         len(module.main.arguments),
         any(module.types[x.operands[0]].dtype == torch.bfloat16 for x in dots),
         tuple(products.flops_by_passes(module).items()),
+        any(x.name == FENCE for x in module.walk()),
     )

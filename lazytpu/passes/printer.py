@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lazytpu.ir import collectives, dtypes
-from lazytpu.ir.instructions import CALL, CONSTANT, Block, Id, Instruction, Module
+from lazytpu.ir.instructions import CALL, CONSTANT, FOREIGN, Block, Id, Instruction, Module
 from lazytpu.ir.sharding import Sharding, device_count
 from lazytpu.ir.types import DTYPE_NAMES, TensorType
 
@@ -27,7 +27,8 @@ _ELEMENT_TYPES = DTYPE_NAMES | {
 def to_text(module: Module) -> str:
     printer = _Printer(module)
     functions = "".join(printer.function(name, body) for name, body in module.functions.items())
-    return f"{_opening(module)}\n{printer.main()}{functions}}}\n"
+    main = printer.main()
+    return f"{_opening(module)}\n{main}{functions}{''.join(printer.foreign.values())}}}\n"
 
 
 def _opening(module: Module) -> str:
@@ -45,6 +46,8 @@ class _Printer:
         for id_, label in module.labels.items():
             self.names[id_] = f"%{label}{id_}"
         self.type_texts = list(map(_type, module.types))
+        #: The text of each function from JAX that has been called so far.
+        self.foreign: dict[str, str] = {}
 
     def names_of(self, ids: Iterable[Id]) -> str:
         return ", ".join(map(self.names.__getitem__, ids))
@@ -286,11 +289,17 @@ def _collective(p: _Printer, x: Instruction, groups: Sequence[Sequence[int]]) ->
     return p.generic(x, replica_groups=listed, **further.get(x.name, {}))
 
 
+def _foreign(p: _Printer, x: Instruction, callee: str, text: str) -> str:
+    p.foreign[callee] = text
+    return _FORMS[CALL](p, x._replace(name=CALL), callee)
+
+
 #: Each gets the printer, the instruction, and its attributes as keywords.
 _FORMS: dict[str, Callable[..., str]] = {
     CALL: lambda p, x, callee: p.generic(x, callee=f"@{_string(callee)}"),
     CONSTANT: _constant,
     **{f"stablehlo.{kind}": _collective for kind in collectives.KINDS},
+    FOREIGN: _foreign,
     "chlo.top_k": lambda p, x, k: p.generic(x, k=f"{k} : i64"),
     "sdy.sharding_constraint": _constraint,
     "stablehlo.broadcast_in_dim": _with_dims,

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from lazytpu.ir import collectives
-from lazytpu.ir.instructions import CALL, CONSTANT, Block, Id, Instruction, Module
+from lazytpu.ir.instructions import CALL, CONSTANT, CONTROL_FLOW, FENCE, FOREIGN, Block, Id, Instruction, Module
 from lazytpu.ir.types import TensorType
 
 Types = Sequence[TensorType]
-_CAPTURING = {"stablehlo.while"}
 
 
 class MalformedError(Exception):
@@ -46,7 +45,7 @@ def _check_block(module: Module, block: Block, outside: set[Id], defined: set[Id
     for x in block.instructions:
         use(x.operands, x.name)
         for region in x.regions:
-            _check_block(module, region, visible if x.name in _CAPTURING else set(), defined)
+            _check_block(module, region, visible if x.name in CONTROL_FLOW else set(), defined)
         operands, results = _types(module, x.operands), _types(module, x.results)
         if not _TYPINGS.get(x.name, _elementwise)(module, x, operands, results):
             shown = (", ".join(map(str, types)) for types in (operands, results))
@@ -130,10 +129,12 @@ _TYPINGS: dict[str, Callable[[Module, Instruction, Types, Types], bool]] = {
     CALL: lambda m, x, a, r: _signature(m, m.functions[x.attributes["callee"]]) == (a, r),
     CONSTANT: lambda m, x, a, r: len(x.attributes["elements"]) == r[0].nbytes,
     **{f"stablehlo.{kind}": _keeps_dtype for kind in collectives.KINDS},
-    "stablehlo.optimization_barrier": lambda m, x, a, r: a == r,
+    FENCE: lambda m, x, a, r: a == r,
+    FOREIGN: lambda m, x, a, r: True,
     "chlo.top_k": _keeps_dtype,
     "stablehlo.bitcast_convert": lambda m, x, a, r: a[0].nbytes == r[0].nbytes,
     "stablehlo.broadcast_in_dim": _broadcast,
+    "stablehlo.case": lambda m, x, a, r: all(_signature(m, body) == ([], r) for body in x.regions),
     "stablehlo.concatenate": _concatenate,
     "stablehlo.convolution": lambda m, x, a, r: a[0].dtype == a[1].dtype,
     "stablehlo.custom_call": lambda m, x, a, r: True,

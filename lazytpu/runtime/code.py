@@ -16,6 +16,7 @@ class Code:
     has_bfloat16_dot: bool = False
     product_flops: tuple[tuple[int, int], ...] = ()
     """For each count of bfloat16 passes, the flops of the products that take it on a TPU."""
+    has_fence: bool = False
     ranks: tuple[int, ...] = ()
     """The processes that run it together, each on its own chip, if it has collectives."""
 

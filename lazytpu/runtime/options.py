@@ -32,6 +32,9 @@ def overrides(platform: str, code: Code) -> list[tuple[str, Any]]:
         # XLA leaves such a dot in bfloat16 for YNNPACK, and may then fold a transpose into it.
         # YNNPACK declines that form, and XLA's own kernel fails on bfloat16 when it is run.
         chosen["xla_cpu_experimental_ynn_fusion_type"] = ""
+    if platform == "cpu" and code.has_fence:
+        # This pass would take the fences away before the order of the work is chosen.
+        chosen["xla_disable_hlo_passes"] = "cse_barrier_expander"
     users = _users_flags()
     return sorted((name, value) for name, value in chosen.items() if name not in users)
 

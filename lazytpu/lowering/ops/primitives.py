@@ -48,3 +48,8 @@ def grow(b: Context, value: Value, base: Layout) -> Value:
 @rule(primitives.SHARD)
 def shard(b: Context, value: Value, sharding: Sharding) -> Value:
     return sdy.constrain(value, sharding)
+
+
+@rule(primitives.FENCE)
+def fence(b: Context, values: list[Value]) -> list[Value]:
+    return hlo.fence(values)

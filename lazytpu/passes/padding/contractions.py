@@ -6,7 +6,7 @@ from typing import Any
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
-from lazytpu.ir.instructions import CALL, Instruction
+from lazytpu.ir.instructions import CALL, FOREIGN, Instruction
 from lazytpu.passes.padding.axes import resized
 from lazytpu.passes.padding.dims import Dims, NeedsExactError, Variable
 from lazytpu.passes.padding.padder import Padder, pads, unchanged
@@ -144,7 +144,7 @@ def fft(p: Padder, x: Instruction, value: Value, **attributes: Any) -> Any:
     return unchanged(p, x, p.axes.masked(value, before, range(value.rank - 1), 0), **attributes)
 
 
-@pads("stablehlo.custom_call")
+@pads("stablehlo.custom_call", FOREIGN)
 def opaque(p: Padder, x: Instruction, *operands: Value, **attributes: Any) -> Any:
     """What it does to padding is not known."""
     p.require_fixed(x, *map(p.dims, (*x.operands, *x.results)))

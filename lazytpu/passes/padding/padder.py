@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from lazytpu.hlo.value import Value
-from lazytpu.ir.instructions import Block, Id, Instruction, Module
+from lazytpu.ir.instructions import CONTROL_FLOW, Block, Id, Instruction, Module
 from lazytpu.ir.types import TensorType
 from lazytpu.passes.padding.axes import Axes
 from lazytpu.passes.padding.dims import Dims, NeedsExactError, variables_in
@@ -71,5 +71,5 @@ def unchanged(p: Padder, x: Instruction, *operands: Value, **attributes: Any) ->
     types = [p.type_of(id_) for id_ in x.results]
     if len(types) == 1 and not (x.regions or x.has_effect):
         return [p.b.emit(x.name, operands, types[0], **attributes)]
-    regions = [p.region(x, region, x.name == "stablehlo.while") for region in x.regions]
+    regions = [p.region(x, region, x.name in CONTROL_FLOW) for region in x.regions]
     return p.b.add(x.name, operands, types, regions, x.has_effect, **attributes)
