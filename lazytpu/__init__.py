@@ -18,8 +18,11 @@ from lazytpu.record.tensor import LazyTPUTensor  # noqa: E402
 if _typing.TYPE_CHECKING:
     from lazytpu.inspection.explanation import explain
     from lazytpu.inspection.graphs import Graph, graph, last_graph
+    from lazytpu.integrations.exporting import export
     from lazytpu.integrations.loader import DeviceLoader
     from lazytpu.parallel import Mesh, preflight, shard
+    from lazytpu.record.jax_calls import call_jax
+    from lazytpu.record.scanning import scan_layers
     from lazytpu.replay.function import jit
 
 __version__ = "0.1.0"
@@ -28,7 +31,9 @@ __all__ = [
     "Graph",
     "LazyTPUTensor",
     "Mesh",
+    "call_jax",
     "explain",
+    "export",
     "graph",
     "jit",
     "last_graph",
@@ -36,6 +41,7 @@ __all__ = [
     "metrics",
     "preflight",
     "reset_metrics",
+    "scan_layers",
     "shard",
 ]
 
@@ -43,9 +49,12 @@ __all__ = [
 _HOMES = {
     "inspection.explanation": ("explain",),
     "inspection.graphs": ("Graph", "graph", "last_graph"),
+    "integrations.exporting": ("export",),
     "integrations.loader": ("DeviceLoader",),
     "parallel": ("Mesh", "preflight", "shard"),
     "replay.function": ("jit",),
+    "record.jax_calls": ("call_jax",),
+    "record.scanning": ("scan_layers",),
 }
 
 

@@ -50,6 +50,13 @@ def pads() -> bool:
     return mode == "auto"
 
 
+def wants_pallas_attention() -> bool:
+    kind = _text("LAZYTPU_ATTENTION").lower() or "tiles"
+    if kind not in ("tiles", "pallas"):
+        raise LazyTPUError(f"LAZYTPU_ATTENTION must be tiles or pallas, not {kind!r}")
+    return kind == "pallas"
+
+
 def debug() -> str:
     """The debug mode that the user asked for, if any."""
     return _text("LAZYTPU_DEBUG").lower()

@@ -1,14 +1,16 @@
 """Lets Dynamo trace device tensors, and keeps `torch.compile` from giving them to Inductor."""
 
+import functools
 from typing import Any
 
 import torch
 
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
+from lazytpu.record import control_flow
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 
-#: Their reference kernels are made of other ops. `cond` and `while_loop` read their condition.
+#: Their reference kernels are made of other ops.
 _CONTROL_FLOW = (
     "associative_scan",
     "cond",
@@ -19,6 +21,7 @@ _CONTROL_FLOW = (
     "while_loop",
     "while_loop_stack_output",
 )
+_ON_DEVICE: dict[str, Any] = {"cond": control_flow.cond, "while_loop": control_flow.while_loop}
 
 
 def _trace_as_tensor(variables: Any) -> None:
@@ -52,7 +55,24 @@ def _give_reference_kernels(ops: Any) -> None:
     for op in _control_flow_ops(ops):
         if LazyTPUTensor not in op.python_key_table:
             reference = op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd]
-            op.py_impl(LazyTPUTensor)(reference)
+            ours = _ON_DEVICE.get(op.name())
+            op.py_impl(LazyTPUTensor)(
+                functools.partial(_first_of, ours, reference) if ours else reference
+            )
+
+
+def _first_of(ours: Any, reference: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = ours(*args, **kwargs)
+    return reference(*args, **kwargs) if result is NotImplemented else result
+
+
+def _differentiable_loop(
+    apply: Any, cls: type, test: Any, body: Any, count: int, *rest: Any
+) -> Any:
+    inputs, result = rest[1:], NotImplemented
+    if not torch._C._len_torch_dispatch_stack():
+        result = control_flow.while_loop(test, body, inputs[:count], inputs[count:])
+    return apply(cls, test, body, count, *rest) if result is NotImplemented else result
 
 
 def _take_kernels_away(ops: Any) -> None:
@@ -93,8 +113,18 @@ patch(
     When.FIRST_USE,
     "Kernels for `cond`, `while_loop`, `map`, `scan`, `associative_scan` and `flex_attention`",
     changes.call("torch._ops:_higher_order_ops", _give_reference_kernels, _take_kernels_away),
-    why="They refuse a tensor subclass. They get PyTorch's reference kernels",
-    test="device/test_torch_features.py::test_cond",
+    why="They refuse a tensor subclass. `cond` and `while_loop` become one op each, and "
+    "the others get PyTorch's reference kernels",
+    test="record/test_control_flow.py::test_cond_reads_nothing",
+)
+patch(
+    When.FIRST_USE,
+    "`WhileLoopAutogradOp.apply`",
+    changes.wrap(
+        "torch._higher_order_ops.while_loop:WhileLoopAutogradOp.apply", _differentiable_loop
+    ),
+    why="It would keep the state of every turn, whose number only the host could tell",
+    test="record/test_control_flow.py::test_while_loop_has_gradients_and_reads_nothing",
 )
 patch(
     When.FIRST_USE,

@@ -7,7 +7,7 @@ from typing import Any
 
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
-from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 
 
 def _is_another_subclass(is_subclass: Any, value: Any) -> bool:
@@ -17,6 +17,10 @@ def _is_another_subclass(is_subclass: Any, value: Any) -> bool:
 def _set_constant(fake: Any, value: Any) -> None:
     """The mode computes with a fake tensor's constant under `no_dispatch`, where ours cannot."""
     vars(fake)["constant"] = None if isinstance(value, LazyTPUTensor) else value
+
+
+def _saved_device(init: Any, device: Any, type: str, index: int | None = None) -> None:
+    init(device, *(("cpu", None) if type == DEVICE_TYPE else (type, index)))
 
 
 patch(
@@ -39,5 +43,13 @@ patch(
     ),
     why="`torch.export` would fail on a tensor that the module closes over",
     test="device/test_tracing.py::test_fake_mode_takes_real_parameters",
+    waits_for_import=True,
+)
+patch(
+    When.FIRST_USE,
+    "The record of a device in a file of `torch.export`",
+    changes.wrap("torch._export.serde.schema:Device.__init__", _saved_device),
+    why="It names the CPU in place of this device, so the file loads without lazytpu",
+    test="integrations/test_exporting.py::test_files_of_torch_export_load_without_lazytpu",
     waits_for_import=True,
 )

@@ -7,7 +7,7 @@ import torch
 
 from lazytpu import hlo
 from lazytpu.hlo.builder import Builder
-from lazytpu.hlo.value import Scalar, Value
+from lazytpu.hlo.value import Operand, Scalar, Value
 from lazytpu.ir import Op, TensorType, dtypes
 from lazytpu.ir.numbers import Number, StepNumbers
 from lazytpu.lowering.target import ANY_PLATFORM, Target
@@ -38,7 +38,7 @@ class Context(Builder):
         """For each check, whether it failed and on what value."""
         self.validators: list[Callable[[StepNumbers], None]] = []
         self.written: list[tuple[Value, Value]] = []
-        self.random_key: tuple[Number, Number] = (Number.of(0), Number.of(0))
+        self.random_key: tuple[Operand, Operand] = (Number.of(0), Number.of(0))
         self.draws = 0
         self.last_exchanged: Value | None = None
         """The result of the latest collective."""

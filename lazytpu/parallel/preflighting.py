@@ -56,7 +56,7 @@ def _block(topology: str, quick: bool | None) -> Iterator[PreflightReport]:
         raise LazyTPUError("preflight() blocks cannot be nested")
     executor = _ForSlice(topology, quick)
     undone = undoing.changes_to_outside(executor.had_values)
-    with barrier.using(executor), undone, _NO_MASK_READS.applied():
+    with barrier.using(executor), undone, NO_MASK_READS.applied():
         try:
             yield executor.report
             barrier.mark_step()
@@ -147,13 +147,14 @@ def _with_idle(compiled: CompiledStep, idle: int) -> CompiledStep:
     return dataclasses.replace(compiled, peak_bytes=peak, fits=fits, memory=memory)
 
 
-_NO_MASK_READS = patch(
+NO_MASK_READS = patch(
     When.PREFLIGHT,
     "`is_cuda_stream_capturing` in transformers",
     changes.replace(
         "transformers.utils.import_utils:is_cuda_stream_capturing", lambda: True, optional=True
     ),
-    why="Models read their masks to find short cuts, unless a graph is being captured",
+    why="Models read their masks to find short cuts, unless a graph is being captured. "
+    "`export` applies it too",
     test="parallel/test_preflight.py::test_a_transformers_model_with_a_padding_mask_reads_nothing",
     waits_for_import=True,
 )

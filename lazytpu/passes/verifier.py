@@ -5,7 +5,17 @@ from collections.abc import Callable, Sequence
 import torch
 
 from lazytpu.ir import collectives
-from lazytpu.ir.instructions import CALL, CONSTANT, CONTROL_FLOW, FENCE, FOREIGN, Block, Id, Instruction, Module
+from lazytpu.ir.instructions import (
+    CALL,
+    CONSTANT,
+    CONTROL_FLOW,
+    FENCE,
+    FOREIGN,
+    Block,
+    Id,
+    Instruction,
+    Module,
+)
 from lazytpu.ir.types import TensorType
 
 Types = Sequence[TensorType]

@@ -7,8 +7,15 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from lazytpu import settings
+from lazytpu.execute import barrier
 from lazytpu.lowering.attention_ops import is_long, tiled_attention, tiled_attention_backward
 from lazytpu.record import rng
+from lazytpu.record.jax_calls import call_jax
+from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.runtime import jax_functions
+
+_PALLAS_BLOCK = 128
 
 
 def applies(
@@ -77,8 +84,31 @@ def attend(
             mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
         mask = four_d(mask, mask.shape[:-3] if math.prod(mask.shape[:-3]) == 1 else batch)
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
-    out = _InTiles.apply(four_d(q), four_d(k), four_d(v), mask, dropout or None, causal, scale)
+    q, k, v = map(four_d, (q, k, v))
+    if (
+        settings.wants_pallas_attention()
+        and mask is None
+        and not dropout
+        and _suits_pallas(q, k, v)
+    ):
+        out = call_jax(jax_functions.flash_attention, q, k, v, causal, repr(scale))
+        out = torch.empty_like(q).copy_(out)
+    else:
+        out = _InTiles.apply(q, k, v, mask, dropout or None, causal, scale)
     return out if rank == 4 else out.reshape((*batch, *out.shape[1:])[-rank:])
+
+
+def _suits_pallas(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
+    """XLA cannot split a kernel over a mesh."""
+    (queries, width), keys = q.shape[2:], k.shape[2]
+    return (
+        type(q) is LazyTPUTensor
+        and q.dtype in (torch.float32, torch.bfloat16)
+        and queries % _PALLAS_BLOCK == keys % _PALLAS_BLOCK == 0
+        and width == v.shape[3]
+        and (width < _PALLAS_BLOCK or width % _PALLAS_BLOCK == 0)
+        and not barrier.executor.shards
+    )
 
 
 class _InTiles(torch.autograd.Function):

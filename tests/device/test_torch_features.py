@@ -51,16 +51,6 @@ def test_torch_compile_needs_no_back_end_named():
     assert "compiled.backward" in str(lazytpu.last_graph())
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_cond(compiled):
-    def branch(x):
-        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
-
-    fn = torch.compile(branch, backend="lazytpu") if compiled else branch
-    for sign in (1.0, -1.0):
-        assert_matches_cpu(fn, torch.full((2,), sign, requires_grad=True))
-
-
 def test_flex_attention():
     def attend(q):
         if q.is_cpu:

@@ -1,0 +1,82 @@
+"""Lowers a traced body inside a loop or a branch, where errors and random bits need care."""
+
+from collections.abc import Sequence
+
+import torch
+
+from lazytpu import hlo
+from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir.bodies import Body
+from lazytpu.ir.numbers import Number
+from lazytpu.ir.op import PassedNumber
+from lazytpu.lowering.context import Context
+from lazytpu.lowering.nodes import lower_op
+
+
+class Runner:
+    """For one op. Each region hands `failure` on, and `finish` reports it outside of them all."""
+
+    def __init__(self, b: Context, numbers: Sequence[Number], seed: Value | None = None) -> None:
+        """With the `seed` of an earlier op, its bodies draw what that op's did."""
+        self.b, self._numbers, self._first_check = b, numbers, len(b.checks)
+        if seed is None:
+            words = b.random_bits(()) if b.op.random else [b.constant(0, torch.uint32)] * 2
+            seed = hlo.bitcast(hlo.stack(words, 0), torch.int32)
+        self.seed = seed
+        #: One more than the index of the first check that has failed, or 0; and its bad value.
+        self.no_failure = [b.constant(0, torch.int32), b.constant(0, torch.int64)]
+
+    def run(
+        self, body: Body, inputs: Sequence[Value], turn: Operand, failure: Sequence[Value]
+    ) -> tuple[list[Value], list[Value]]:
+        """The outputs, and the failure so far. Each `turn` draws other bits."""
+        b = self.b
+        outer = b.op, b.written, b.random_key, b.draws
+        first, reported = len(b.checks), len(b.status)
+        key = self._key(turn) if body.draws else ()
+        values = dict(zip(body.inputs, inputs, strict=True))
+        for node in body.nodes:
+            if node.op.random:
+                b.random_key, b.draws = (key[0] ^ node.numbers[-2], key[1] ^ node.numbers[-1]), 0
+            numbers = [
+                self._numbers[x.slot].specialize() if isinstance(x, PassedNumber) else Number.of(x)
+                for x in node.numbers
+            ]
+            results = lower_op(b, node.op, [values[x] for x in node.operands], numbers)
+            values.update(zip(node.results, results, strict=True))
+        b.op, b.written, b.random_key, b.draws = outer
+        status, (which, culprit) = b.status[reported:], failure
+        del b.status[reported:]
+        for index, (failed, bad) in enumerate(zip(status[::2], status[1::2], strict=True), first):
+            is_first = (which == 0) & (failed != 0)
+            number = index - self._first_check + 1
+            which, culprit = hlo.where(is_first, number, which), hlo.where(is_first, bad, culprit)
+        return [values[x] for x in body.outputs], [which, culprit]
+
+    def finish(self, failure: Sequence[Value]) -> None:
+        which, culprit = failure
+        for index in range(len(self.b.checks) - self._first_check):
+            self.b.status += [(which == index + 1).to(torch.int64), culprit]
+
+    def _key(self, turn: Operand) -> Sequence[Value]:
+        first, second = (hlo.select(hlo.bitcast(self.seed, torch.uint32), 0, i) for i in range(2))
+        count = self.b.value(turn, torch.uint32)
+        return hlo.threefry((first, second), count, self.b.constant(0, torch.uint32))
+
+
+def parts(values: Sequence[Value], *counts: int) -> list[list[Value]]:
+    """Runs of these lengths, and then the rest."""
+    rest, found = list(values), []
+    for count in counts:
+        found.append(rest[:count])
+        rest = rest[count:]
+    return [*found, rest]
+
+
+def row(stack: Value, index: Value) -> Value:
+    shape = stack.shape[1:]
+    return hlo.reshape(hlo.slice_at(stack, [index, *[0] * len(shape)], (1, *shape)), shape)
+
+
+def with_row(stack: Value, index: Value, x: Value) -> Value:
+    return hlo.update_at(stack, hlo.unsqueeze(x, 0), [index, *[0] * x.rank])

@@ -1,0 +1,149 @@
+"""`torch.cond` and `torch.while_loop`, each as one op.
+
+Each returns `NotImplemented` for what only the host can run. It then reads the condition.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+from torch.utils import _pytree as pytree
+
+from lazytpu.ir import Layout, Op
+from lazytpu.ir.bodies import COND, WHILE, WHILE_BACKWARD, Body, Counts
+from lazytpu.ir.op import PyNumber
+from lazytpu.record import arguments, bodies, dispatch, loops
+from lazytpu.record.tensor import DEVICE, LazyTPUTensor
+from lazytpu.tape.tape import UntraceableError, state
+
+Function = Callable[..., Any]
+_TURNS = Layout.contiguous((), torch.int32)
+
+
+class _Branch:
+    """A function that is traced with no backward pass, and writes nothing."""
+
+    def __init__(self, fn: Function, args: Sequence[Any]) -> None:
+        with bodies.scratch() as tape:
+            inputs = [tape.placeholder(x) for x in _tensors(args)]
+            leaves, self.tree = pytree.tree_flatten(fn(*_with_tensors(args, inputs)))
+            if any(map(tape.is_written, inputs)):
+                raise UntraceableError("it writes to an operand")
+            self.outputs = tuple(map(tape.value_of, _on_device(_tensors(leaves))))
+        self.tape, self.count, self.leaves = tape, len(inputs), leaves
+        self.results, self.numbers = loops.layouts(_tensors(leaves)), tape.passed_numbers()
+        self.structure = tape.structure(), self.outputs, tuple(self.results)
+
+    def kinds(self) -> Any:
+        return self.tree, [Layout.of(x).type if torch.is_tensor(x) else x for x in self.leaves]
+
+    def body(self, first_slot: int = 0) -> Body:
+        nodes = self.tape.body_nodes(first_slot)
+        return Body.cut(nodes, range(self.count), self.outputs, self.tape.checks)
+
+
+def _tensors(args: Sequence[Any]) -> list[torch.Tensor]:
+    return [x for x in args if isinstance(x, torch.Tensor)]
+
+
+def _with_tensors(args: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+    rest = iter(tensors)
+    return [next(rest) if isinstance(x, torch.Tensor) else x for x in args]
+
+
+def _on_device(values: Sequence[Any]) -> Sequence[Any]:
+    if not all(isinstance(x, LazyTPUTensor) for x in values):
+        raise UntraceableError("it has a value on the host")
+    return values
+
+
+def _can_be_operands(args: Sequence[Any]) -> bool:
+    is_ours = (isinstance(x, LazyTPUTensor) or (x.is_cpu and not x.dim()) for x in _tensors(args))
+    return all(is_ours) and not dispatch.interceptor
+
+
+def cond(pred: Any, if_true: Function, if_false: Function, operands: Sequence[Any]) -> Any:
+    if not (isinstance(pred, LazyTPUTensor) and pred.numel() == 1 and _can_be_operands(operands)):
+        return NotImplemented
+    with state.lock:
+        try:
+            first, second = (_Branch(fn, operands) for fn in (if_true, if_false))
+        except UntraceableError:
+            return NotImplemented
+        if first.kinds() != second.kinds():
+            return NotImplemented
+        inputs, numbers = [pred, *_tensors(operands)], first.numbers + second.numbers
+
+        def make() -> Op:
+            both = first.body(), second.body(len(first.numbers))
+            return bodies.holder(
+                COND, loops.layouts(inputs), numbers, first.results, *both, runs=both
+            )
+
+        op = bodies.interned((COND, Layout.of(pred).type, first.structure, second.structure), make)
+        return first.tree.unflatten(_with_tensors(first.leaves, bodies.record(op, inputs, numbers)))
+
+
+def while_loop(
+    test: Function, body: Function, carried: Sequence[Any], extras: Sequence[Any], **options: Any
+) -> Any:
+    if options or not _can_be_operands(extras):
+        return NotImplemented
+    with state.lock:
+        inputs = [*carried, *map(arguments.on_device, _tensors(extras))]
+        counts = Counts(len(carried), len(inputs) - len(carried))
+
+        def turn_of(inputs: list[Any]) -> Sequence[torch.Tensor]:
+            return _on_device(body(*_with_tensors([*carried, *extras], inputs)))
+
+        try:
+            tested = _Branch(test, [*_on_device(carried), *extras])
+            turn = loops.trace_turn(turn_of, inputs, counts, [x.requires_grad for x in inputs])
+        except (UntraceableError, loops.NotCarriedError):
+            return NotImplemented
+        if turn.written or [x.type for x in tested.results] != [((), torch.bool)]:
+            return NotImplemented
+        numbers = tested.numbers + turn.tape.passed_numbers()
+        key = WHILE, tested.structure, turn.structure
+        ops = bodies.interned(key, lambda: _WhileOps(tested, turn, inputs, numbers))
+        return _While.apply(ops, numbers, *inputs)
+
+
+class _WhileOps:
+    def __init__(
+        self, tested: _Branch, turn: loops.Turn, inputs: list[Any], numbers: list[PyNumber]
+    ) -> None:
+        loop, saved = turn.loop(recompute=True, first_slot=len(tested.numbers))
+        count, test = turn.counts.carried, tested.body()
+        forward = dataclasses.replace(loop.forward, outputs=loop.forward.outputs[:count])
+        loop = dataclasses.replace(loop, forward=forward)
+        self.learners, types = [i for i, _ in turn.gradients], loops.layouts(inputs)
+        self.carried, further = types[:count], [_TURNS, loops.SEED]
+        self.forward = bodies.holder(
+            WHILE, types, numbers, self.carried + further, test, loop, runs=(test, forward)
+        )
+        grads = [types[i] for i in self.learners]
+        operands = types + further + grads[: len(turn.seeds)]
+        runs = forward, loop.backward
+        self.backward = bodies.holder(
+            WHILE_BACKWARD, operands, numbers, grads, loop, saved, runs=runs, draws=False
+        )
+
+
+class _While(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ops: _WhileOps, numbers: list[PyNumber], *inputs: torch.Tensor) -> Any:
+        *carried, turns, seed = bodies.record(ops.forward, inputs, numbers)
+        ctx.ops, ctx.numbers = ops, numbers
+        ctx.save_for_backward(*inputs, turns, seed)
+        return tuple(carried)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Any) -> Any:
+        operands = [*ctx.saved_tensors, *loops.or_zeros(grads, ctx.ops.carried, DEVICE)]
+        results = bodies.record(ctx.ops.backward, operands, ctx.numbers)
+        found = dict(zip(ctx.ops.learners, results, strict=True))
+        return None, None, *map(found.get, range(len(ctx.needs_input_grad) - 2))

@@ -1,0 +1,115 @@
+"""Traces one turn of a loop, forward and backward, and cuts the trace into the loop's bodies."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lazytpu.ir import Layout, dtypes
+from lazytpu.ir.bodies import Body, Counts, Loop
+from lazytpu.record import bodies
+from lazytpu.record.bodies import Scratch
+from lazytpu.record.tensor import LazyTPUTensor
+
+SEED = Layout.contiguous((2,), torch.int32)
+
+
+class NotCarriedError(Exception):
+    """A turn gives other types than it takes."""
+
+    def __init__(self, taken: Sequence[Any], given: Sequence[Any]) -> None:
+        shown = (", ".join(map(str, types)) for types in (taken, given))
+        super().__init__("it takes {} and returns {}".format(*shown))
+        self.only_dtypes = [x.shape for x in taken] == [x.shape for x in given]
+
+
+@dataclass
+class Turn:
+    """Its inputs are the tape's first values, in the order of `Counts`."""
+
+    tape: Scratch
+    counts: Counts
+    outputs: tuple[int, ...]
+    written: dict[int, int]
+    """For each shared or own input that is written, its new value."""
+    forward_end: int
+    seeds: tuple[int, ...] = ()
+    """The inputs for the gradients of those outputs that can have one."""
+    gradients: tuple[tuple[int, int], ...] = ()
+    """For each input that gets a gradient, that value. All that can be carried on have one."""
+
+    @functools.cached_property
+    def structure(self) -> Hashable:
+        ends = self.outputs, tuple(self.written.items()), self.seeds, self.gradients
+        return self.tape.structure(), self.counts, ends
+
+    def loop(self, recompute: bool, first_slot: int = 0) -> tuple[Loop, tuple[int, ...]]:
+        """And the values that the backward body takes from the forward one.
+
+        With `recompute` those are only inputs. What follows from the weights alone is never saved.
+        """
+        nodes, counts = self.tape.body_nodes(first_slot), self.counts
+        changing = {*range(counts.carried), *self.written}
+        if not recompute:
+            changing = {x for x in self.tape.dependents(changing) if x < self.forward_end}
+        # A written input is stood in for by one that nothing uses.
+        steady = [
+            x if x not in self.written else -x - 1 for x in range(counts.carried, sum(counts))
+        ]
+        early, late = (
+            [x for x in self.tape.checks if (x >= self.forward_end) == i] for i in (0, 1)
+        )
+        given = [*steady, *self.seeds]
+        backward = Body.cut(nodes, given, [x for _, x in self.gradients], late, changing)
+        saved = backward.inputs[len(given) :]
+        outputs = [*self.outputs, *self.written.values(), *saved]
+        forward = Body.cut(nodes, range(sum(counts)), outputs, early)
+        shared = sum(0 <= x - counts.carried < counts.shared for x, _ in self.gradients)
+        learners = Counts(len(self.seeds), shared, len(self.gradients) - len(self.seeds) - shared)
+        return Loop(forward, counts, len(self.written), backward, learners), saved
+
+
+def trace_turn(
+    fn: Callable[[list[Any]], Sequence[torch.Tensor]],
+    like: Sequence[torch.Tensor],
+    counts: Counts,
+    learns: Sequence[bool],
+) -> Turn:
+    """`fn` gets a stand-in for each of `like`, and returns what is carried on."""
+    has_backward = torch.is_grad_enabled() and any(learns)
+    can_learn = [dtypes.is_inexact(x.dtype) for x in like[: counts.carried]]
+    learns = [has_backward and x for x in (*can_learn, *learns[counts.carried :])]
+    with bodies.scratch(has_backward) as tape:
+        inputs: list[LazyTPUTensor] = list(map(tape.placeholder, like, learns))
+        # Clones, since a leaf cannot be written.
+        carried = fn([x.clone() for x in inputs[: counts.carried]] + inputs[counts.carried :])
+        taken, given = ([Layout.of(x).type for x in xs] for xs in (like[: counts.carried], carried))
+        if taken != given:
+            raise NotCarriedError(taken, given)
+        outputs = tuple(map(tape.value_of, carried))
+        written = {i: tape.value_of(x) for i, x in enumerate(inputs) if tape.is_written(x)}
+        turn = Turn(tape, counts, outputs, written, len(tape.entries))
+        if has_backward:
+            ends = [x for x, can in zip(carried, can_learn, strict=True) if can]
+            seeds, found = tape.gradients(ends, inputs)
+            for i, can in enumerate(can_learn):
+                if can and found[i] is None:
+                    found[i] = tape.value_of(torch.zeros_like(inputs[i]))
+            turn.seeds = tuple(seeds)
+            turn.gradients = tuple((i, x) for i, x in enumerate(found) if x is not None)
+    return turn
+
+
+def layouts(tensors: Sequence[torch.Tensor]) -> list[Layout]:
+    return [Layout.of(x).packed() for x in tensors]
+
+
+def or_zeros(grads: Sequence[Any], types: Sequence[Layout], device: Any) -> list[torch.Tensor]:
+    """A gradient for each carried value that can have one."""
+    return [
+        torch.zeros(x.shape, dtype=x.dtype, device=device) if grad is None else grad
+        for grad, x in zip(grads, types, strict=False)
+        if dtypes.is_inexact(x.dtype)
+    ]

@@ -1,0 +1,135 @@
+import pickle
+
+import jax
+import pytest
+import torch
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import lazytpu
+from lazytpu.errors import LazyTPUError
+from tests import forked
+from tests.support import DEVICE, assert_same, output_of
+
+SERVER = """
+    import pathlib, pickle, sys
+    sys.modules["torch"] = sys.modules["lazytpu"] = None
+    import jax, numpy
+
+    for path in pathlib.Path(sys.argv[1]).glob("*.jax"):
+        args, kwargs = pickle.loads(path.with_suffix(".in").read_bytes())
+        out = jax.export.deserialize(bytearray(path.read_bytes())).call(*args, **kwargs)
+        path.with_suffix(".out").write_bytes(pickle.dumps(jax.tree.map(numpy.array, out)))
+"""
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.GELU())
+        self.gain = torch.full((1,), 0.5)
+
+    def forward(self, x):
+        return (x + self.branch(x) * self.gain).relu_()
+
+
+def resnet():
+    stem = nn.Conv2d(3, 4, 3), nn.MaxPool2d(2)
+    model = nn.Sequential(*stem, Residual(), Residual(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    model(torch.randn(4, 3, 8, 8))  # for statistics that are not the first ones
+    return model.eval()
+
+
+def cnn():
+    model, images = resnet(), torch.randn(2, 3, 8, 8)
+    return model, torch.zeros_like(images), {}, ([images], {}), model(images)
+
+
+def gpt():
+    config = GPT2Config(vocab_size=50, n_positions=8, n_embd=8, n_layer=1, n_head=2)
+    model, ids = GPT2LMHeadModel(config).eval(), torch.randint(50, (2, 6))
+    masks = {"attention_mask": torch.tensor([[1] * 6, [1] * 4 + [0] * 2])}
+    expected, zeros = {"logits": model(ids, **masks).logits}, torch.zeros_like(ids).to(DEVICE)
+    return model.to(DEVICE), (zeros,), {"attention_mask": zeros}, ([ids], masks), expected
+
+
+def function():
+    """With nesting, a number, an unused argument, a write to another, a loop and a call of JAX."""
+    layers, (x, y) = nn.ModuleList(nn.Linear(2, 2) for _ in range(3)), torch.randn(2, 2)
+    out = layers[2](layers[1](layers[0](x - y)))
+    layers.to(DEVICE)
+
+    def forward(pair, gain, unused):
+        out = lazytpu.scan_layers(layers, pair["x"].sub_(pair["a"]))
+        lazytpu.mark_step()
+        return {"z": lazytpu.call_jax(jax.numpy.sin, out) * gain, "b": [out.argmax()]}
+
+    pair, expected = {"x": x, "a": y}, {"b": [out.argmax().int()], "z": out.sin() * 3}
+    return forward, (pair, 3, y), {}, ([pair, y], {}), expected
+
+
+def test_the_files_run_where_torch_cannot_be_imported(tmp_path):
+    expected = {}
+    for case in (cnn, gpt, function):
+        path = tmp_path / f"{case.__name__}.jax"
+        module, args, kwargs, inputs, expected[path] = case()
+        lazytpu.export(module, args, path, kwargs=kwargs)
+        path.with_suffix(".in").write_bytes(pickle.dumps(jax.tree.map(torch.Tensor.numpy, inputs)))
+    output_of(SERVER, tmp_path, JAX_PLATFORMS="cpu")
+    for path in expected:
+        arrays = pickle.loads(path.with_suffix(".out").read_bytes())
+        assert_same(jax.tree.map(torch.from_numpy, arrays), expected[path], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::lazytpu.errors.FallbackWarning")
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda x: x * x.sum().item(), "cannot be read"),
+        (lambda x: x[x > 0], "cannot be read"),
+        (lambda x: torch.linalg.eigvals(x), "cannot be read"),
+        (lambda x: nn.functional.dropout(x), "draws random"),
+    ],
+)
+def test_an_error_names_its_line_and_keeps_the_old_file(forward, message, tmp_path):
+    (path := tmp_path / "file").write_text("old")
+    line = forward.__code__.co_firstlineno
+    with pytest.raises(LazyTPUError, match=f"{message}.*test_exporting.py:{line} "):
+        lazytpu.export(forward, (torch.eye(2),), path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_module_that_trains_is_refused_and_left_as_it_was(tmp_path):
+    norm = nn.BatchNorm1d(2).to(DEVICE)
+    with pytest.raises(LazyTPUError, match=r"changes one of its tensors.*eval\(\)"):
+        lazytpu.export(norm, (torch.randn(4, 2),), tmp_path / "file")
+    assert_same(norm.state_dict(), nn.BatchNorm1d(2).state_dict())
+
+
+def test_files_of_torch_export_load_without_lazytpu(tmp_path):
+    script = """
+        import sys, torch, lazytpu.integrations.keras, keras
+
+        class WithRamp(torch.nn.Linear):
+            def forward(self, x):
+                return super().forward(x) + torch.arange(2, device=x.device)
+
+        x = torch.ones(1, 3, device="lazytpu")
+        model = WithRamp(3, 2).to("lazytpu")
+        torch.export.save(torch.export.export(model, (x,)), f"{sys.argv[1]}/0.pt2")
+        dense = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, "tanh")])
+        assert dense.weights[0].value.device.type == "lazytpu"
+        dense.export(f"{sys.argv[1]}/1.pt2", format="torch", verbose=False)
+        print(*model(x)[0].tolist(), *dense(x)[0].tolist())
+    """
+    reader = """
+        import sys
+        sys.modules["lazytpu"] = None
+        import torch
+        for name in "01":
+            module = torch.export.load(f"{sys.argv[1]}/{name}.pt2").module()
+            print(*module(torch.ones(1, 3))[0].tolist())
+    """
+    outputs = (forked.output_of(code, tmp_path, KERAS_BACKEND="torch") for code in (script, reader))
+    expected, actual = (torch.tensor([*map(float, text.split())]) for text in outputs)
+    assert_same(actual, expected)
