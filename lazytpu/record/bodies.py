@@ -124,7 +124,7 @@ def scratch(with_gradients: bool = False) -> Iterator[Scratch]:
         vars(rng.stream).update(stream)
         gone = LazyTPUError(_NO_VALUE)
         for storage in tape.live_storages():
-            storage.assign(gone)
+            storage.buffer, storage.epoch, storage.history = gone, None, None
 
 
 def _own_saved_tensors() -> contextlib.AbstractContextManager[Any]:

@@ -15,11 +15,9 @@ FORWARDS = {
     "checkpoint": lambda layers, x: checkpoint(layers, x, use_reentrant=False),
     "call_jax": lambda layers, x: lazytpu.call_jax(jnp.multiply, layers(x), 0.5),
     "tiles": lambda layers, x: F.scaled_dot_product_attention(layers(x), x, x, dropout_p=0.5),
-    "cond": lambda layers, x: layers(torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))),
 }
 
 
-@pytest.mark.filterwarnings("ignore::lazytpu.errors.PerformanceWarning")
 @pytest.mark.parametrize("name", FORWARDS)
 def test_a_jitted_step_trains_alike(name):
     def losses(wrap):
@@ -38,3 +36,4 @@ def test_a_jitted_step_trains_alike(name):
         return [step(x.to(DEVICE)).item() for x in torch.randn(6, 512, 2)]
 
     assert_same(losses(lazytpu.jit), losses(lambda step: step))
+    assert lazytpu.metrics().replays

@@ -1,5 +1,6 @@
 """Exchanges among the replicas of a program, which each run in a process of their own."""
 
+from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.ir import TensorType, collectives
 from lazytpu.lowering.context import Context
@@ -14,8 +15,7 @@ def collective(
         return b.full(b.result.shape, 0, x.dtype)
     if b.last_exchanged is not None:
         # Or XLA would merge FSDP's two gathers of a weight, and keep it whole in between.
-        both = [x, b.last_exchanged]
-        x = b.add("stablehlo.optimization_barrier", both, [value.type for value in both])[0]
+        x = hlo.fence([x, b.last_exchanged])[0]
     scalars = [TensorType((), x.dtype)] * 2
     combine = f"stablehlo.{reduction}"
     regions = [b.region(scalars, lambda *pair: b.elementwise(combine, *pair))] if reduction else []

@@ -64,6 +64,8 @@ class Cutter:
                 local[value] = ~imports.setdefault(register, len(imports))
             return local[value]
 
+        # A checkpoint's ops are copied behind a fence, with their keys.
+        keys = {tape.numbers[x][-2:]: how for x, how in self._random.items() if how[0] is None}
         for value in range(self._start, len(tape.entries)):
             entry, position = tape.entries[value], len(own.entries)
             if value in tape.inputs:
@@ -74,6 +76,8 @@ class Cutter:
                 entry = (entry[0], *[locate(operand, value) for operand in entry[1:]])
                 own.sources[position] = tape.sources.get(value)
                 if numbers := tape.numbers.get(value):
+                    if entry[0].random and numbers[-2:] in keys:
+                        self._random.setdefault(value, keys[numbers[-2:]])
                     own.numbers[position] = (
                         (*numbers[:-2], 0, 0) if value in self._random else numbers
                     )

@@ -132,8 +132,9 @@ class Hooks:
         """Says whether the frame is a live call's."""
         recorder, invocation = self._recorder, None
         with recorder.working():
-            if not state.tape.tracing:
-                invocation = live.invocation_of(frame, self._is_watching)
+            if state.tape.tracing:  # nothing in a trace reaches past its own tape
+                return False
+            invocation = live.invocation_of(frame, self._is_watching)
             if recorder.refusal is None and invocation is not None:
                 is_direct = self._is_watching and invocation.role is Role.UPDATE
                 if is_direct:
