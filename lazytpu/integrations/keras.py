@@ -19,6 +19,8 @@ from lazytpu.patching import changes, table
 from lazytpu.patching.table import When, patch
 from lazytpu.record import transfers
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of
+from lazytpu.replay import live
+from lazytpu.replay.function import jit
 
 __all__: list[str] = []
 
@@ -82,17 +84,19 @@ def _make_with_barriers(
 ) -> Any:
     attribute = f"{stage}_function"
     before, jit_compile = getattr(model, attribute), model._jit_compile
-    # Each step is one XLA program already.
+    # Keras would call `torch.compile`, and replay takes its place.
     model._jit_compile = jit_compile and not _is_on_device()
     try:
         original(model, *args, **kwargs)
     finally:
         model._jit_compile = jit_compile
     run_steps = getattr(model, attribute)
+    replays = jit_compile and not model.run_eagerly and _is_on_device()
+    run = jit(run_steps) if replays else run_steps
 
     def run_as_one_program(data: Any) -> Any:
         mark_step()  # what callbacks left, which would make this step a different program
-        result = run_steps(data)
+        result = run(data)
         mark_step()
         return result
 
@@ -155,6 +159,9 @@ def _seed_from_host(original: Function, seed: Any) -> Any:
     return torch.Generator().manual_seed(int(first + second) % 2**32)
 
 
+live.declare(live.Role.UPDATE, _seed_from_host)
+
+
 def _host_twin(source: Any) -> Any:
     """A generator in the same state, on the CPU. It is read again only after another's write."""
     state = source.state.value
@@ -175,7 +182,7 @@ patch(
     When.KERAS,
     "`make_train_function`, and those for test and predict",
     *_in_each_stage("keras:Model.make_{}_function", _make_with_barriers),
-    why="Barriers",
+    why="Barriers, and replay for `jit_compile=True`",
     test="integrations/test_keras.py::test_fit_evaluate_predict_match_cpu",
 )
 patch(

@@ -14,7 +14,7 @@ import torch
 
 from lazytpu.device import memory, torch_module
 from lazytpu.execute.barrier import mark_step
-from lazytpu.integrations import barriers, batches, versions
+from lazytpu.integrations import barriers, batches, lightning_replay, versions
 from lazytpu.patching import changes, table
 from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
@@ -27,6 +27,7 @@ __all__: list[str] = []
 
 Function = Callable[..., Any]
 _Mixin: Any = object
+REPLAYING = f"{DEVICE_TYPE}_jit"
 
 
 class _Accelerator:
@@ -92,6 +93,10 @@ class _Strategy(_Mixin):
 
 class _TrainerStrategy(_Strategy):
     _added_hooks: tuple[int, ...] = ()
+
+    def __init__(self, replays: bool = False) -> None:
+        super().__init__()
+        self.replays = replays
 
     def model_to_device(self) -> None:
         hooks = self.model._forward_pre_hooks
@@ -162,7 +167,7 @@ def _connector_changes(
     def as_method(original: Function) -> Function:  # Lightning's is static
         def choose_accelerator(self: Any = None) -> str:
             asked = getattr(self, "_strategy_flag", None)
-            return DEVICE_TYPE if asked in ("auto", DEVICE_TYPE) else original()
+            return DEVICE_TYPE if asked in ("auto", DEVICE_TYPE, REPLAYING) else original()
 
         return choose_accelerator
 
@@ -209,11 +214,13 @@ def _subclass(name: str, *bases: type) -> type:
     return globals().setdefault(qualified, made)
 
 
-def _registered(registry: str, kind: type, description: str) -> changes.Change:
+def _registered(
+    registry: str, kind: type, description: str, name: str = DEVICE_TYPE, **options: Any
+) -> changes.Change:
     return changes.call(
         registry,
-        lambda entries: entries.register(DEVICE_TYPE, kind, description=description),
-        lambda entries: entries.remove(DEVICE_TYPE),
+        lambda entries: entries.register(name, kind, description=description, **options),
+        lambda entries: entries.remove(name),
     )
 
 
@@ -231,7 +238,11 @@ def _choosing_the_device(package: str, is_fabric: bool) -> list[changes.Change]:
         accelerators, strategies = "AcceleratorRegistry", "StrategyRegistry"
         connector = "trainer.connectors.accelerator_connector:_AcceleratorConnector"
     mixed_precision = changes.find(f"{package}.plugins.precision:MixedPrecision")
+    replaying = _registered(
+        f"{package}.strategies:{strategies}", strategy, "Replays steps", REPLAYING, replays=True
+    )
     return [
+        *([] if is_fabric else [replaying]),
         _registered(f"{package}.accelerators:{accelerators}", accelerator, "TPUs, through lazytpu"),
         _registered(f"{package}.strategies:{strategies}", strategy, "One process for all chips"),
         *_connector_changes(f"{package}.{connector}", strategy, mixed_precision),
@@ -273,6 +284,13 @@ patch(
     ),
     why="Barriers",
     test="integrations/test_lightning.py::test_fabrics_loader_ends_each_step",
+)
+patch(
+    When.LIGHTNING,
+    "`_AutomaticOptimization._make_closure`",
+    *(lightning_replay.change(name) for name in _installed if not _PACKAGES[name]),
+    why=f'With `strategy="{REPLAYING}"`, the closure of forward and backward is replayed',
+    test="integrations/test_lightning.py::test_its_other_strategy_replays_the_step",
 )
 # Now, since libtpu may first load inside `fit`.
 patch(

@@ -17,6 +17,7 @@ from lazytpu.integrations import batches, versions
 from lazytpu.patching import changes, table
 from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
+from lazytpu.replay.function import Replayer
 
 versions.require("transformers")
 
@@ -73,6 +74,20 @@ class LazyTPUBarriers(TrainerCallback):
             mark_step()
 
     on_substep_end = on_prediction_step = on_step_end
+
+
+def _with_replay(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch_compile=True` replays forward and backward. The callback above ends the step."""
+    if trainer.args.device != DEVICE or not trainer.args.torch_compile:
+        return original(trainer, *args, **kwargs)
+    own = vars(trainer).get("training_step")
+    trainer.training_step = Replayer(trainer.training_step)
+    try:
+        return original(trainer, *args, **kwargs)
+    finally:
+        del trainer.training_step
+        if own is not None:
+            trainer.training_step = own
 
 
 def _save(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -151,6 +166,13 @@ patch(
     changes.append("transformers.trainer:DEFAULT_CALLBACKS", LazyTPUBarriers),
     why="Barriers",
     test="integrations/test_transformers.py::test_a_step_has_ended_when_callbacks_see_it",
+)
+patch(
+    When.TRANSFORMERS,
+    "`Trainer.train`",
+    changes.wrap("transformers.trainer:Trainer.train", _with_replay),
+    why="`torch_compile=True` replays `training_step`",
+    test="integrations/test_transformers.py::test_torch_compile_replays_the_step",
 )
 patch(
     When.TRANSFORMERS,

@@ -13,6 +13,7 @@ from transformers.utils import import_utils
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
+from lazytpu.replay.function import Replayer
 
 Function = Callable[..., Any]
 _CONVERTER = "transformers.modeling_attn_mask_utils:AttentionMaskConverter"
@@ -56,7 +57,8 @@ def _mask_readers() -> Iterator[changes.Change]:
 
 
 def _with_loss_filter(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    is_patched = "training_step" in vars(trainer)
+    own = vars(trainer).get("training_step")
+    is_patched = own is not None and not isinstance(own, Replayer)
     if trainer.args.device != DEVICE or not trainer.args.logging_nan_inf_filter or is_patched:
         return original(trainer, *args, **kwargs)
     # On the instance, so that a subclass's own `training_step` still sees the true loss.
@@ -65,6 +67,8 @@ def _with_loss_filter(original: Function, trainer: Any, *args: Any, **kwargs: An
         return original(trainer, *args, **kwargs)
     finally:
         del trainer.training_step
+        if own is not None:
+            trainer.training_step = own
 
 
 def _filtered(trainer: Any, training_step: Function) -> Function:

@@ -65,7 +65,11 @@ class Replayer:
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn, self._memory = fn, Memory()
-        self._unused = _unused_arguments(fn)
+        self._unused = unused_arguments(fn)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with interrupts.deferred():
+            return self.call(args, kwargs).result
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replayed:
         if _thread.is_inside:
@@ -154,7 +158,7 @@ def _summary(value: Any, depth: int = 2) -> Hashable:
     return kind
 
 
-def _unused_arguments(fn: Any) -> frozenset[int | str]:
+def unused_arguments(fn: Any) -> frozenset[int | str]:
     """Their positions and names. A batch's index is often passed, and not looked at."""
     is_bound = type(fn) is types.MethodType
     function = fn.__func__ if is_bound else fn

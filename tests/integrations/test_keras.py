@@ -211,3 +211,19 @@ def test_saved_model_loads_here_and_without_lazytpu(tmp_path):
 def test_wrong_order_is_refused():
     with pytest.raises(ImportError, match="before `import keras`"):
         runpy.run_path(lazytpu.integrations.keras.__file__)
+
+
+def test_jit_compile_replays_the_step():
+    def run(jit_compile):
+        rate = keras.optimizers.schedules.CosineDecay(0.05, 20)
+        middle = [lambda: layers.Dropout(0.2, seed=1), layers.BatchNormalization]
+        optimizer = keras.optimizers.Adam(rate)
+        model = compiled(lambda: dense(*(x() for x in middle)), optimizer, jit_compile=jit_compile)
+        losses, (x, y) = fit(model, epochs=4)[0], data(4)
+        trained = lazytpu.metrics().replays
+        others = model.evaluate(x, y, 4, verbose=0), model.predict(x, 4, verbose=0).tolist()
+        return trained, (losses, others)
+
+    (trained, seen), (_, expected) = run(True), run(False)
+    assert_same(seen, expected, rtol=1e-5, atol=1e-6)
+    assert trained >= 11 and lazytpu.metrics().replays >= trained + 8, lazytpu.explain()

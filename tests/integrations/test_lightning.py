@@ -196,3 +196,32 @@ def test_fabrics_loader_ends_each_step():
     fabric = import_module("lightning.fabric").Fabric(accelerator=DEVICE, devices=1)
     sums = [x.sum() for x, _ in fabric.setup_dataloaders(batches())]
     assert lazytpu.metrics().executions == len(sums)
+
+
+def test_its_other_strategy_replays_the_step():
+    import lightning
+
+    class Classifier(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.losses = nn.Sequential(nn.Dropout(0.2), network()), []
+
+        def training_step(self, batch, batch_idx):
+            loss = F.cross_entropy(self.net(batch[0]), batch[1])
+            self.log("loss", loss, on_epoch=True)
+            self.losses.append(loss.detach())
+            return loss
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), lr=0.02)
+            schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    def run(strategy):
+        model, options = Classifier(), dict(accumulate_grad_batches=2, gradient_clip_val=0.5)
+        trainer = lightning.Trainer(strategy=strategy, devices=1, max_epochs=2, **options, **QUIET)
+        trainer.fit(model, batches(160))
+        return model.losses, model.state_dict(), trainer.callback_metrics
+
+    assert_same(run("lazytpu_jit"), run("lazytpu"))
+    assert lazytpu.metrics().replays >= 28, lazytpu.explain()

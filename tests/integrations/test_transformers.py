@@ -240,3 +240,17 @@ def test_a_step_has_ended_when_callbacks_see_it(tmp_path):
 
     trainer(BagOfWords(), tmp_path, callbacks=[Watcher()], max_steps=2).train()
     assert executions[3] == executions[2] + 1
+
+
+def test_torch_compile_replays_the_step(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "no")  # which the arguments set, for good
+
+    def run(**options):
+        reset_accelerate()
+        model = BagOfWords(dropout=0.2)
+        runner = trainer(model, tmp_path, max_steps=16, gradient_accumulation_steps=2, **options)
+        runner.train()
+        return logged(runner), model.state_dict()
+
+    assert_same(run(), run(torch_compile=True))
+    assert lazytpu.metrics().replays >= 22, lazytpu.explain()

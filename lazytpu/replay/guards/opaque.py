@@ -178,12 +178,13 @@ def probes(value: Any, path: str) -> Iterator[tuple[Reader, Check]]:
             f"{describe(path)} is an array too large to compare on each call",
             "Make it a tensor, or pass the part that the step uses as one.",
         )
-    if _pickled(value):
-        yield _pickled, Check.EQUAL
-    elif hasattr(native, "__next__"):
+    if hasattr(native, "__next__"):
         raise NotReplayableError(
             f"it may take from the iterator {describe(path)}", "Pass the item as an argument."
         )
+    # With a `__dict__`, its pickle could be of the whole program.
+    if (native is np.ndarray or not kind.__dictoffset__) and _pickled(value):
+        yield _pickled, Check.EQUAL
     else:
         yield _itself, Check.SAME
 

@@ -1,0 +1,43 @@
+"""Replays what Lightning gives the optimizer as a closure: `training_step`, and backward."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from lazytpu.patching import changes
+from lazytpu.replay import live
+from lazytpu.replay.function import Replayer, unused_arguments
+
+_replayers: weakref.WeakKeyDictionary[Any, Replayer] = weakref.WeakKeyDictionary()
+
+
+def change(package: str) -> changes.Change:
+    live.declare_method(changes.find(f"{package}:LightningModule"), "log")
+    loop = f"{package}.loops.optimization.automatic:_AutomaticOptimization"
+    for name in ("_on_before_zero_grad", "_optimizer_zero_grad"):  # they count Lightning's progress
+        live.declare_method(changes.find(loop), name)
+    return changes.wrap(f"{loop}._make_closure", _make_closure)
+
+
+def _make_closure(
+    original: Callable[..., Any], loop: Any, kwargs: Any, optimizer: Any, batch_idx: int
+) -> Any:
+    closure, trainer = original(loop, kwargs, optimizer, batch_idx), loop.trainer
+    if not getattr(trainer.strategy, "replays", False):
+        return closure
+    module = trainer.lightning_module
+    if loop not in _replayers:
+        _replayers[loop] = Replayer(_run)
+    # An index that differs on each call would keep it from being replayed, even if it is unread.
+    if "batch_idx" in kwargs and 1 in unused_arguments(module.training_step):
+        kwargs = kwargs | {"batch_idx": 0}
+    if module.optimizer_zero_grad.__module__.endswith(".core.module"):
+        batch_idx = min(batch_idx % trainer.accumulate_grad_batches, 1)
+    closure.closure = lambda *_, **__: _replayers[loop](
+        original, loop, kwargs, optimizer, batch_idx
+    )
+    return closure
+
+
+def _run(make: Callable[..., Any], loop: Any, kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
+    return make(loop, kwargs, optimizer, batch_idx).closure()
