@@ -1,11 +1,17 @@
 """Joins several processes into one XLA client, and passes short messages among them."""
 
+import contextlib
 import ipaddress
 import itertools
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
 from lazytpu.errors import LazyTPUError
+
+_MESSAGES, _GAVE_UP = "lazytpu/hosts", "gave up"
+#: Old messages are deleted together.
+_TURNS_IN_A_BATCH = 64
 
 
 class HostLostError(LazyTPUError):
@@ -80,19 +86,28 @@ def exchange(message: str) -> list[str]:
     assert job is not None
     if job.failure:
         raise HostLostError(job.failure)
-    turn = next(job.rounds)
-    folder = f"lazytpu/{turn}"
+    batch, turn = divmod(next(job.rounds), _TURNS_IN_A_BATCH)
+    folder, service = f"{_MESSAGES}/{batch}/{turn}", job.messages
+    found, deadline = {job.rank: message}, time.monotonic() + job.timeout
     try:
-        job.messages.key_value_set(f"{folder}/{job.rank}", message)
-        # One name for all turns: the service keeps each barrier that it has ever seen.
-        job.messages.wait_at_barrier("lazytpu", job.timeout * 1000)
-        found = dict(job.messages.key_value_dir_get(folder))
-        if job.rank == 0 and turn:  # all have passed this barrier, so all have read the last
-            job.messages.key_value_delete(f"lazytpu/{turn - 1}")
+        # Each call is a round trip, and waiting for a message needs no barrier before it.
+        service.key_value_set(f"{folder}/{job.rank}", message)
+        while missing := [rank for rank in range(job.count) if rank not in found]:
+            patience = max(1, round(1000 * (deadline - time.monotonic())))
+            found[missing[0]] = service.blocking_key_value_get(f"{folder}/{missing[0]}", patience)
+            if len(missing) > 2:
+                pairs = service.key_value_dir_get(folder)
+                found |= {int(key.rpartition("/")[2]): text for key, text in pairs}
+        if _GAVE_UP in found.values():
+            raise RuntimeError("Another host has given up waiting for this one.")
+        if job.rank == 0 and batch and not turn:  # all have come, so all have read the last batch
+            service.key_value_delete(f"{_MESSAGES}/{batch - 1}")
     except RuntimeError as error:
+        with contextlib.suppress(RuntimeError):  # or one that comes late would launch alone
+            service.key_value_set(f"{folder}/{job.rank}", _GAVE_UP, allow_overwrite=True)
         job.failure = (
             f"not every host reached this step within {job.timeout} s. One has died, has stopped, "
             f"or has no barrier here. {error}"
         )
         raise HostLostError(job.failure) from None
-    return [found[f"{folder}/{rank}"] for rank in range(job.count)]
+    return [found[rank] for rank in range(job.count)]
