@@ -17,6 +17,10 @@ TARGETS = [
     ("deep", "lazytpu", "eager CPU", 1.5),
     ("deep", "lazytpu", "PyTorch/XLA", 0.15),
     ("deep", "lazytpu, compiled", "eager CPU", 0.7),
+    ("deep", "lazytpu, jit", "JAX by hand", 1.25),
+    ("mlp", "lazytpu, jit", "JAX by hand", 1.1),
+    ("gpt", "lazytpu, jit", "JAX by hand", 1.0),
+    ("cnn", "lazytpu, jit", "eager CPU", 1.0),
 ]
 MEASURES = {
     "ms": ("Milliseconds per step", ".1f"),

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 LEARNING_RATE = 1e-3
 
 
-def torch_step(model, x, y, device, barrier=lambda: None, backend=None):
+def torch_step(model, x, y, device, barrier=lambda: None, backend=None, wrap=lambda step: step):
     model, x, y = model.to(device), x.to(device), y.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
     forward = torch.compile(model, backend=backend) if backend else model
@@ -19,7 +19,7 @@ def torch_step(model, x, y, device, barrier=lambda: None, backend=None):
         barrier()
         return loss.detach()
 
-    return step
+    return wrap(step)
 
 
 def eager(name, *workload, backend=None):
@@ -54,6 +54,13 @@ def lazy_compiled(name, *workload):
     return lazy(name, *workload, backend="lazytpu")
 
 
+def lazy_replayed(name, *workload):
+    import lazytpu
+
+    step = torch_step(*workload, "lazytpu", wrap=lazytpu.jit)
+    return step, lambda loss: lazytpu.mark_step(wait=True)
+
+
 RUNTIMES = {
     "eager CPU": eager,
     "Inductor": inductor,
@@ -61,4 +68,5 @@ RUNTIMES = {
     "PyTorch/XLA": pytorch_xla,
     "lazytpu": lazy,
     "lazytpu, compiled": lazy_compiled,
+    "lazytpu, jit": lazy_replayed,
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import sys
 import threading
 import time
@@ -35,7 +36,28 @@ class _Thread(threading.local):
     is_inside = False
 
 
-_thread = _Thread()
+class _Collector(threading.local):
+    """A replay's objects die at its barrier, so a collection before that would scan them in vain."""
+
+    is_paused = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        try:
+            if gc.isenabled():
+                self.is_paused = True
+                gc.disable()
+            yield
+        finally:
+            self.resume()
+
+    def resume(self) -> None:
+        if self.is_paused:
+            gc.enable()
+            self.is_paused = False
+
+
+_thread, _collector = _Thread(), _Collector()
 
 
 def jit(fn: F) -> F:
@@ -51,10 +73,11 @@ def jit(fn: F) -> F:
     @functools.wraps(fn, updated=() if isinstance(fn, torch.nn.Module) else ("__dict__",))
     @untraced
     def step(*args: Any, **kwargs: Any) -> Any:
-        with interrupts.deferred():
-            done = replayer.call(args, kwargs)
-        del args, kwargs  # what only they hold is no output of the step
-        mark_step()
+        with _collector.paused():
+            with interrupts.deferred():
+                done = replayer.call(args, kwargs)
+            del args, kwargs  # what only they hold is no output of the step
+            mark_step()
         return done.result
 
     return step  # type: ignore[return-value]
@@ -73,10 +96,12 @@ class Replayer:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replayed:
         if _thread.is_inside:
+            _collector.resume()
             return Replayed(self._fn(*args, **kwargs), [])
         try:
             _thread.is_inside = True
             if obstacle := modes.obstacle():
+                _collector.resume()
                 return self._run(args, kwargs, NotReplayableError(obstacle))
             return self._choose([list(args), kwargs, self._fn])
         finally:
@@ -100,6 +125,7 @@ class Replayer:
                 why = why or refusal.with_traceback(None)
                 candidates.append(Candidate(known, list(map(id, found)), is_prepared=False))
         found = registers = None  # type: ignore[assignment]
+        _collector.resume()
         if not memory.may_observe():
             return self._run(given[0], given[1], memory.last_obstacle)
         return self._observe(given, key, candidates, why)

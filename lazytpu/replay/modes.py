@@ -59,7 +59,8 @@ def applied(modes: Local) -> Iterator[None]:
 
 def current() -> Hashable:
     devices = [getattr(mode, "device", None) for mode in _function_modes()]
-    return local(), precision.settings(), *[flag() for flag in _FLAGS], *devices
+    flags = [flag() for flag in _FLAGS]
+    return local(), precision.settings(), barrier.executor.shards, *flags, *devices
 
 
 def _function_modes() -> list[Any]:

@@ -12,6 +12,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from lazytpu.ir import Layout, locations
 from lazytpu.replay.guards.places import MISSING
 
@@ -93,8 +95,9 @@ class Guards:
         found = [*given, *self._constants]
         same, equal, aliases, originals, distinct = self._pickers
         try:
-            for reader, parents, keys in self._batches:
-                found += map(reader, parents(found), *keys)
+            with torch._C.DisableTorchFunctionSubclass():  # or each getter would look for it
+                for reader, parents, keys in self._batches:
+                    found += map(reader, parents(found), *keys)
             holds = (
                 all(map(operator.is_, same(found), self._same.values()))
                 and tuple(equal(found)) == self._equal_values

@@ -10,12 +10,14 @@ import functools
 import operator
 import sys
 import types
+from collections import OrderedDict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from lazytpu.execute import barrier
 from lazytpu.record.tensor import REF_ATTRIBUTE, LazyTPUTensor, ref_of
 from lazytpu.replay import origins
 from lazytpu.replay.guards import bytecode, opaque, places
@@ -159,6 +161,8 @@ class Survey(Tree):
 
     def _object(self, node: Node, use: Use) -> None:
         value = node.value
+        if type(value) in (dict, OrderedDict) and not value and End.READ in use.ends:
+            return self._empty(node)
         if not opaque.is_transient(value):
             node = self._first(node)
         if self._is_new(node):
@@ -177,6 +181,15 @@ class Survey(Tree):
         if places.base_of(value) and self._is_new(node, use):
             self._container(node, use)
 
+    def _empty(self, node: Node) -> None:
+        """Half of a model's objects are empty tables of hooks, so one check must do for each."""
+        first = self.objects.setdefault(id(node.value), node)
+        if first is not node:
+            node.check = first
+        elif self._is_new(node, WHOLE):
+            self._leaf(node, len)
+            self.namespaces.append(node)
+
     def _attributes(self, node: Node) -> None:
         value, reflected = node.value, self._mentions.reflected
         wants_all = type(value) in reflected or object in reflected
@@ -187,7 +200,11 @@ class Survey(Tree):
                 self._field(node, descriptor, use, f".{name}")
         if (reader := opaque.namespace_reader(value)) is None:
             return
-        namespace = self._first(self._edge(node, reader))
+        if node.reader is _attribute("grad") and reader(value).keys() == {REF_ATTRIBUTE}:
+            return
+        namespace = self._edge(node, reader)
+        if (first := self.objects.setdefault(id(namespace.value), namespace)) is not namespace:
+            namespace.check, namespace = first, first
         self._leaf(namespace, tuple, Check.EQUAL, ".__dict__")
         self.namespaces.append(namespace)
         wanted = self._wanted(namespace.value, wants_all)
@@ -230,7 +247,8 @@ class Survey(Tree):
         layout = self._leaf(ref, _second).value
         storage = self._first(self._edge(ref, _first, ".untyped_storage()"))
         self._leaf(storage, _attribute("layout"))
-        self._edge(storage, opaque.mark_of, ".sharding").check = Check.EQUAL
+        if barrier.executor.shards:
+            self._leaf(storage, opaque.mark_of, Check.EQUAL, ".sharding")
         if layout is not storage.value.layout:
             offset = self._edge(ref, _third, ".storage_offset()")
             if self._movement.includes(offset):

@@ -112,8 +112,9 @@ class Writes:
     site: RawSource | None = field(default=None, compare=False)
 
     def perform(self, registers: Registers) -> bool:
-        for place, holder, key, value in self.changes:
-            place.write(registers[holder.index], key, value.build(registers))
+        with torch._C.DisableTorchFunctionSubclass():
+            for place, holder, key, value in self.changes:
+                place.write(registers[holder.index], key, value.build(registers))
         return True
 
     def undoing(self, registers: Registers) -> list[Callable[[], None]]:
