@@ -1,6 +1,7 @@
 """`torch.lazytpu`: what device-agnostic code asks of a device."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -123,7 +124,8 @@ def get_rng_state_all() -> list[torch.Tensor]:
 
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
-    set_rng_state(next(iter(new_states)))
+    for state in itertools.islice(new_states, 1):
+        set_rng_state(state)
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:

@@ -252,7 +252,7 @@ class Group(dist.ProcessGroup):
         is_transfer = name.startswith(("send", "recv"))
         if not is_transfer and threading.current_thread() is threading.main_thread():
             own = tensors[0] if name.startswith(("scatter", "reduce")) else tensors[-1]
-            size = "" if "to_all" in name or name == "alltoall" else f" of {own.nbytes} bytes"
+            size = "" if "to_all" in name or name == "alltoall" else f" of {own.numel()} values"
             self._meet(f"{name}{size} on the CPU")
         return getattr(self._gloo, name if hasattr(self._gloo, name) else _OLDER_NAMES[name])(*args)
 

@@ -49,6 +49,8 @@ class Job:
 _joined: Job | None = None
 _generations = itertools.count()
 _kept: list[Any] = []
+#: What the script gave to `sys.exit`, where that is known. A rank that fails waits for nobody.
+exit_code: Any = None
 
 
 def join_if_launched() -> None:
@@ -151,7 +153,7 @@ def _once_in_this_process(fn: Callable[[], None]) -> Callable[[], None]:
 
 
 def _leave(executor: AmongRanks) -> None:
-    has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    has_failed = bool(exit_code) or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
     try:
         if not (has_failed or executor.meetings.failure):
             launch_collectives()

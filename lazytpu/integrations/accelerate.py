@@ -1,12 +1,13 @@
 """Importing this makes the device the one that `accelerate.Accelerator` picks."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from lazytpu.device import torch_module
 from lazytpu.errors import LazyTPUWarning
-from lazytpu.integrations import barriers, torch_xla, versions
+from lazytpu.integrations import barriers, batches, torch_xla, versions
 from lazytpu.patching import changes, table
 from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
@@ -14,7 +15,7 @@ from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 versions.require("accelerate")
 torch_xla.SWITCH_OFF.apply()
 
-from accelerate import PartialState  # noqa: E402
+from accelerate import DistributedType, PartialState  # noqa: E402
 
 __all__: list[str] = []
 
@@ -30,6 +31,28 @@ if PartialState._shared_state.get("device", DEVICE) not in (DEVICE, None):
 
 def _is_ours(state: Any) -> bool:
     return state.device.type == DEVICE_TYPE
+
+
+def _is_launched(cpu: bool) -> bool:
+    return not cpu and int(os.environ.get("LOCAL_RANK", -1)) != -1
+
+
+def _start(original: Callable[..., Any], state: Any, cpu: bool = False, **kwargs: Any) -> None:
+    """A back end that is asked for by name is a GPU's."""
+    original(state, cpu, **kwargs | ({"backend": DEVICE_TYPE} if _is_launched(cpu) else {}))
+
+
+def _choose_backend(original: Callable[..., Any], state: Any, cpu: bool = False, *rest: Any) -> Any:
+    """Of accelerate's kinds of job, that of GPUs is the one with a process for each device."""
+    if not _is_launched(cpu):
+        return original(state, cpu, *rest)
+    state.device = DEVICE
+    return DEVICE_TYPE, DistributedType.MULTI_GPU
+
+
+def _send_batch(original: Callable[..., Any], batch: Any, device: Any, **options: Any) -> Any:
+    mesh = batches.all_chips() if device == DEVICE and PartialState().num_processes == 1 else None
+    return batches.to_device(batch, mesh) if mesh else original(batch, device, **options)
 
 
 def _with_barriers(original: Callable[..., Any], loader: Any) -> Iterator[Any]:
@@ -56,6 +79,21 @@ patch(
     changes.replace("accelerate:PartialState.default_device", property(lambda _: DEVICE)),
     why="It selects the device",
     test="integrations/test_transformers.py::test_accelerator_matches_cpu",
+)
+patch(
+    When.ACCELERATE,
+    "`PartialState`'s choice of a back end",
+    changes.wrap("accelerate:PartialState.__init__", _start),
+    changes.wrap("accelerate:PartialState._prepare_backend", _choose_backend),
+    why="Under `torchrun` each process would train alone",
+    test="runner/test_scripts.py::test_frameworks_on_two_hosts",
+)
+patch(
+    When.ACCELERATE,
+    "How prepared loaders move a batch",
+    changes.wrap("accelerate.data_loader:send_to_device", _send_batch),
+    why="One process splits it among all its chips",
+    test="integrations/test_several_chips.py::test_accelerate_splits_batches",
 )
 patch(
     When.ACCELERATE,

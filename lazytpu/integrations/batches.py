@@ -11,6 +11,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from lazytpu.device import torch_module
+from lazytpu.execute import barrier
 from lazytpu.record import copying
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 
@@ -46,6 +47,14 @@ def device_tensors(batch: Any) -> list[LazyTPUTensor]:
     leaves: list[Any] = []
     map_leaves(lambda leaf: leaves.append(leaf) or leaf, batch)  # type: ignore[func-returns-value]
     return [leaf for leaf in leaves if isinstance(leaf, LazyTPUTensor)]
+
+
+def all_chips() -> Mesh | None:
+    """The mesh over which a framework splits its batches, if this process has several chips."""
+    from lazytpu.parallel import Mesh
+
+    chips, hosts = barrier.executor.device_count, barrier.executor.host_count
+    return Mesh({"data": chips}) if chips > 1 and hosts == 1 else None
 
 
 def to_device(batch: Any, mesh: Mesh | None = None, must_divide: bool = False) -> Any:

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -105,6 +105,20 @@ def _make_with_barriers(
     return getattr(model, attribute)
 
 
+def _split_among_chips(original: Function, epochs: Any) -> Any:
+    mesh = batches.all_chips() if _is_on_device() else None
+    return _split(iter(original(epochs)), mesh) if mesh else original(epochs)
+
+
+def _split(source: Iterator[Any], mesh: Any) -> Iterator[Any]:
+    while True:
+        with _keras.device("cpu"):  # so that each part is uploaded straight to its chip
+            batch = next(source, source)
+        if batch is source:
+            return
+        yield batches.to_device(batch, mesh)
+
+
 def _read_logs_only_if_used(
     stage: str, original: Function, callbacks: Any, batch: int, logs: Any = None
 ) -> None:
@@ -184,6 +198,15 @@ patch(
     *_in_each_stage("keras:Model.make_{}_function", _make_with_barriers),
     why="Barriers, and replay for `jit_compile=True`",
     test="integrations/test_keras.py::test_fit_evaluate_predict_match_cpu",
+)
+patch(
+    When.KERAS,
+    "The batches of `fit`, `evaluate` and `predict`",
+    changes.wrap(
+        "keras.src.backend.torch.trainer:TorchEpochIterator._get_iterator", _split_among_chips
+    ),
+    why="Each is split among all the chips",
+    test="integrations/test_several_chips.py::test_keras_splits_batches",
 )
 patch(
     When.KERAS,

@@ -14,7 +14,7 @@ import torch
 
 from lazytpu.device import memory, torch_module
 from lazytpu.execute.barrier import mark_step
-from lazytpu.integrations import barriers, batches, lightning_replay, versions
+from lazytpu.integrations import barriers, batches, lightning_ranks, lightning_replay, versions
 from lazytpu.patching import changes, table
 from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
@@ -28,6 +28,7 @@ __all__: list[str] = []
 Function = Callable[..., Any]
 _Mixin: Any = object
 REPLAYING = f"{DEVICE_TYPE}_jit"
+_STRATEGY_NAMES = ("auto", DEVICE_TYPE, "ddp", "fsdp")
 
 
 class _Accelerator:
@@ -74,8 +75,9 @@ class _Strategy(_Mixin):
 
     strategy_name = DEVICE_TYPE
 
-    def __init__(self) -> None:
+    def __init__(self, shards_parameters: bool = False) -> None:
         super().__init__(device=DEVICE)
+        self.shards_parameters = shards_parameters
         self.mesh: Mesh | None = None
 
     def use_chips(self, count: int) -> None:
@@ -86,9 +88,9 @@ class _Strategy(_Mixin):
 
     def spread(self, module: torch.nn.Module) -> None:
         if self.mesh is not None:
-            from lazytpu.parallel import data_parallel
+            from lazytpu.parallel import data_parallel, fully_shard
 
-            data_parallel(module, self.mesh)
+            (fully_shard if self.shards_parameters else data_parallel)(module, self.mesh)
 
 
 class _TrainerStrategy(_Strategy):
@@ -164,34 +166,59 @@ def _connector_changes(
     def is_ours(self: Any) -> bool:
         return isinstance(self.accelerator, _Accelerator)
 
+    def has_ranks(strategy: Any) -> bool:
+        return any(kind.__name__ in lightning_ranks.STRATEGIES for kind in type(strategy).__mro__)
+
     def as_method(original: Function) -> Function:  # Lightning's is static
         def choose_accelerator(self: Any = None) -> str:
             asked = getattr(self, "_strategy_flag", None)
-            return DEVICE_TYPE if asked in ("auto", DEVICE_TYPE, REPLAYING) else original()
+            is_known = isinstance(asked, str) and asked.startswith(_STRATEGY_NAMES)
+            return DEVICE_TYPE if is_known or has_ranks(asked) else original()
 
         return choose_accelerator
 
+    def count_devices(original: Function, self: Any) -> None:
+        if is_ours(self) and self._devices_flag in ("auto", -1) and wants_ranks(self):
+            self._devices_flag = lightning_ranks.default_count()
+        original(self)
+
+    def wants_ranks(self: Any) -> bool:
+        return not isinstance(self._strategy_flag, _Strategy) and lightning_ranks.wants_ranks(self)
+
     def choose_strategy(original: Function, self: Any) -> Any:
-        return strategy() if is_ours(self) else original(self)
+        if not is_ours(self):
+            return original(self)
+        return "ddp" if wants_ranks(self) else strategy()
+
+    def check_strategy(original: Function, self: Any) -> None:
+        """Lightning allows FSDP only on a GPU."""
+        if not is_ours(self):
+            original(self)
+        elif self._strategy_flag == "fsdp" and not wants_ranks(self):
+            self._strategy_flag = strategy(shards_parameters=True)
 
     def init_strategy(original: Function, self: Any) -> None:
         original(self)
-        if is_ours(self) != isinstance(self.strategy, _Strategy):
+        is_alone = isinstance(self.strategy, _Strategy)
+        if is_ours(self) != is_alone and (is_alone or not has_ranks(self.strategy)):
             raise ValueError(
                 f"{type(self.accelerator).__name__} does not work with "
                 f'{type(self.strategy).__name__}. With accelerator="lazytpu", leave `strategy` '
-                "out: `devices=N` is data-parallel."
+                'out, or give "ddp" or "fsdp".'
             )
         if is_ours(self):
-            if self._num_nodes_flag > 1:
-                raise ValueError('accelerator="lazytpu" runs on one host, so num_nodes must be 1')
             torch_module.init()
+        if is_alone:
+            if self._num_nodes_flag > 1:
+                raise ValueError('strategy="lazytpu" runs on one host, so num_nodes must be 1')
             self.strategy.use_chips(len(self._parallel_devices))
 
     def choose_precision(original: Function, self: Any) -> Any:
         flags = vars(self)  # Trainer's names, then Fabric's
         precision = flags.get("_precision_flag", flags.get("_precision_input"))
         plugin = flags.get("_precision_plugin_flag", flags.get("_precision_instance"))
+        if is_ours(self) and "FSDP" in type(self.strategy).__name__:
+            return lightning_ranks.adapt_precision(original(self))
         if is_ours(self) and plugin is None and precision in ("16-mixed", "bf16-mixed"):
             return mixed_precision(precision, DEVICE_TYPE)
         device = vars(plugin)["device"] if isinstance(plugin, mixed_precision) else DEVICE_TYPE
@@ -202,6 +229,8 @@ def _connector_changes(
     return [
         changes.derive(f"{connector}._choose_auto_accelerator", as_method),
         changes.wrap(f"{connector}._choose_strategy", choose_strategy),
+        changes.wrap(f"{connector}._set_devices_flag_if_auto_passed", count_devices),
+        changes.wrap(f"{connector}._check_strategy_and_fallback", check_strategy),
         changes.wrap(f"{connector}._init_strategy", init_strategy),
         changes.wrap(f"{connector}._check_and_init_precision", choose_precision),
     ]
@@ -291,6 +320,13 @@ patch(
     *(lightning_replay.change(name) for name in _installed if not _PACKAGES[name]),
     why=f'With `strategy="{REPLAYING}"`, the closure of forward and backward is replayed',
     test="integrations/test_lightning.py::test_its_other_strategy_replays_the_step",
+)
+patch(
+    When.LIGHTNING,
+    "The steps, device ids and autocast of the strategies for several processes",
+    *(x for name in _installed for x in lightning_ranks.strategy_changes(name, _PACKAGES[name])),
+    why="Barriers. They would also make a CUDA stream, and a CUDA autocast",
+    test="runner/test_scripts.py::test_frameworks_on_two_hosts",
 )
 # Now, since libtpu may first load inside `fit`.
 patch(

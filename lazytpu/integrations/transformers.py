@@ -32,7 +32,6 @@ from lazytpu.integrations import transformers_reads  # noqa: F401  it declares i
 __all__: list[str] = []
 
 Function = Callable[..., Any]
-_RNG_FILE = "rng_state_lazytpu.pth"
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 #: Models that were given a `device_map`. From version 5, a map of one device leaves no trace.
 _mapped: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -103,15 +102,20 @@ def _save(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
         trainer.args = own
 
 
+def _rng_file(trainer: Any, folder: str) -> Path:
+    rank = trainer.args.process_index
+    return Path(folder, f"rng_state_lazytpu{f'_{rank}' if rank else ''}.pth")
+
+
 def _save_rng_state(original: Function, trainer: Any, output_dir: str) -> None:
     original(trainer, output_dir)
     if trainer.args.device == DEVICE:
-        torch.save(torch_module.get_rng_state(), Path(output_dir, _RNG_FILE))
+        torch.save(torch_module.get_rng_state(), _rng_file(trainer, output_dir))
 
 
 def _load_rng_state(original: Function, trainer: Any, checkpoint: str | None) -> None:
     original(trainer, checkpoint)
-    if checkpoint is not None and (file := Path(checkpoint, _RNG_FILE)).is_file():
+    if checkpoint is not None and (file := _rng_file(trainer, checkpoint)).is_file():
         torch_module.set_rng_state(torch.load(file, weights_only=True))
 
 

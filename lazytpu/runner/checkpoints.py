@@ -59,13 +59,18 @@ def _restore(original: Any, storage: Any, location: str) -> Any:
     return storages.from_host(storage) if devices.is_gpu(location) else original(storage, location)
 
 
+def _check_location(original: Any, map_location: Any = None) -> Any:
+    return original(devices.translated(map_location))
+
+
 patch(
     When.RUN,
-    "`torch.save` and `torch.load`",
+    "`torch.save`, `torch.load` and `torch.jit.load`",
     changes.wrap("torch.serialization:location_tag", _tag),
     changes.wrap("torch.serialization:_save", _save),
     changes.wrap("torch.serialization:_load", _load),
     changes.wrap("torch.serialization:default_restore_location", _restore),
+    changes.wrap("torch.jit._serialization:validate_map_location", _check_location),
     why="What was saved from a GPU or from this device, or is mapped to CUDA, loads onto this "
     "device",
     test="runner/test_scripts.py::test_cuda_means_this_device",

@@ -2,7 +2,9 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from importlib import import_module
+from typing import Any
 
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
@@ -15,6 +17,12 @@ _INTEGRATIONS = {
     "lightning_fabric": "lightning",
     "pytorch_lightning": "lightning",
     "transformers": "transformers",
+}
+_CONNECTORS = {
+    "lightning.pytorch": "trainer.connectors.accelerator_connector:_AcceleratorConnector",
+    "pytorch_lightning": "trainer.connectors.accelerator_connector:_AcceleratorConnector",
+    "lightning.fabric": "connector:_Connector",
+    "lightning_fabric": "connector:_Connector",
 }
 
 
@@ -32,6 +40,64 @@ def _integrate(imported: str) -> None:
             import_module(f"lazytpu.integrations.{_INTEGRATIONS[package]}")
 
 
+def _connect(init: Any, connector: Any, **options: Any) -> None:
+    if options.get("accelerator") in ("gpu", "cuda"):
+        options["accelerator"] = DEVICE_TYPE
+        gpus = options.get("devices")
+        gpus = gpus.strip(",").split(",") if isinstance(gpus, str) and "," in gpus else gpus
+        if isinstance(gpus, list | tuple):
+            options["devices"] = len(gpus)
+    init(connector, **options)
+
+
+def _wants_ranks(original: Any, connector: Any) -> bool:
+    """On GPUs, `devices=2` is two processes, and the batch size is that of each."""
+    count = str(connector._devices_flag)
+    return original(connector) or (count.isdecimal() and int(count) > 1)
+
+
+def _through_the_runner(original: Any) -> list[str]:
+    python, *rest = original()
+    return [python, "-m", "lazytpu", "run", *rest]
+
+
+def _lightning_changes() -> Iterator[changes.Change]:
+    yield changes.wrap("lazytpu.integrations.lightning_ranks:wants_ranks", _wants_ranks)
+    for package, connector in _CONNECTORS.items():
+        launcher = f"{package}.strategies.launchers.subprocess_script"
+        yield changes.wrap(f"{package}.{connector}.__init__", _connect)
+        yield changes.wrap(f"{launcher}:_basic_subprocess_cmd", _through_the_runner)
+
+
+def _choose_attention(
+    original: Any, model: Any, attn_implementation: Any, *a: Any, **k: Any
+) -> Any:
+    """Flash attention computes what PyTorch's does, which is the default."""
+    return original(
+        model, None if "flash" in str(attn_implementation) else attn_implementation, *a, **k
+    )
+
+
+patch(
+    When.RUN,
+    "Lightning's `accelerator` and `devices`, and the command of the processes that it starts",
+    *_lightning_changes(),
+    why="A GPU is a chip, with a process of its own that runs as this one does",
+    test="runner/test_scripts.py::test_frameworks_on_two_hosts",
+    waits_for_import=True,
+)
+patch(
+    When.RUN,
+    "transformers' flash attention, and its check for TF32",
+    changes.wrap(
+        "transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation",
+        _choose_attention,
+    ),
+    changes.replace("transformers.training_args:is_torch_tf32_available", lambda: True),
+    why="They would refuse to run without a GPU",
+    test="runner/test_scripts.py::test_frameworks_on_two_hosts",
+    waits_for_import=True,
+)
 patch(
     When.RUN,
     "The import of Lightning, Keras, accelerate or transformers",
@@ -39,6 +105,6 @@ patch(
     changes.put("os:environ", "KERAS_TORCH_DEVICE", DEVICE_TYPE),
     *(changes.call(f"{package}:__name__", _integrate) for package in _INTEGRATIONS),
     why="It also imports the integration",
-    test="runner/test_scripts.py::test_fine_tuning",
+    test="runner/test_scripts.py::test_frameworks_on_two_hosts",
     waits_for_import=True,
 )

@@ -37,10 +37,14 @@ def run(
         main = sys.modules["__main__"] = ModuleType("__main__")
         main.__builtins__ = builtins  # type: ignore[attr-defined]
         sys.argv = [target, *arguments]
-        if is_module:
-            runpy._run_module_as_main(target)  # type: ignore[attr-defined]
-        else:
-            _run_path(target, main)
+        try:
+            if is_module:
+                runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+            else:
+                _run_path(target, main)
+        except SystemExit as exit_:
+            joining.exit_code = exit_.code
+            raise
 
 
 def _run_path(target: str, main: ModuleType) -> None:

@@ -172,9 +172,8 @@ def test_fabric_matches_cpu(package, precision, wraps_loader, tmp_path):
 def test_settings_that_would_leave_the_device_are_refused():
     plugins = import_module("lightning.pytorch.plugins")
     for options, message in [
-        (dict(strategy="ddp"), "leave `strategy` out"),
         (dict(strategy="single_device"), "leave `strategy` out"),
-        (dict(num_nodes=2), "one host"),
+        (dict(strategy=DEVICE, num_nodes=2), "one host"),
         (dict(devices=[1]), "number of chips"),
         (dict(plugins=plugins.MixedPrecision("bf16-mixed", "cuda")), "needs device="),
     ]:

@@ -1,5 +1,9 @@
+from importlib import import_module
+
 import lightning
+import numpy as np
 import pytest
+import torch
 
 import lazytpu
 from lazytpu.parallel import spec_of
@@ -37,3 +41,44 @@ def test_loader_splits_batches():
     assert_same(moved, list(batches(19)))
     with pytest.raises(ValueError, match="does not divide"):
         list(lazytpu.DeviceLoader(batches(3), mesh=mesh))
+
+
+def test_trainer_shards_parameters():
+    model, on_cpu, specs = classifier(), classifier(), []
+    model.net.register_forward_pre_hook(lambda net, _: specs.append(spec_of(net[0].weight)))
+    trainer(devices=4, strategy="fsdp").fit(model, batches(16))
+    trainer(accelerator="cpu").fit(on_cpu, batches(16))
+    assert set(specs) == {("data", None)}
+    assert_same([model.losses, model.state_dict()], [on_cpu.losses, on_cpu.state_dict()])
+
+
+def test_accelerate_splits_batches():
+    import_module("lazytpu.integrations.accelerate")
+    accelerate = import_module("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    model, loader = accelerate.Accelerator().prepare(network(), batches(11))
+    outputs = [(spec_of(x), model(x)) for x, _ in loader]
+    assert [spec for spec, _ in outputs] == [("data", None), (None, None)]
+    assert_same(torch.cat([out for _, out in outputs]), network()(batches(11).dataset.tensors[0]))
+
+
+def test_keras_splits_batches():
+    import_module("lazytpu.integrations.keras")
+    keras, specs = import_module("keras"), []
+
+    class Noting(keras.layers.Layer):
+        def call(self, x):
+            specs.append(spec_of(x))
+            return x
+
+    def losses():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input([2]), Noting(), keras.layers.Dense(2)])
+        model.compile("sgd", "mse")
+        x = np.arange(32, dtype="float32").reshape(16, 2) / 32
+        return model.fit(x, x, batch_size=8, epochs=2, shuffle=False, verbose=0).history["loss"]
+
+    found = losses()
+    assert specs[-4:] == [("data", None)] * 4
+    with keras.device("cpu"):
+        assert found == pytest.approx(losses(), abs=1e-5)

@@ -31,12 +31,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(code, *args, ranks=1, **environment):
+def launch(code, *args, ranks=1, hosts=1, **environment):
     """What each rank printed. They get the variables that torchrun would give them."""
     environment |= {"PYTHONPATH": ROOT, "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": 1}
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "JAX_NUM_CPU_DEVICES": 1}
-    job |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "TORCHELASTIC_RUN_ID": "test"}
-    places = [job | {"RANK": r, "LOCAL_RANK": r} for r in range(ranks)] if ranks > 1 else [{}]
+    job |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks // hosts, "TORCHELASTIC_RUN_ID": "test"}
+    seats = [(rank, *divmod(rank, ranks // hosts)) for rank in range(ranks)]
+    places = [job | {"RANK": r, "GROUP_RANK": host, "LOCAL_RANK": own} for r, host, own in seats]
+    places = places if ranks > 1 else [{}]
     started = [forked.Script(code, *args, **environment | place) for place in places]
     finished = [script.finish() for script in started]
     assert [x.returncode for x in finished] == [0] * ranks, "\n".join(x.stderr for x in finished)
@@ -148,8 +150,8 @@ def test_a_module_fails_with_its_own_traceback(tmp_path):
     assert "flash_attn needs a GPU" in done.stderr and "scaled_dot_product_attention" in done.stderr
 
 
-def test_fine_tuning(tmp_path):
-    (script := tmp_path / "script.py").write_text(
-        "import accelerate; print(accelerate.PartialState().device)"
-    )
-    assert launch(ON_DEVICE, script)[0].startswith("lazytpu:0")
+def test_frameworks_on_two_hosts(tmp_path):
+    command = ROOT / "tests/runner/frameworks_script.py", tmp_path, "--steps=4"
+    found, expected = (launch(code, *command, ranks=2, hosts=2) for code in (ON_DEVICE, ON_CPU))
+    assert_same_losses(found[0], expected[0], 4 * 4)
+    assert counters(found[1])["executions"] >= 4 * 4 and (tmp_path / "model.safetensors").exists()
