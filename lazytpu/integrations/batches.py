@@ -51,10 +51,13 @@ def device_tensors(batch: Any) -> list[LazyTPUTensor]:
 
 def all_chips() -> Mesh | None:
     """The mesh over which a framework splits its batches, if this process has several chips."""
-    from lazytpu.parallel import Mesh
-
     chips, hosts = barrier.executor.device_count, barrier.executor.host_count
-    return Mesh({"data": chips}) if chips > 1 and hosts == 1 else None
+    if chips == 1 or hosts > 1:
+        return None
+    from lazytpu.parallel import Mesh, marking
+
+    axes = dict(marking.mesh_of_weights() or {"data": chips})
+    return Mesh(axes) if "data" in axes else None
 
 
 def to_device(batch: Any, mesh: Mesh | None = None, must_divide: bool = False) -> Any:

@@ -96,8 +96,8 @@ class _Strategy(_Mixin):
 class _TrainerStrategy(_Strategy):
     _added_hooks: tuple[int, ...] = ()
 
-    def __init__(self, replays: bool = False) -> None:
-        super().__init__()
+    def __init__(self, shards_parameters: bool = False, replays: bool = False) -> None:
+        super().__init__(shards_parameters)
         self.replays = replays
 
     def model_to_device(self) -> None:

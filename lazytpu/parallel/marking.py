@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
@@ -22,6 +23,8 @@ from lazytpu.untraced import untraced
 
 T = TypeVar("T", bound=torch.Tensor)
 UserSpec = Sequence[str | Sequence[str] | None]
+
+_last_weight: weakref.ref[Storage] | None = None
 
 
 @untraced
@@ -54,6 +57,12 @@ def sharding_of(t: torch.Tensor) -> Sharding | None:
         return None
     layout, sharding = getattr(ref_of(t)[0], "mark", None) or (None, None)
     return sharding if layout is ref_of(t)[1] else None
+
+
+def mesh_of_weights() -> Axes | None:
+    """That of the parameter which was sharded last, while it lives."""
+    mark = getattr(_last_weight and _last_weight(), "mark", None)
+    return mark[1].mesh if mark else None
 
 
 def parse(shape: Sequence[int], mesh: Axes, spec: UserSpec, yields: bool = False) -> Sharding:
@@ -90,7 +99,10 @@ def axis_names(entry: Any, mesh: Axes) -> tuple[str, ...]:
 
 
 def apply(t: LazyTPUTensor, sharding: Sharding) -> None:
+    global _last_weight
     _place(t, sharding)
+    if isinstance(t, torch.nn.Parameter):
+        _last_weight = weakref.ref(ref_of(t)[0])
     if not t.is_leaf:
         t.register_hook(functools.partial(_sharded_clone, sharding))
     elif t.requires_grad or (isinstance(t, torch.nn.Parameter) and t.is_floating_point()):

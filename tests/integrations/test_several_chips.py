@@ -62,6 +62,20 @@ def test_accelerate_splits_batches():
     assert_same(torch.cat([out for _, out in outputs]), network()(batches(11).dataset.tensors[0]))
 
 
+@pytest.mark.parametrize(
+    ("axes", "rows"), [({"data": 2, "model": 2}, "data"), ({"model": 2}, None)]
+)
+def test_batches_join_the_mesh_of_the_users_weights(axes, rows):
+    import_module("lazytpu.integrations.accelerate")
+    accelerate = import_module("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    model, loader = accelerate.Accelerator().prepare(network(), batches(8))
+    lazytpu.shard(model[0].weight, lazytpu.Mesh(axes), ("model", None))
+    [(x, _)] = loader
+    assert spec_of(x) == (rows, None)
+    assert_same(model(x), network()(x.cpu()))
+
+
 def test_keras_splits_batches():
     import_module("lazytpu.integrations.keras")
     keras, specs = import_module("keras"), []
