@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from lazytpu.device import pinning
 from lazytpu.ir import source
@@ -119,6 +120,27 @@ def _set_default_tensor_type(original: Any, t: Any) -> None:
     torch.set_default_device(DEVICE if kind else None)
 
 
+def _replicate(init: Any, wrapper: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    init(wrapper, module.to(DEVICE), *args, **kwargs)
+
+
+def _scatter(forward: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(torch.Tensor, _cuda, (args, kwargs))
+    return forward(wrapper, *args, **kwargs)
+
+
+def _data_parallel(
+    module: Any,
+    inputs: Any,
+    device_ids: Any = None,
+    output_device: Any = None,
+    dim: int = 0,
+    module_kwargs: Any = None,
+) -> Any:
+    args = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
+    return torch.nn.DataParallel(module)(*args, **module_kwargs or {})
+
+
 def _device(tensor: torch.Tensor) -> torch.device:
     device = _true_device(tensor)
     if source.is_users(sys._getframe(1).f_code) and device == DEVICE:
@@ -148,6 +170,15 @@ patch(
     changes.wrap("torch:set_default_tensor_type", _set_default_tensor_type),
     *(changes.replace(name.replace(".", ":", 1), kind) for name, kind in _TENSOR_TYPES.items()),
     why="CUDA means this device",
+    test="runner/test_scripts.py::test_cuda_means_this_device",
+)
+patch(
+    When.RUN,
+    "`nn.DataParallel` and `data_parallel`",
+    changes.wrap("torch.nn:DataParallel.__init__", _replicate),
+    changes.wrap("torch.nn:DataParallel.forward", _scatter),
+    changes.replace("torch.nn.parallel:data_parallel", _data_parallel),
+    why="As with one GPU, they move the module and its inputs to it",
     test="runner/test_scripts.py::test_cuda_means_this_device",
 )
 patch(

@@ -53,6 +53,13 @@ def every_way_to_name_a_gpu():
     assert is_ours(default) and not is_ours(torch.ones(1), x.to("cpu"))
 
 
+def data_parallel_moves_the_module_and_its_inputs():
+    layer, x = nn.Linear(2, 2), torch.ones(3, 2)
+    expected = layer(x)
+    found = [nn.DataParallel(layer, [0])(input=x), nn.parallel.data_parallel(layer, x, range(4))]
+    assert is_ours(*found) and all(torch.allclose(y.cpu(), expected) for y in found)
+
+
 def compiled_code_names_a_gpu():
     def shifted(x):
         moved = x + torch.ones(2, device="cuda") + torch.arange(2, device=x.device)
