@@ -21,7 +21,7 @@ INPUT, CONSTANT, VIEW, WRITE, CAST, GROW, UNSET, SHARD = (
 )
 FENCE = "fence"
 
-_signature = functools.lru_cache(maxsize=16384)
+_signature = functools.lru_cache(maxsize=4096)
 
 
 def _primitive(name: str, operands: tuple[TensorType, ...], result: Layout, *args: Any) -> Op:

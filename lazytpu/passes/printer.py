@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lazytpu.ir import collectives, dtypes
-from lazytpu.ir.instructions import CALL, CONSTANT, FOREIGN, Block, Id, Instruction, Module
+from lazytpu.ir.instructions import CALL, CONSTANT, FENCE, FOREIGN, Block, Id, Instruction, Module
 from lazytpu.ir.sharding import Sharding, device_count
 from lazytpu.ir.types import DTYPE_NAMES, TensorType
 
@@ -299,6 +299,7 @@ _FORMS: dict[str, Callable[..., str]] = {
     CALL: lambda p, x, callee: p.generic(x, callee=f"@{_string(callee)}"),
     CONSTANT: _constant,
     **{f"stablehlo.{kind}": _collective for kind in collectives.KINDS},
+    FENCE: _Printer.generic,
     FOREIGN: _foreign,
     "chlo.top_k": lambda p, x, k: p.generic(x, k=f"{k} : i64"),
     "sdy.sharding_constraint": _constraint,

@@ -37,7 +37,7 @@ class _Thread(threading.local):
 
 
 class _Collector(threading.local):
-    """A replay's objects die at its barrier, so a collection before that would scan them in vain."""
+    """A replay's objects die at its barrier, so an earlier collection would scan them in vain."""
 
     is_paused = False
 

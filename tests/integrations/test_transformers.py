@@ -210,7 +210,8 @@ def test_accelerator_matches_cpu(tmp_path):
     assert_same(results, run(cpu=True)[2], rtol=2e-2, atol=2e-2)
 
 
-def test_explain_advises_the_trainers_own_settings(tmp_path):
+def test_explain_advises_the_trainers_own_settings(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAZYTPU_PADDING", "off")
     runner = trainer(bert(), tmp_path, max_steps=4, logging_steps=1)
     runner.train_dataset = samples(7)
     runner.train()

@@ -45,7 +45,7 @@ def groups_on(monkeypatch):
             devices=lambda: chips, local_devices=lambda: own, device_count=lambda: len(chips)
         )
         monkeypatch.setattr(client, "_client", client.Client("tpu", "", backend, own[0], None))
-        monkeypatch.setattr(hosts, "job", SimpleNamespace(count=len(chips) // len(own)))
+        monkeypatch.setattr(hosts, "job", hosts._Job(host, len(chips) // len(own), 1, None, None))
         return data_group(lazytpu.Mesh(axes))
 
     return lambda chips, **axes: [

@@ -24,7 +24,7 @@ def test_a_download_leaves_no_copy_on_the_host():
 
 
 def test_meetings_leave_nothing_in_the_coordination_service(monkeypatch):
-    keys, barriers = {}, set()  # XLA's service forgets no barrier's name
+    keys = {}
 
     def inside(folder):
         return [(key, value) for key, value in keys.items() if key.startswith(f"{folder}/")]
@@ -33,8 +33,8 @@ def test_meetings_leave_nothing_in_the_coordination_service(monkeypatch):
         key_value_set=keys.__setitem__,
         key_value_dir_get=inside,
         key_value_delete=lambda folder: [keys.pop(key) for key, _ in inside(folder)],
-        wait_at_barrier=lambda name, timeout: barriers.add(name),
     )
     monkeypatch.setattr(hosts, "job", hosts._Job(0, 1, 1, None, service))
-    assert [hosts.exchange(str(turn)) for turn in range(20)] == [[str(n)] for n in range(20)]
-    assert len(keys) == len(barriers) == 1
+    turns = range(10 * hosts._TURNS_IN_A_BATCH + 1)
+    assert [hosts.exchange(str(turn)) for turn in turns] == [[str(turn)] for turn in turns]
+    assert len(keys) == 1

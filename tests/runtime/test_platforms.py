@@ -111,7 +111,7 @@ def test_a_slice_is_refused_unless_all_its_hosts_have_joined(machine, monkeypatc
     with pytest.raises(PlatformError, match=r"join_hosts\(\).*torchrun --nnodes 4"):
         client.get()
     monkeypatch.setattr(hosts, "job", SimpleNamespace(count=2))
-    with pytest.raises(PlatformError, match="joined 2 processes, but the devices belong to 4"):
+    with pytest.raises(PlatformError, match="has 2 processes, but the devices belong to 4"):
         client.get()
     hosts.job.count = 4
     assert client.get().platform == "tpu"
