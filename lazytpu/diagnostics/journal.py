@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from lazytpu import counters, settings
 from lazytpu.diagnostics import replays
-from lazytpu.diagnostics.padding import PaddingNote
+from lazytpu.diagnostics.padding import PaddedValue, PaddingNote
 from lazytpu.diagnostics.recompiles import advice, comparing, outlines
 from lazytpu.diagnostics.recompiles.causes import Change
 from lazytpu.errors import PerformanceWarning
@@ -61,6 +61,10 @@ class Launch:
 
     def graph(self) -> Graph:
         return self.recording.graph(self.demand.outputs, self.demand.checks)
+
+    @property
+    def padded_values(self) -> list[PaddedValue]:
+        return list(self.note.values) if self.note else []
 
     @functools.cached_property
     def outline(self) -> outlines.Outline:
@@ -174,9 +178,17 @@ def launched(launch: Launch) -> None:
 def _causes(launch: Launch) -> list[Change]:
     """Nothing, if the launch is not another version of an earlier one."""
     try:
-        earlier = [other.outline for other in (*new_programs, *last_launch)]
-        old = outlines.nearest(launch.outline, earlier)
-        return [] if old is None else comparing.between(old, launch.outline)
+        earlier = {other.outline: other for other in (*new_programs, *last_launch)}
+        old = outlines.nearest(launch.outline, list(earlier))
+        if old is None:
+            return []
+        is_same_step = (old.recording.entries, old.demand) == (
+            launch.recording.entries,
+            launch.demand,
+        )
+        if is_same_step and earlier[old].padded_values != launch.padded_values:
+            return [Change("new size", "a shape that had been padded got its own program", None)]
+        return comparing.between(old, launch.outline)
     except Exception as error:  # the step has been launched, and must not fail for this
         return [Change("unknown", f"the graphs could not be compared: {error!r}", None)]
 
@@ -185,7 +197,7 @@ def _in_view_of_padding(changes: list[Change], launch: Launch) -> list[Change]:
     """A new size is a fault only where padding cannot take it."""
     note = launch.note or PaddingNote()
     is_resized = bool(changes) and changes[0].kind in ("shape", "growth")
-    if note.values and (is_resized or not changes or changes[0].kind == "evicted"):
+    if note.values and (is_resized or not changes or changes[0].kind in ("evicted", "new size")):
         site = changes[0].source if changes else None
         return [Change("new size", f"it was compiled for {note.sizes_text()}", site)]
     if not is_resized:

@@ -146,6 +146,13 @@ def test_explain_shows_the_sizes_and_the_waste():
     assert not any(x.advice for x in lazytpu.explain().findings if x.kind == "recompile")
 
 
+def test_explain_finds_no_fault_in_a_padded_shape_that_gets_its_own_program():
+    run(centred, [8, 5, 6, *[9] * 6])
+    findings = [x for x in lazytpu.explain().findings if x.kind == "recompile"]
+    assert any("got its own program" in cause for x in findings for cause in x.causes)
+    assert not any(x.advice for x in findings)
+
+
 def test_explain_names_the_op_that_prevents_it():
     def spectrum(x):
         return torch.fft.fft(x, dim=0).abs()
