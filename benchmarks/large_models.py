@@ -1,6 +1,6 @@
 """Memory and compile time for large models. Name some parts, or none for all.
 
-python -m benchmarks.large_models [attention] [checkpoints] [scan] [parameters]
+python -m benchmarks.large_models [attention] [checkpoints] [scan] [llama] [parameters]
 """
 
 import os
@@ -116,6 +116,24 @@ def scan():
         compare(blocks(count, 64), x, {"inlined": inlined, "scan": lazytpu.scan_layers})
 
 
+def llama():
+    import transformers
+
+    from examples import scanned_llama
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(**sizes, vocab_size=256, num_hidden_layers=48)
+    config.use_cache, ids = False, torch.randint(256, (2, 32)).to(DEVICE)
+
+    def first_step(prepare):
+        model = prepare(transformers.LlamaForCausalLM(config)).to(DEVICE)
+        return seconds(lambda: model(ids, labels=ids).loss.backward())
+
+    print("A Llama with 48 layers of width 128 on 2 x 32 tokens, forward and backward")
+    plain, scanned = first_step(lambda model: model), first_step(scanned_llama.scan)
+    print(f"  first step {plain:.1f} s inlined, {scanned:.1f} s scanned ({scanned / plain:.2f})")
+
+
 def parameters():
     def first_step(count):
         pairs = ((nn.Linear(32, 32), nn.Tanh()) for _ in range(count // 2))
@@ -139,6 +157,6 @@ def parameters():
 
 if __name__ == "__main__":
     os.environ["LAZYTPU_CACHE_MB"] = "0"
-    parts = {part.__name__: part for part in (parameters, attention, checkpoints, scan)}
+    parts = {part.__name__: part for part in (parameters, attention, checkpoints, scan, llama)}
     for name in sys.argv[1:] or parts:
         parts[name]()
