@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import statistics
 import time
 
 import torch
@@ -38,7 +39,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=48)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=8)
     options = parser.parse_args()
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
@@ -59,13 +60,15 @@ def main():
     if actual != expected:
         raise SystemExit(f"the tokens differ:\n{actual}\n{expected}")
     print(tokenizer.decode(actual))
-    best = dict.fromkeys(runs, 0.0)
+    rates = {name: [] for name in runs}  # the first rounds record the prompt's step
     for _ in range(options.rounds):
         for name, (decode, tokens) in runs.items():
             start = time.perf_counter()
             decode(tokens, count)
-            best[name] = max(best[name], count / (time.perf_counter() - start))
-    print(", ".join(f"{name}: {rate:.1f} tokens/s" for name, rate in best.items()))
+            rates[name].append(count / (time.perf_counter() - start))
+    for name, each in rates.items():
+        rounds = ", ".join(f"{rate:.1f}" for rate in each)
+        print(f"{name}: {statistics.harmonic_mean(each):.1f} tokens/s over all rounds ({rounds})")
     print(lazytpu.explain())
 
 
