@@ -79,15 +79,16 @@ class _GridSlice:
         ]
 
 
-def _window(length: int, view: Layout, offset: Number) -> _GridSlice | None:
+def _window(length: int, base: Layout, view: Layout, offset: Number) -> _GridSlice | None:
     axes = [(view.shape[dim], view.strides[dim]) for dim in _moving_dims(view)]
     merged: list[tuple[int, int]] = []
     for size, stride in axes:
         if merged and merged[-1][1] == size * stride:
             size *= merged.pop()[0]
         merged.append((size, stride))
-    # Unmerged first: it keeps the user's dimensions, and with them their sharding.
-    for candidate in (axes, merged):
+    # Unmerged keeps the user's dimensions, and with them their sharding. A flat storage, such as a
+    # bucket of DDP, stays flat, because XLA copies all of it for an update in another shape.
+    for candidate in (merged, axes) if len(base.shape) == 1 else (axes, merged):
         window = _GridSlice.over(length, candidate)
         if apply(window.holds, offset):
             return window
@@ -106,7 +107,7 @@ def read(value: Value, base: Layout, view: Layout, offset: Number) -> Value:
     if view.type.numel == 0:
         return b.full(view.shape, 0, view.dtype)
     flat, offset = hlo.reinterpret(in_memory_order(value, base), view.dtype), offset.specialize()
-    window = _window(flat.numel, view, offset)
+    window = _window(flat.numel, base, view, offset)
     if window is None:
         picked = hlo.take(flat, _addresses(flat, view, offset), 0)
     else:
@@ -128,7 +129,7 @@ def write(value: Value, update: Value, base: Layout, view: Layout, offset: Numbe
     update = hlo.reshape(hlo.transpose(update, view.order), [view.shape[dim] for dim in dims])
 
     flat, offset = hlo.reinterpret(in_memory_order(value, base), view.dtype), offset.specialize()
-    window = _window(flat.numel, view, offset)
+    window = _window(flat.numel, base, view, offset)
     if window is None:
         flat = hlo.scatter(flat, [_addresses(flat, view, offset)], [0], update)
     else:
