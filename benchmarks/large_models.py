@@ -136,9 +136,9 @@ def llama():
 
 def parameters():
     def first_step(count):
-        pairs = ((nn.Linear(32, 32), nn.Tanh()) for _ in range(count // 2))
+        pairs = ((nn.Linear(16, 16), nn.ReLU()) for _ in range(count // 2))
         model = nn.Sequential(*(layer for pair in pairs for layer in pair)).to(DEVICE)
-        optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(8, 32).to(DEVICE)
+        optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(8, 16).to(DEVICE)
 
         def step():
             model(x).square().mean().backward()

@@ -4,12 +4,12 @@ import torch
 
 from lazytpu import settings
 from lazytpu.ir.instructions import FENCE, Module
-from lazytpu.passes import ieee, printer, products, verifier
+from lazytpu.passes import ieee, printer, products, scalars, verifier
 from lazytpu.runtime.code import Code
 
 
 def to_code(module: Module) -> Code:
-    module = ieee.keep_float_semantics(module)
+    module = scalars.keep_out_of_kernels(ieee.keep_float_semantics(module))
     if settings.checks_itself("programs"):
         verifier.verify(module)
     dots = (x for x in module.walk() if x.name == "stablehlo.dot_general")
