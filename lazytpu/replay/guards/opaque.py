@@ -182,8 +182,9 @@ def probes(value: Any, path: str) -> Iterator[tuple[Reader, Check]]:
         raise NotReplayableError(
             f"it may take from the iterator {describe(path)}", "Pass the item as an argument."
         )
-    # With a `__dict__`, its pickle could be of the whole program.
-    if (native is np.ndarray or not kind.__dictoffset__) and _pickled(value):
+    # With a `__dict__`, its pickle could be of the whole program. An annotation cannot change.
+    is_small = native is np.ndarray or not kind.__dictoffset__
+    if is_small and native not in (types.UnionType, types.GenericAlias) and _pickled(value):
         yield _pickled, Check.EQUAL
     else:
         yield _itself, Check.SAME

@@ -35,8 +35,12 @@ class Place:
 
 def base_of(container: Any) -> Any:
     """The built-in class that keeps its contents."""
-    kinds = (OrderedDict, *CONTAINERS)
-    return next((kind for kind in kinds if issubclass(type(container), kind)), None)
+    return _base_of_class(type(container))
+
+
+@functools.lru_cache(maxsize=256)
+def _base_of_class(cls: type) -> Any:
+    return next((kind for kind in (OrderedDict, *CONTAINERS) if issubclass(cls, kind)), None)
 
 
 def contents_of(container: Any) -> list[Any]:
