@@ -22,13 +22,18 @@ def _options() -> argparse.Namespace:
     add("--skip", nargs="+", metavar="PATTERN", default=[], help="entries to leave out")
     add("--sample", type=int, metavar="N", help="a seeded choice of N entries")
     add("--fixed-sample", action="store_true", help="the entries that `make test` checks")
-    add("--modes", default=",".join(STANDARD), help=f"some of {','.join([*MODES, TPU])}")
+    add("--modes", help=f"some of {','.join([*MODES, TPU])}")
     add("--resume", action="store_true", help="keep the results of earlier runs")
     add("--retry", action="store_true", help="keep only those that were right with no fallback")
     add("--report", action="store_true", help="only write docs/ops.md, from the kept results")
     add("--jobs", type=int, default=1, help="worker processes")
     options = parser.parse_args()
-    options.modes = options.modes.split(",")
+    if options.modes:
+        options.modes = options.modes.split(",")
+    else:
+        options.modes = [mode for mode in STANDARD if mode != TPU or tpu_compiler.installed()]
+        if TPU not in options.modes:
+            print("Without libtpu the mode tpu is skipped, and docs/ops.md is left as it is.")
     if unknown := set(options.modes) - {*MODES, TPU}:
         parser.error(f"no such mode: {', '.join(sorted(unknown))}")
     if TPU in options.modes and not tpu_compiler.installed():
