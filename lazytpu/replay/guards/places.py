@@ -35,7 +35,8 @@ class Place:
 
 def base_of(container: Any) -> Any:
     """The built-in class that keeps its contents."""
-    return _base_of_class(type(container))
+    cls: type = type(container)
+    return _base_of_class(cls)
 
 
 @functools.lru_cache(maxsize=256)
