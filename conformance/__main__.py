@@ -33,7 +33,7 @@ def _options() -> argparse.Namespace:
     else:
         options.modes = [mode for mode in STANDARD if mode != TPU or tpu_compiler.installed()]
         if TPU not in options.modes:
-            print("Without libtpu the mode tpu is skipped, and docs/ops.md is left as it is.")
+            print("Without libtpu the mode tpu is skipped.")
     if unknown := set(options.modes) - {*MODES, TPU}:
         parser.error(f"no such mode: {', '.join(sorted(unknown))}")
     if TPU in options.modes and not tpu_compiler.installed():
@@ -81,7 +81,7 @@ def main() -> int:
             padded = [result for result in right if result.padded and not result.fallbacks]
             whole = sum(not result.obstacles for result in padded)
             print(f"{mode}: {len(padded)} of those were padded, {whole} of them in every size")
-    if options.names == list(entries.checked()) and set(STANDARD) <= set(options.modes):
+    if options.names == list(entries.checked()) and set(table.RUN_MODES) <= set(options.modes):
         table.write(found)
     new, fixed = known.surprises(found, expected)
     for key in fixed:

@@ -10,16 +10,21 @@ from conformance.modes import COMPILED_FOR_TPU, STANDARD, TPU
 from conformance.results import ROOT, Key, Result
 
 PATH = ROOT / "docs" / "ops.md"
-_RUN_MODES = [mode for mode in STANDARD if mode != TPU]
+RUN_MODES = [mode for mode in STANDARD if mode != TPU]
 Results = Mapping[Key, Result]
 
 
 def write(found: Results) -> None:
     """A check that has no result is shown as not run."""
-    unrun = [key for key in sweep.checks(list(entries.checked()), STANDARD) if key not in found]
+    modes = STANDARD if _was_compiled(found) else RUN_MODES
+    unrun = [key for key in sweep.checks(list(entries.checked()), modes) if key not in found]
     sections = [_summary(found), _gaps(unrun), _method(found), _known_failures()]
     sections.append(_entries(found, set(unrun)))
     PATH.write_text("\n\n".join(block for section in sections for block in section) + "\n")
+
+
+def _was_compiled(found: Results) -> bool:
+    return any(mode == TPU for _, mode in found)
 
 
 def _prose(text: str, bullet: str = "") -> str:
@@ -50,9 +55,7 @@ def _summary(found: Results) -> list[str]:
         cells = [f"{count} ({count / max(len(counted), 1):.1%})" for count in shares]
         return [mode, str(len(counted)), f"{samples:,}", *cells]
 
-    verdicts = [_tpu_cell(name, found) for name in entries.checked()]
-    accepted, refused = verdicts.count("yes"), verdicts.count("**no**")
-    version = {name: importlib.metadata.version(name) for name in ("torch", "jaxlib", "libtpu")}
+    version = {name: importlib.metadata.version(name) for name in ("torch", "jaxlib")}
     return [
         "# Ops",
         _prose(
@@ -61,14 +64,8 @@ def _summary(found: Results) -> list[str]:
             f"{version['torch']} and jaxlib {version['jaxlib']}, with the programs run on XLA's "
             "CPU back end, not on a TPU."
         ),
-        _table(["Mode", "Entries", "Samples", "Right", "Right, no fallback"], map(row, _RUN_MODES)),
-        _prose(
-            f"The TPU compiler (libtpu {version['libtpu']}, for {tpu.TOPOLOGY}) accepts "
-            f"{accepted} of the {accepted + refused} entries that run on the device in float32 or "
-            "int64. It is given the very programs that ran. Those with a 3-d convolution are "
-            "compiled at a low tuning effort, because at the default `conv3d` did not finish in "
-            "15 minutes."
-        ),
+        _table(["Mode", "Entries", "Samples", "Right", "Right, no fallback"], map(row, RUN_MODES)),
+        _prose(_tpu_verdict(found)),
         _prose(
             "The full sweep takes an hour or two of one core. `--jobs` spreads it, `--resume` goes "
             "on after a stop, and `--help` lists further modes, such as `out`, `errors` and "
@@ -76,6 +73,23 @@ def _summary(found: Results) -> list[str]:
         ),
         "```sh\npython -m conformance --only add 'linalg.*' --modes float32,gradients,tpu\n```",
     ]
+
+
+def _tpu_verdict(found: Results) -> str:
+    if not _was_compiled(found):
+        return (
+            "The TPU compiler did not see these programs: the mode `tpu` needs libtpu. "
+            "[TPUs](tpu.md#what-has-been-run) says what it last accepted."
+        )
+    verdicts = [_tpu_cell(name, found) for name in entries.checked()]
+    accepted, refused = verdicts.count("yes"), verdicts.count("**no**")
+    return (
+        f"The TPU compiler (libtpu {importlib.metadata.version('libtpu')}, for {tpu.TOPOLOGY}) "
+        f"accepts {accepted} of the {accepted + refused} entries that run on the device in float32 "
+        "or int64. It is given the very programs that ran. Those with a 3-d convolution are "
+        "compiled at a low tuning effort, because at the default `conv3d` did not finish in "
+        "15 minutes."
+    )
 
 
 def _gaps(unrun: Sequence[Key]) -> list[str]:
@@ -87,7 +101,7 @@ def _method(found: Results) -> list[str]:
     database = entries.everything()
     left_out = [name for name, entry in database.items() if entries.why_left_out(entry)]
     unset = [n for n, entry in entries.checked().items() if entries.leaves_memory_unset(entry)]
-    excused = [f"{m} {sum(r.by_float64 for r in _counted(found, m))}" for m in _RUN_MODES]
+    excused = [f"{m} {sum(r.by_float64 for r in _counted(found, m))}" for m in RUN_MODES]
     reasons: dict[str, list[str]] = {}
     for name, (reason, _) in ambiguity.AMBIGUOUS.items():
         reasons.setdefault(reason, []).append(name)
@@ -143,23 +157,25 @@ def _tpu_cell(name: str, found: Results) -> str:
 
 
 def _entries(found: Results, unrun: set[Key]) -> list[str]:
+    compiled = _was_compiled(found)
+
     def row(name: str) -> list[str]:
-        runs = [found.get((name, mode)) for mode in _RUN_MODES]
+        runs = [found.get((name, mode)) for mode in RUN_MODES]
         on_cpu = sorted({op.split(".")[1] for run in runs if run for op in run.fallbacks})
         cells = [
-            "not run" if (name, m) in unrun else _cell(found.get((name, m))) for m in _RUN_MODES
+            "not run" if (name, m) in unrun else _cell(found.get((name, m))) for m in RUN_MODES
         ]
-        return [f"`{name}`", *cells, _tpu_cell(name, found), _names(on_cpu)]
+        return [f"`{name}`", *cells, *[_tpu_cell(name, found)] * compiled, _names(on_cpu)]
 
     return [
         "## Entries",
         _prose(
             "`device` means right with no fallback. `fallback` means right, with the ops in the "
             "last column run on the CPU for at least one sample. An empty cell means that eager "
-            "CPU has no such case or, under TPU compiler, that the entry falls back."
+            f"CPU has no such case{' or, under TPU compiler, that it falls back' * compiled}."
         ),
         _table(
-            ["Entry", *_RUN_MODES, "TPU compiler", "On the CPU"],
+            ["Entry", *RUN_MODES, *["TPU compiler"] * compiled, "On the CPU"],
             map(row, sorted(entries.checked(), key=str.lower)),
         ),
     ]
