@@ -1,6 +1,7 @@
 import collections
 import gc
 import os
+import signal
 import tempfile
 
 import pytest
@@ -74,6 +75,14 @@ def nothing_compiled_yet(clean_device, monkeypatch):
 @pytest.fixture
 def no_padding(monkeypatch):
     monkeypatch.setenv("LAZYTPU_PADDING", "off")
+
+
+@pytest.fixture
+def usual_ctrl_c():
+    """A suite that is started as a background job inherits an ignored SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

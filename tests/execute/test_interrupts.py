@@ -18,12 +18,7 @@ from lazytpu.errors import LazyTPUError
 from tests.forked import output_of
 from tests.support import DEVICE, ROOT
 
-
-@pytest.fixture(autouse=True)
-def usual_handler():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
+pytestmark = pytest.mark.usefixtures("usual_ctrl_c")
 
 
 def ctrl_c():

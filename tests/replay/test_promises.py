@@ -111,7 +111,7 @@ def test_a_graph_made_before_a_replay_sees_its_writes():
     assert runs() == 3
 
 
-def test_ctrl_c_waits_for_the_whole_step():
+def test_ctrl_c_waits_for_the_whole_step(usual_ctrl_c):
     t, expected = training(lazytpu.jit), training(lambda fn: fn)
     t.model.eval(), expected.model.eval().load_state_dict(t.model.state_dict())
     presses = []
