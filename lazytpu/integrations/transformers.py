@@ -79,14 +79,8 @@ def _with_replay(original: Function, trainer: Any, *args: Any, **kwargs: Any) ->
     """`torch_compile=True` replays forward and backward. The callback above ends the step."""
     if trainer.args.device != DEVICE or not trainer.args.torch_compile:
         return original(trainer, *args, **kwargs)
-    own = vars(trainer).get("training_step")
-    trainer.training_step = Replayer(trainer.training_step)
-    try:
+    with changes.assigned(trainer, "training_step", Replayer(trainer.training_step)):
         return original(trainer, *args, **kwargs)
-    finally:
-        del trainer.training_step
-        if own is not None:
-            trainer.training_step = own
 
 
 def _save(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:

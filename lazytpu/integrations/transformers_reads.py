@@ -62,13 +62,8 @@ def _with_loss_filter(original: Function, trainer: Any, *args: Any, **kwargs: An
     if trainer.args.device != DEVICE or not trainer.args.logging_nan_inf_filter or is_patched:
         return original(trainer, *args, **kwargs)
     # On the instance, so that a subclass's own `training_step` still sees the true loss.
-    trainer.training_step = _filtered(trainer, trainer.training_step)
-    try:
+    with changes.assigned(trainer, "training_step", _filtered(trainer, trainer.training_step)):
         return original(trainer, *args, **kwargs)
-    finally:
-        del trainer.training_step
-        if own is not None:
-            trainer.training_step = own
 
 
 def _filtered(trainer: Any, training_step: Function) -> Function:

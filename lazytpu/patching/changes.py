@@ -112,6 +112,12 @@ def _assign(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
     setattr(owner, name, value)
 
 
+def assigned(owner: Any, name: str, value: Any) -> ExitStack:
+    """Sets an attribute of one object until the `with` block ends."""
+    _assign(undo := ExitStack(), owner, name, value)
+    return undo
+
+
 def derive(target: str, make: Callable[[Any], Any], *, optional: bool = False) -> Change:
     """Replaces an attribute with `make(original)`."""
 
