@@ -4,11 +4,11 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import torch
 
-from lazytpu.device import memory, torch_module
+from lazytpu.device import memory, streams, torch_module
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
 from lazytpu.record import rng
@@ -73,6 +73,18 @@ class _Device(contextlib.AbstractContextManager[None]):
         devices.current_index = self._outer
 
 
+class _Event(streams.Event, torch.Event):  # type: ignore[misc]
+    """`torch.Event`, whose own timing needs C++ hooks. PyTorch's streams still accept it."""
+
+    device: Any = None
+
+    def __new__(cls, device: Any = None, **options: bool) -> Self:
+        return super().__new__(cls, devices.translated(device))  # type: ignore[call-arg]
+
+    def __init__(self, device: Any = None, **options: bool) -> None:
+        streams.Event.__init__(self, **options)
+
+
 def _properties(device: Any = None) -> SimpleNamespace:
     major, minor = _CAPABILITY
     true = torch_module.get_device_properties()._asdict()
@@ -124,8 +136,10 @@ def _answers() -> Iterator[changes.Change]:
 
 patch(
     When.RUN,
-    "`torch.cuda`: availability, devices, seeds, memory, streams, events and profiling marks",
+    "`torch.cuda`: availability, devices, seeds, memory, streams, events and profiling marks; "
+    "`torch.Event`",
     *_answers(),
+    changes.replace("torch:Event", _Event),
     why="This device answers. PyTorch and the frameworks are still told that there is no GPU",
     test="runner/test_scripts.py::test_cuda_means_this_device",
 )

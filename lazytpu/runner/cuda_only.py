@@ -9,6 +9,7 @@ from lazytpu.patching.table import When, patch
 
 _KERNELS = "Use PyTorch's own ops, which XLA fuses, or a Pallas kernel through lazytpu.call_jax."
 _ATTENTION = "Use torch.nn.functional.scaled_dot_product_attention."
+_OTHER_DEVICE = 'If it takes a device, give it "lazytpu". Otherwise take it out.'
 _INSTEAD_OF_PACKAGE = {
     "apex": "Use torch.autocast, and torch.optim with fused=True.",
     "bitsandbytes": "Use bfloat16 weights, and torch.optim.",
@@ -37,8 +38,10 @@ def _build_extension(build: Any, name: str, sources: Any, *args: Any, **kwargs: 
     return build(name, sources, *args, **kwargs)
 
 
-def explain_import(error: BaseException) -> None:
-    """Adds the way out to the failed import of a package that is no use here."""
+def add_way_out(error: BaseException) -> None:
+    """For what cannot be refused beforehand: imports, and C++ classes that are given "cuda"."""
+    if "not linked with support for cuda" in str(error):
+        error.add_note(f"lazytpu cannot run this call into CUDA. {_OTHER_DEVICE}")
     if not isinstance(error, ImportError):
         return
     package = (error.name or "").partition(".")[0]
@@ -52,7 +55,7 @@ def explain_import(error: BaseException) -> None:
 
 patch(
     When.RUN,
-    "CUDA graphs, CUDA extensions, Triton's launches, and the start of CUDA itself",
+    "CUDA graphs, CUDA extensions, Triton's launches, the GPU's sensors, and the start of CUDA",
     *_refusing(
         "CUDA graphs",
         "Each step is one program already, and lazytpu.jit also skips its Python.",
@@ -64,10 +67,14 @@ patch(
     *_refusing("a Triton kernel", _KERNELS, "triton.runtime.jit:KernelInterface.__getitem__"),
     *_refusing("a CUDA extension", _KERNELS, "torch.utils.cpp_extension:CUDAExtension"),
     *_refusing(
-        "this call into CUDA",
-        'If it takes a device, give it "lazytpu". Otherwise take it out.',
-        "torch:cuda._lazy_init",
+        "a reading of the GPU's sensors or allocator",
+        "Use torch.cuda.memory_stats() or lazytpu.metrics().",
+        "torch:cuda._get_pynvml_handler",
+        "torch:cuda.memory_snapshot",
+        "torch:cuda.memory._snapshot",
     ),
+    *_refusing("NCCL itself", "Use torch.distributed.", "torch.cuda.nccl:version"),
+    *_refusing("this call into CUDA", _OTHER_DEVICE, "torch:cuda._lazy_init"),
     changes.wrap("torch.utils.cpp_extension:_jit_compile", _build_extension),
     why="The error then names them, and what to use",
     test="runner/test_scripts.py::test_cuda_means_this_device",

@@ -79,5 +79,5 @@ def _report(kind: Any, error: BaseException, traceback: TracebackType | None) ->
     if traceback is None and isinstance(error, LazyTPUError):
         print(f"lazytpu: {error}", file=sys.stderr)
         return
-    cuda_only.explain_import(error)
+    cuda_only.add_way_out(error)
     sys.__excepthook__(kind, error.with_traceback(traceback), traceback)

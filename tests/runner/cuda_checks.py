@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import lazytpu
 from lazytpu.errors import LazyTPUError
+from lazytpu.runner import cuda_only
 from tests.distributed.jobs import report
 
 
@@ -103,6 +104,13 @@ def torch_cuda_answers():
     cuda.synchronize()
     cuda.empty_cache()
 
+    start, end = torch.Event("cuda", enable_timing=True), torch.Event(enable_timing=True)
+    start.record()
+    before, x = lazytpu.metrics().executions, x * 3
+    end.record(torch.accelerator.current_stream())
+    torch.Stream().wait_event(end)
+    assert lazytpu.metrics().executions == before + 1 and start.elapsed_time(end) > 0
+
 
 def mixed_precision():
     layer, x = nn.Linear(2, 2).cuda(), torch.ones(2, 2).cuda()
@@ -166,10 +174,17 @@ def what_needs_a_gpu_is_named():
             (torch.cuda.CUDAGraph, "CUDA graphs.*lazytpu.jit"),
             (lambda: KernelInterface()[(1,)], "Triton kernel.*call_jax"),
             (lambda: cpp_extension.load(**extension), "CUDA extension 'fast'.*call_jax"),
+            (torch.cuda.utilization, "sensors.*lazytpu.metrics"),
+            (torch.cuda.memory_snapshot, "allocator.*memory_stats"),
+            (torch.cuda.nccl.version, "NCCL.*torch.distributed"),
             (torch.cuda.current_blas_handle, "call into CUDA"),
         ]:
             with pytest.raises(LazyTPUError, match=message):
                 call()
+    with pytest.raises(RuntimeError) as caught:
+        torch.Stream("cuda")
+    cuda_only.add_way_out(caught.value)
+    assert 'give it "lazytpu"' in caught.value.__notes__[0]
 
 
 def programs_in(loop):
