@@ -18,6 +18,7 @@ from conformance.comparing import MismatchError
 from conformance.modes import COMPILED_FOR_TPU, MODES, Mode, error_type, gradients, strides
 from conformance.results import Result
 from lazytpu.diagnostics import journal
+from lazytpu.execute import programs
 from lazytpu.record import dispatch, trials
 
 DEVICE = "lazytpu"
@@ -40,12 +41,11 @@ class _SampleError(Exception):
 
 def check(name: str, mode_name: str) -> Result:
     entry, mode = entries.everything()[name], MODES[mode_name]
-    self_check = {"_LAZYTPU_SELF_CHECK": "programs,padding"} if mode.poisons else {}
     with (
         warnings.catch_warnings(),
         _launches() as launches,
         _probing(mode.probes_cpu),
-        mock.patch.dict(os.environ, self_check),
+        _poisoning() if mode.poisons else contextlib.nullcontext(),
     ):
         warnings.simplefilter("ignore")
         cases = _cases(entry, mode)
@@ -88,6 +88,15 @@ def _launches() -> Iterator[list[journal.Launch]]:
 
     with mock.patch.object(journal, "launched", note):
         yield launches
+
+
+@contextlib.contextmanager
+def _poisoning() -> Iterator[None]:
+    """A cached program would serve the same step in another mode, exact or poisoned."""
+    programs.forget()
+    with mock.patch.dict(os.environ, _LAZYTPU_SELF_CHECK="programs,padding"):
+        yield
+    programs.forget()
 
 
 @contextlib.contextmanager

@@ -86,7 +86,8 @@ def _reviewed(cached: Program, entry: _Entry, step: Step, target: Target) -> Pro
         return policy.existing_program_for(step, target) or cached
     choice = cached.padding.choice
     series = choice.series
-    if series.gives_up(choice, step) or not settings.pads():
+    gives_up = series.gives_up(choice, step) and not settings.checks_itself("padding")
+    if gives_up or not settings.pads():
         entry.programs.remove(cached)
         entry.stays_exact = True
         return build(step.recording, step.demand, target, entry.moving)

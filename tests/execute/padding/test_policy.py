@@ -52,6 +52,14 @@ def test_a_size_that_stops_changing_gets_the_exact_text(monkeypatch):
     assert journal.last_launch[-1].code.text == text
 
 
+def test_the_poisoning_mode_keeps_a_steady_size_padded(monkeypatch):
+    monkeypatch.setenv("_LAZYTPU_SELF_CHECK", "programs,padding")
+    try:
+        assert all(run(centred, [7] * 8))
+    finally:
+        programs.forget()
+
+
 def test_sorted_batches_cost_few_compiles():
     run(centred, [length for length in range(10, 40) for _ in range(6)])
     assert lazytpu.metrics().compiles <= 5
