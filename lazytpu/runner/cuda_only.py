@@ -10,6 +10,8 @@ from lazytpu.patching.table import When, patch
 _KERNELS = "Use PyTorch's own ops, which XLA fuses, or a Pallas kernel through lazytpu.call_jax."
 _ATTENTION = "Use torch.nn.functional.scaled_dot_product_attention."
 _OTHER_DEVICE = 'If it takes a device, give it "lazytpu". Otherwise take it out.'
+#: What PyTorch says in a build without CUDA, and in one with it.
+_NO_CUDA = ("not linked with support for cuda", "CUDA error:")
 _INSTEAD_OF_PACKAGE = {
     "apex": "Use torch.autocast, and torch.optim with fused=True.",
     "bitsandbytes": "Use bfloat16 weights, and torch.optim.",
@@ -40,7 +42,7 @@ def _build_extension(build: Any, name: str, sources: Any, *args: Any, **kwargs: 
 
 def add_way_out(error: BaseException) -> None:
     """For what cannot be refused beforehand: imports, and C++ classes that are given "cuda"."""
-    if "not linked with support for cuda" in str(error):
+    if any(words in str(error) for words in _NO_CUDA):
         error.add_note(f"lazytpu cannot run this call into CUDA. {_OTHER_DEVICE}")
     if not isinstance(error, ImportError):
         return

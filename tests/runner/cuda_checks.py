@@ -182,7 +182,7 @@ def what_needs_a_gpu_is_named():
             with pytest.raises(LazyTPUError, match=message):
                 call()
     with pytest.raises(RuntimeError) as caught:
-        torch.Stream("cuda")
+        torch.Stream("cuda:99")  # which no host has, even with a GPU
     cuda_only.add_way_out(caught.value)
     assert 'give it "lazytpu"' in caught.value.__notes__[0]
 
