@@ -6,6 +6,7 @@ It may find more than a line does, but never less: an unfamiliar sequence is a `
 import dis
 import enum
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,8 +24,12 @@ _SCOPES = {
     CELL: ("DEREF",),
     ATTRIBUTE: ("_ATTR", "LOAD_METHOD", "IMPORT_FROM"),
 }
-_BY_NAME = {"getattr", "hasattr", "setattr", "delattr", "attrgetter", "methodcaller"}
-_WHOLESALE = {"vars", "__dict__", "__getattribute__", "__setattr__"}
+#: The ways to reach an attribute by a computed name, and which argument is the name, if just one.
+_POSITION_OF_NAME: dict[str, int | None] = {
+    **dict.fromkeys(("getattr", "hasattr", "setattr", "delattr"), 1),
+    **dict.fromkeys(("vars", "__dict__", "attrgetter")),
+    **{"methodcaller": 0, "__getattribute__": -1, "__setattr__": -2},
+}
 
 
 class End(enum.Enum):
@@ -58,8 +63,7 @@ class Line:
 
 @functools.lru_cache(maxsize=4096)
 def lines_of(code: CodeType) -> dict[int, Line]:
-    listed = [x for x in dis.get_instructions(code) if x.opname not in _FILLERS]
-    instructions, additions = _without_additions(listed)
+    instructions, additions = _without_additions(list(_instructions(code)))
     lines: dict[int, Line] = defaultdict(Line)
     for i, x in enumerate(instructions):
         line = lines[(x.positions and x.positions.lineno) or code.co_firstlineno]
@@ -70,18 +74,25 @@ def lines_of(code: CodeType) -> dict[int, Line]:
             line.reflects = True
         elif scope := _scope(x):
             line.mentions.append(_mention(instructions, i, scope, additions))
-            if x.argval in _BY_NAME or x.argval in _WHOLESALE:
-                _note_reflection(line, x.argval, instructions[i + 1 : i + 12])
+            if x.argval in _POSITION_OF_NAME:
+                _note_reflection(line, x.argval, instructions[i + 1 : i + 16])
     return dict(lines)
 
 
 def unused_parameters(code: CodeType) -> set[str]:
-    used = set(code.co_cellvars)
-    for x in dis.get_instructions(code):
-        if "FAST" in x.opname:
-            used.update(x.argval if isinstance(x.argval, tuple) else [x.argval])
+    used = {*code.co_cellvars, *(x.argval for x in _instructions(code) if "FAST" in x.opname)}
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     return set() if {"locals", "vars", "super"} & {*code.co_names} else set(parameters) - used
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """From Python 3.13, two uses of local variables may share an instruction. These do not."""
+    for x in dis.get_instructions(code):
+        if "FAST" in x.opname and isinstance(x.argval, tuple):
+            for opname, name in zip(re.findall("[A-Z]+_FAST", x.opname), x.argval, strict=True):
+                yield x._replace(opname=opname, argval=name)
+        elif x.opname not in _FILLERS:
+            yield x
 
 
 def _scope(x: dis.Instruction) -> str | None:
@@ -168,49 +179,46 @@ def _is_key(x: dis.Instruction) -> bool:
 
 
 def _is_method(x: dis.Instruction) -> bool:
-    return x.opname == "LOAD_METHOD" or (x.opname == "LOAD_ATTR" and "NULL|self" in x.argrepr)
+    return x.opname == "LOAD_METHOD" or (x.opname.endswith("_ATTR") and "NULL|self" in x.argrepr)
 
 
 def _note_reflection(line: Line, how: str, following: Sequence[dis.Instruction]) -> None:
-    """`following` comes after `getattr` or the like, so it is the object and then the name."""
-    operands = list(_after_object(how, following))
-    name, taker = (*operands, None, None)[:2]
-    is_final = taker is not None and (
-        taker.opname in ("CALL", "CONTAINS_OP")
-        or _is_subscript(taker)
-        or (how in _BY_NAME and not any(map(_builds_text, operands[1:])))
-    )
-    if name is not None and is_final and _is_key(name):
+    """`following` comes after `getattr` or the like."""
+    if how == "__dict__" and following and following[0].opname == "CONTAINS_OP":
+        return  # the names that an object has are always guarded
+    name = _name_asked_for(how, following)
+    if name is not None and _is_key(name) and isinstance(name.argval, str):
         line.mentions.append(Mention(((ATTRIBUTE, name.argval),), End.READ))
-    elif name is not None and is_final and _is_variable(name) and _scope(name) != GLOBAL:
+    elif name is not None and _is_variable(name) and _scope(name) != GLOBAL:
         line.naming.append(name.argval)
-    elif name is not None and name.opname == "CONTAINS_OP":
-        pass  # the names that an object has are always guarded
     else:
         line.reflects = True
 
 
-def _after_object(how: str, following: Sequence[dis.Instruction]) -> Iterator[dis.Instruction]:
-    rest = list(following)
-    if how in ("getattr", "hasattr", "setattr", "delattr"):
-        if not rest or not _is_variable(rest.pop(0)):
-            return
-        while rest and rest[0].opname == "LOAD_ATTR":
-            del rest[0]
-    elif how == "__dict__" and rest and rest[0].argval == "get":
-        del rest[0]
-    elif how in ("__getattribute__", "__setattr__") and len(rest) > 2:
-        is_unbound = rest[0].argval == "self" and _is_variable(rest[0])
-        yield rest[is_unbound]
-        yield rest[is_unbound + 1]._replace(opname="CALL")
-        return
-    for x in rest:
-        yield x
-        if x.opname == "CALL":
-            return
+def _name_asked_for(how: str, following: Sequence[dis.Instruction]) -> dis.Instruction | None:
+    position = _POSITION_OF_NAME[how]
+    if how == "__dict__" and len(following) > 1:
+        if _is_subscript(following[1]):
+            return following[0]
+        if _is_method(following[0]) and following[0].argval == "get":
+            position, following = 0, following[1:]
+    arguments = _arguments(following)
+    if position is None or not -len(arguments) <= position < len(arguments):
+        return None
+    return arguments[position]
 
 
-def _builds_text(x: dis.Instruction) -> bool:
-    """Whether it may make another name out of the one before it, or choose another."""
-    plain = x.opname in _CONSTANTS or x.opname in ("CALL", "BUILD_LIST", "BUILD_MAP")
-    return not (plain or _is_variable(x))
+def _arguments(following: Sequence[dis.Instruction]) -> list[dis.Instruction]:
+    """The last instruction of each argument of a call. Empty if one calls or branches."""
+    stack: list[dis.Instruction] = []
+    for x in following:
+        is_empty = x.opname in ("BUILD_LIST", "BUILD_MAP") and not x.arg
+        if x.opname in _CONSTANTS or _is_variable(x) or is_empty:
+            stack.append(x)
+        elif stack and x.opname == "LOAD_ATTR" and not _is_method(x):
+            stack[-1] = x
+        elif len(stack) > 1 and x.opname in ("BINARY_OP", "BINARY_SUBSCR"):
+            stack[-2:] = [x]
+        else:
+            return stack if x.opname == "CALL" and x.arg == len(stack) else []
+    return []

@@ -62,11 +62,15 @@ class _Lines:
         self.numbers: set[int] = set()
         lines = bytecode.lines_of(self.code).items()
         self._reflective = {number: line for number, line in lines if line.naming or line.reflects}
+        self._begun: bytecode.Line | None = None
 
     def __call__(self, frame: FrameType, event: str, arg: Any) -> _Lines:
         self.numbers.add(number := frame.f_lineno)
-        if number in self._reflective and event == "line":
-            self._mentions.add_reflection(self.code, self._reflective[number], frame.f_locals)
+        ended, self._begun = self._begun, self._reflective.get(number)
+        if ended is not None:  # it may have assigned the name that it then used
+            self._mentions.add_reflection(self.code, ended, frame.f_locals)
+        if self._begun is not None:
+            self._mentions.add_reflection(self.code, self._begun, frame.f_locals)
         return self
 
 
