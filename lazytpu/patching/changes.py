@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
+from types import ClassMethodDescriptorType
 from typing import Any
 
 import torch
@@ -144,9 +145,12 @@ def wrap(target: str, wrapper: Function, *, optional: bool = False) -> Change:
     """Sends the calls of a function or method to `wrapper(*context, original, *args, **kwargs)`."""
 
     def change(undo: ExitStack, owner: Any, name: str, *context: Any) -> None:
-        kind, original = type(inspect.getattr_static(owner, name, None)), getattr(owner, name)
+        defined, original = inspect.getattr_static(owner, name, None), getattr(owner, name)
+        kind = type(defined)
         if kind is classmethod:
             original = original.__func__
+        elif kind is ClassMethodDescriptorType:  # one written in C
+            kind, original = classmethod, defined
 
         @functools.wraps(original, updated=() if isinstance(original, type) else ("__dict__",))
         def patched(*args: Any, **kwargs: Any) -> Any:

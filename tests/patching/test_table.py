@@ -76,6 +76,15 @@ def test_changes_are_made_once_and_undone_whole(declare, library):
     assert state() == before
 
 
+def test_a_class_method_written_in_c_gets_its_class(declare, library):
+    library.Table = type("Table", (dict,), {})
+    child = type("Child", (library.Table,), {})
+    with declare(
+        changes.wrap("library:Table.fromkeys", lambda f, cls, x: (cls, f(cls, x)))
+    ).applied():
+        assert child.fromkeys("a") == (child, {"a": None})
+
+
 @pytest.mark.parametrize("target", ["library:gone", "library:Gone.f", "library.gone:f", "gone:f"])
 def test_a_missing_target_is_named_unless_it_is_optional(target, declare, library):
     with pytest.raises(ImportError, match=f"lazytpu needs {target.replace(':', '.')}, which"):
