@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +78,8 @@ def lower(fn: Function, arguments: Sequence[Spec], platform: str, x64: bool) -> 
                 "call_jax() cannot run a function that calls back into Python, as jax.debug.print "
                 "and jax.pure_callback do"
             )
+        # Newer releases require the types of the results, which older ones do not take.
+        taken = inspect.signature(mlir.lower_jaxpr_to_module).parameters
         lowering = mlir.lower_jaxpr_to_module(
             "call_jax",
             jaxpr,
@@ -88,6 +91,7 @@ def lower(fn: Function, arguments: Sequence[Spec], platform: str, x64: bool) -> 
             axis_context=sharding_impls.ShardingContext(1),
             donated_args=[False] * len(specs),
             lowering_parameters=mlir.LoweringParameters(hoist_constants_as_args=False),
+            **({"out_avals": jaxpr.out_avals} if "out_avals" in taken else {}),
         )
     results = tuple(Spec(tuple(x.shape), str(x.dtype)) for x in jaxpr.out_avals)
     return Lowered(*_as_functions(lowering.module), results, jax.tree.structure(shapes))

@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 
 import lazytpu
 from lazytpu.execute import programs
-from tests.replay.loops import MIDDLE, STEPS, Net, batch, compare, state_of, training
+from tests.replay.loops import MIDDLE, STEPS, Net, batch, compare, plainly, state_of, training
 from tests.support import DEVICE
 
 TEMPERATURE = 1.0
@@ -99,6 +99,7 @@ def test_numbers_in_a_closure_a_global_and_a_class(monkeypatch):
             sums.append(step(batch(i)[0][0, :3].clone()).item())
         return sums
 
+    loop(plainly)  # a number is a constant until it moves, and XLA may then round another way
     compare(loop, most_runs=12)
 
 

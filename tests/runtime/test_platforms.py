@@ -24,7 +24,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(xla_bridge, "_default_backend", None)
     monkeypatch.setattr(xla_bridge, "_plugins_registered", True)
     monkeypatch.setattr(xla_bridge, "_at_fork_handler_installed", True)
-    monkeypatch.setattr(xla_bridge, "_backend_initialization_hooks", [])
+    monkeypatch.setattr(xla_bridge, "_backend_initialization_hooks", [], raising=False)
     monkeypatch.setattr(xla_bridge, "get_backend", xla_bridge._get_backend_uncached)
     xla_bridge.register_backend_factory("cpu", backend_of)
     allowed = jax.config.jax_platforms
