@@ -51,7 +51,10 @@ READS = [
     "o.__dict__.get(head + tail)",
     "look_up(o.__dict__, name)",
     "vars(o)[name]",
+    "o.__getstate__()[name]",
     "sum(vars(o).values())",
+    "getter(o)",
+    "alias(o, name)",
     "operator.attrgetter(name)(o)",
     "operator.attrgetter('real', name)(o)[1]",
 ]
@@ -63,6 +66,7 @@ def test_a_change_is_followed(read, tmp_path):
     source += f"    held, named = [o], {{'a': o}}\n    return x * {read}\n"
     (path := tmp_path / "script.py").write_text(source)
     script = {"operator": operator, "look_up": look_up}
+    script |= {"getter": operator.attrgetter(NAME), "alias": getattr}
     exec(compile(source, path, "exec"), script)
 
     def loop(wrap):

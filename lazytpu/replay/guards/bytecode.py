@@ -27,7 +27,7 @@ _SCOPES = {
 #: The ways to reach an attribute by a computed name, and which argument is the name, if just one.
 _POSITION_OF_NAME: dict[str, int | None] = {
     **dict.fromkeys(("getattr", "hasattr", "setattr", "delattr"), 1),
-    **dict.fromkeys(("vars", "__dict__", "attrgetter")),
+    **dict.fromkeys(("vars", "__dict__", "__getstate__", "attrgetter")),
     **{"methodcaller": 0, "__getattribute__": -1, "__setattr__": -2},
 }
 

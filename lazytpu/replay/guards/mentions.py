@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import operator
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
@@ -94,6 +95,13 @@ class Mentions:
         if line.reflects:
             kinds = {object} if _is_users(code) else set(map(type, variables.values())) - {object}
             self._grow(self.reflected, kinds)
+
+    def add_reader(self, reader: Any) -> None:
+        """For an `attrgetter`, or `getattr` under another name, which a survey has come upon."""
+        if type(reader) is not operator.attrgetter:
+            return self._grow(self.reflected, {object})
+        for name in ".".join(reader.__reduce__()[1]).split("."):
+            self._read_attribute(name)
 
     def add_relayed_names(self) -> None:
         """Those that a line has mentioned say more there of what is done with them."""

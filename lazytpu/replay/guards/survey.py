@@ -87,6 +87,8 @@ class Survey(Tree):
 
     def _visit(self, node: Node, use: Use) -> None:
         value, kind = node.value, type(node.value)
+        if kind is operator.attrgetter or value is getattr:
+            self._mentions.add_reader(value)
         if kind is int and use.is_only(End.ADD, End.COUNT):
             self._leaf(node, type)
         elif issubclass(kind, float) and opaque.is_value(value):

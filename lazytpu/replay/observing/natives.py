@@ -11,7 +11,7 @@ _PURE_MODULES = {
 }
 _IMPURE = {
     *("breakpoint", "from_file", "fromfile", "getrefcount", "globals", "input", "open", "seed"),
-    *("start_joinable_thread", "start_new_thread"),
+    *("start_joinable_thread", "start_new_thread", "__import__"),
 }
 _HARMLESS = frozenset({"io.flush", "io.write", "posix.fspath", "posix.getpid"})
 

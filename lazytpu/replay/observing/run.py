@@ -34,7 +34,10 @@ class Observer:
         """It raises `NotReplayableError` if there is no use in going on."""
         self._given, self._mentions = given, mentions
         try:
-            self._survey = Survey(given, mentions, movement, unused)
+            version = None
+            while version != mentions.version:  # a survey may learn of more names to follow
+                version = mentions.version
+                self._survey = Survey(given, mentions, movement, unused)
         except NotReplayableError:
             raise
         except Exception as error:
