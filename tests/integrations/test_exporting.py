@@ -1,4 +1,5 @@
 import pickle
+from importlib.metadata import version
 
 import jax
 import pytest
@@ -106,6 +107,7 @@ def test_a_module_that_trains_is_refused_and_left_as_it_was(tmp_path):
     assert_same(norm.state_dict(), nn.BatchNorm1d(2).state_dict())
 
 
+@pytest.mark.skipif(version("keras").startswith("3.14."), reason="new in Keras 3.15")
 def test_files_of_torch_export_load_without_lazytpu(tmp_path):
     script = """
         import sys, torch, lazytpu.integrations.keras, keras

@@ -16,8 +16,9 @@ from lazytpu import LazyTPUTensor
 from tests.forked import output_of
 from tests.support import DEVICE, assert_same
 
+IS_OLDEST = keras.__version__.startswith("3.14.")
 INTERPOLATIONS = ["nearest", "bilinear", "bicubic"]
-if not keras.__version__.startswith("3.14."):  # which has neither on the CPU
+if not IS_OLDEST:  # which has neither on the CPU
     INTERPOLATIONS += ["lanczos3", "lanczos5"]
 
 
@@ -226,4 +227,5 @@ def test_jit_compile_replays_the_step():
 
     (trained, seen), (_, expected) = run(True), run(False)
     assert_same(seen, expected, rtol=1e-5, atol=1e-6)
-    assert trained >= 11 and lazytpu.metrics().replays >= trained + 8, lazytpu.explain()
+    if not IS_OLDEST:  # whose steps make NumPy arrays of their constants
+        assert trained >= 11 and lazytpu.metrics().replays >= trained + 8, lazytpu.explain()
