@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader
 
 import lazytpu
 from lazytpu.errors import LazyTPUError
-from lazytpu.runner import cuda_only
 from tests.distributed.jobs import report
 
 
@@ -181,10 +180,6 @@ def what_needs_a_gpu_is_named():
         ]:
             with pytest.raises(LazyTPUError, match=message):
                 call()
-    with pytest.raises(RuntimeError) as caught:
-        torch.Stream("cuda:99")  # which no host has, even with a GPU
-    cuda_only.add_way_out(caught.value)
-    assert 'give it "lazytpu"' in caught.value.__notes__[0]
 
 
 def programs_in(loop):

@@ -140,14 +140,21 @@ def test_the_script_keeps_its_process(tmp_path):
     assert "script.py:" in done.stdout.partition("[1, 2]\n")[2]
 
 
-def test_a_module_fails_with_its_own_traceback(tmp_path):
-    (tmp_path / "trainer.py").write_text("import sys\nprint(sys.argv)\nimport flash_attn\n")
-    report = "sys.excepthook(ImportError, error, error.__traceback__.tb_next)"  # as Python would
-    code = f"try:{textwrap.indent(ON_DEVICE, ' ')}except ImportError as error:\n {report}"
+@pytest.mark.parametrize(
+    ("line", "way_out"),
+    [
+        ("import flash_attn", "flash_attn needs a GPU.*scaled_dot_product_attention"),
+        ("torch.Stream('cuda:99')", 'call into CUDA.*give it "lazytpu"'),  # no host has that GPU
+    ],
+)
+def test_a_module_fails_with_its_own_traceback(line, way_out, tmp_path):
+    (tmp_path / "trainer.py").write_text(f"import sys, torch\nprint(sys.argv)\n{line}\n")
+    report = "sys.excepthook(type(error), error, error.__traceback__.tb_next)"  # as Python would
+    code = f"try:{textwrap.indent(ON_DEVICE, ' ')}except Exception as error:\n {report}"
     done = forked.run_script(code, "-m", "trainer", "-x", PYTHONPATH=f"{tmp_path}:{ROOT}")
     assert done.stdout == f"['{tmp_path}/trainer.py', '-x']\n"
     assert re.findall(r'File "(.*)"', done.stderr) == [f"{tmp_path}/trainer.py"]
-    assert "flash_attn needs a GPU" in done.stderr and "scaled_dot_product_attention" in done.stderr
+    assert re.search(way_out, done.stderr)
 
 
 def test_frameworks_on_two_hosts(tmp_path):
