@@ -73,6 +73,15 @@ def nothing_compiled_yet(clean_device, monkeypatch):
 
 
 @pytest.fixture
+def poisoning(nothing_compiled_yet, monkeypatch):
+    from lazytpu.execute import programs
+
+    monkeypatch.setenv("_LAZYTPU_SELF_CHECK", "programs,padding")
+    yield
+    programs.forget()  # lest a later test run a poisoned one
+
+
+@pytest.fixture
 def no_padding(monkeypatch):
     monkeypatch.setenv("LAZYTPU_PADDING", "off")
 

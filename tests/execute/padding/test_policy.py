@@ -52,12 +52,8 @@ def test_a_size_that_stops_changing_gets_the_exact_text(monkeypatch):
     assert journal.last_launch[-1].code.text == text
 
 
-def test_the_poisoning_mode_keeps_a_steady_size_padded(monkeypatch):
-    monkeypatch.setenv("_LAZYTPU_SELF_CHECK", "programs,padding")
-    try:
-        assert all(run(centred, [7] * 8))
-    finally:
-        programs.forget()
+def test_the_poisoning_mode_keeps_a_steady_size_padded(poisoning):
+    assert all(run(centred, [7] * 8))
 
 
 def test_sorted_batches_cost_few_compiles():
