@@ -295,6 +295,11 @@ def pythons_generator():
     return lambda x: x * 2 if random.random() < 0.2 else x + 1
 
 
+@plain("__import__")
+def module_imported_by_a_call():
+    return lambda x: x * __import__("math").pi
+
+
 @plain("numpy.random")
 def numpys_generator():
     return lambda x: x * 2 if np.random.rand() < 0.2 else x + 1

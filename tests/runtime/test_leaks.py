@@ -2,6 +2,7 @@ import gc
 import tracemalloc
 from types import SimpleNamespace
 
+import jaxlib.version
 import numpy as np
 import pytest
 
@@ -21,9 +22,9 @@ def test_a_download_leaves_no_copy_on_the_host():
     finally:
         tracemalloc.stop()
     assert np.array_equal(into, values)
-    if peak < 2**20:
+    if peak < 2**20 and jaxlib.version.__version_info__ >= (0, 12):
         pytest.skip("this jaxlib makes no host copy that can be traced")
-    assert kept < 3 * 2**20
+    assert peak >= 2**20 and kept < 3 * 2**20
 
 
 def test_meetings_leave_nothing_in_the_coordination_service(monkeypatch):
