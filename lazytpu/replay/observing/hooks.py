@@ -69,7 +69,7 @@ class _Lines:
         ended, self._begun = self._begun, self._reflective.get(number)
         if ended is not None:  # it may have assigned the name that it then used
             self._mentions.add_reflection(self.code, ended, frame.f_locals)
-        if self._begun is not None:
+        if self._begun is not None and self._begun is not ended:
             self._mentions.add_reflection(self.code, self._begun, frame.f_locals)
         return self
 
