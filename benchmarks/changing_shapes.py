@@ -45,12 +45,14 @@ def training():
     draw = random.Random(0)
     warm = [draw.randint(SHORTEST, LONGEST) for _ in range(WARM_STEPS)]
     print(f"{sum(step(n, 'auto')[1] for n in warm)} compiles in {WARM_STEPS} steps")
-    padded = exact = 0
+    timings = []
     for length in draw.sample(sorted({*range(SHORTEST, LONGEST + 1)} - {*warm}), TIMED_LENGTHS):
         (first_seen, compiles), _, (ready, _) = (step(length, x) for x in ("auto", "off", "off"))
         print(f"{length}: {first_seen:.3f} s padded, {ready:.3f} s exact", *["compiled"] * compiles)
-        padded, exact = padded + first_seen * (not compiles), exact + ready * (not compiles)
-    print(f"Padded and first seen, over exact and ready: {padded / exact:.2f}")
+        timings.append((first_seen, ready, compiles))
+    for label, rows in (("all", timings), ("no compile", [x for x in timings if not x[2]])):
+        padded, exact, _ = map(sum, zip(*rows, strict=True))
+        print(f"Padded and first seen, over exact and ready ({label}): {padded / exact:.2f}")
 
 
 def trainer():
