@@ -3,13 +3,20 @@
 import contextlib
 import hashlib
 import os
+import re
 import stat
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from lazytpu import settings
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+#: A key, or what a process that was killed in `store` has left.
+_OWN_NAME = re.compile(r"[0-9a-f]{64}(\.\w+\.lazytpu-partial)?")
+
+#: Files that are named like entries, and have turned out to hold something else.
+_foreign: set[str] = set()
 
 
 def folder() -> Path:
@@ -27,8 +34,8 @@ def _private_folder() -> Path:
     return path
 
 
-def _checksum(key: str, payload: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + payload).digest()
+def _hash(key: str, payload: bytes = b"") -> Any:
+    return hashlib.sha256(key.encode() + payload)
 
 
 def load(key: str) -> bytes | None:
@@ -40,7 +47,7 @@ def load(key: str) -> bytes | None:
     except OSError:
         return None
     payload = content[_CHECKSUM_BYTES:]
-    if content[:_CHECKSUM_BYTES] != _checksum(key, payload):
+    if content[:_CHECKSUM_BYTES] != _hash(key, payload).digest():
         return None
     with contextlib.suppress(OSError):
         path.touch()
@@ -53,23 +60,26 @@ def store(key: str, payload: bytes) -> None:
         return
     with contextlib.suppress(OSError):
         directory = _private_folder()
-        descriptor, partial = tempfile.mkstemp(dir=directory, suffix=".partial")
+        descriptor, partial = tempfile.mkstemp(".lazytpu-partial", f"{key}.", directory)
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.write(_checksum(key, payload) + payload)
+                file.write(_hash(key, payload).digest() + payload)
             os.replace(partial, directory / key)
+            _foreign.discard(str(directory / key))
         finally:
             Path(partial).unlink(missing_ok=True)
         _evict(directory, limit)
 
 
 def entries(directory: Path) -> list[tuple[float, int, str]]:
-    """The time of last use, size and path of each file, oldest first."""
+    """The time of last use, size and path of each, oldest first. The folder may hold more."""
     found = []
     for entry in os.scandir(directory):
         with contextlib.suppress(FileNotFoundError):  # another process evicted it
-            status = entry.stat()
-            found.append((status.st_mtime, status.st_size, entry.path))
+            is_file = entry.is_file(follow_symlinks=False)
+            if is_file and _OWN_NAME.fullmatch(entry.name) and entry.path not in _foreign:
+                status = entry.stat()
+                found.append((status.st_mtime, status.st_size, entry.path))
     return sorted(found)
 
 
@@ -79,5 +89,18 @@ def _evict(directory: Path, limit: int) -> None:
     for _, size, path in found:
         if excess <= 0:
             break
-        Path(path).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            if _was_written_here(Path(path)):
+                os.unlink(path)
+            else:
+                _foreign.add(path)
         excess -= size
+
+
+def _was_written_here(path: Path) -> bool:
+    """Other programs name files by their hash too, so only the checksum tells."""
+    if path.suffix:
+        return True
+    with path.open("rb") as file:
+        checksum = file.read(_CHECKSUM_BYTES)
+        return checksum == hashlib.file_digest(file, lambda: _hash(path.name)).digest()

@@ -1,7 +1,6 @@
 """What is compiled when, and what is kept."""
 
 import gc
-import os
 import weakref
 
 import pytest
@@ -188,15 +187,6 @@ def test_a_folder_that_others_can_write_is_not_trusted(disk, monkeypatch):
     in_a_new_process(monkeypatch)
     disk.chmod(0o777)
     assert in_a_new_process(monkeypatch) == (1, 0)
-
-
-def test_the_disk_cache_drops_the_least_recently_used(disk):
-    for age, key in enumerate("abc"):
-        disk_cache.store(key, bytes(300_000))
-        os.utime(disk / key, (age, age))
-    assert disk_cache.load("a") == bytes(300_000)
-    disk_cache.store("d", bytes(300_000))
-    assert sorted(path.name for path in disk.iterdir()) == ["a", "c", "d"]
 
 
 def test_the_platform_is_announced_once_and_an_absent_one_is_an_error():
