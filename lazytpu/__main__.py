@@ -1,6 +1,7 @@
 """`python -m lazytpu`"""
 
 import argparse
+import io
 import sys
 from pathlib import Path
 
@@ -47,6 +48,8 @@ def main() -> int:
             target, options.script[1:], options.is_module, options.explain, options.preflight
         )
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may be ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if options.command == "doctor":
             from lazytpu.inspection import doctor

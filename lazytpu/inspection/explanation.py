@@ -75,7 +75,7 @@ class Explanation:
     """The most costly first. Those that need no action come last."""
 
     def __repr__(self) -> str:
-        return self.__rich__().plain
+        return locations.for_stdout(self.__rich__().plain)
 
     def __rich__(self) -> Text:
         times = ", ".join(f"{phase} {units.duration(spent)}" for phase, spent in self._times())

@@ -21,7 +21,7 @@ from lazytpu.execute import barrier, programs
 from lazytpu.execute.program import Program
 from lazytpu.inspection import graph_page, naming, styles
 from lazytpu.inspection.tpu_report import TPUReport
-from lazytpu.ir import primitives
+from lazytpu.ir import locations, primitives
 from lazytpu.ir.numbers import Slot
 from lazytpu.ir.sharding import Sharding, describe_mesh
 from lazytpu.ir.source import describe
@@ -62,7 +62,7 @@ class Graph:
         return Listing(self._lowered.graph, self._labels)
 
     def __str__(self) -> str:
-        return "\n".join(self._listing.lines())
+        return locations.for_stdout("\n".join(self._listing.lines()))
 
     __repr__ = __str__
 

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from lazytpu.errors import CompileError
 from lazytpu.inspection import styles, units
+from lazytpu.ir import locations
 from lazytpu.ir.sharding import device_count
 from lazytpu.runtime import executables, tpu_compiler
 from lazytpu.runtime.code import Code
@@ -140,7 +141,7 @@ class TPUReport:
         return rows
 
     def __repr__(self) -> str:
-        return self.__rich__().plain
+        return locations.for_stdout(self.__rich__().plain)
 
     def __rich__(self) -> Text:
         rows = (Text.assemble((f"  {label:<16}", "dim"), text) for label, text in self.rows())

@@ -1,13 +1,17 @@
+import io
 import re
 import subprocess
 import sys
 import tracemalloc
 
 import pytest
+import torch
 
+import lazytpu
 from lazytpu import __main__ as cli
+from lazytpu.demo import training
 from lazytpu.demo.corpus import Corpus, read_pieces
-from tests.support import ROOT
+from tests.support import DEVICE, ROOT
 
 
 @pytest.mark.parametrize(
@@ -75,3 +79,33 @@ def test_the_demo_learns_when_installed_from_a_wheel(tmp_path, monkeypatch):
     first, last, compiles = re.search(r"Loss (\S+) -> (\S+)\. 30 steps: (\d+)", report).groups()
     assert float(last) < 0.75 * float(first)
     assert int(compiles) <= 2 and "30 executions, 0 CPU fallbacks" in report
+
+
+def printed_in_ascii(monkeypatch, action):
+    with monkeypatch.context() as locale:
+        locale.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii"))
+        action()
+    stream.flush()
+    return stream.buffer.getvalue().decode()
+
+
+def test_commands_print_under_an_ascii_locale(tmp_path, monkeypatch, nothing_compiled_yet):
+    def command(*words):
+        monkeypatch.setattr(sys, "argv", ["lazytpu", *words])
+        assert cli.main() == 0
+
+    (text := tmp_path / "text").write_text("é" * 50, encoding="utf-8")
+    monkeypatch.setattr(training, "SAMPLE_LENGTH", 2)
+    monkeypatch.setattr(training, "DEVICE", "cpu")  # which saves two compiles
+    demo = printed_in_ascii(monkeypatch, lambda: command("demo", f"--text={text}", "--steps=1"))
+    assert r"\xe9\xe9" in demo and "1 steps" in demo
+    monkeypatch.setenv("LAZYTPU_CACHE_DIR", str(tmp_path / "café"))
+    assert r"caf\xe9" in printed_in_ascii(monkeypatch, lambda: command("doctor"))
+
+
+def test_reports_print_under_an_ascii_locale(monkeypatch):
+    moitié = torch.ones(3).to(DEVICE) / 2
+    graph = lazytpu.graph(moitié)
+    assert moitié.sum().item() == 1.5
+    assert "div" in printed_in_ascii(monkeypatch, lambda: print(graph))
+    assert r"moiti\xe9" in printed_in_ascii(monkeypatch, lambda: print(lazytpu.explain()))
