@@ -11,10 +11,11 @@ from torch._prims_common import suggest_memory_format
 
 from lazytpu.ir import Layout
 from lazytpu.ir.types import strides_in_order
-from lazytpu.record import miniatures, size_patterns, trials
+from lazytpu.record import miniatures, size_patterns, stand_ins, trials
 from lazytpu.record.arguments import by_name, tensors_in
+from lazytpu.record.host import silently
 from lazytpu.record.routes import Args, Kwargs, Route
-from lazytpu.tape.tape import UntraceableError
+from lazytpu.tape.tape import UntraceableError, state
 
 #: Where the meta kernel fails, a call up to this size is left to the CPU's, which may accept it.
 _ELEMENTS_TO_EXPLAIN_AN_ERROR = 2**26
@@ -34,19 +35,23 @@ _KEEPS_CHANNELS_LAST = re.compile(
 
 def infer(route: Route, args: Args, kwargs: Kwargs) -> trials.Outcome:
     """What the call returns, in terms of `ResultRef` and `OperandRef`, and the results' layouts."""
+    warns = not state.tape.tracing  # eager never makes the calls of a decomposition
     try:
         returns, layouts = size_patterns.on_meta(route, args, kwargs)
     except Exception as error:
         size = trials.count_elements(args, kwargs)
-        if size <= _ELEMENTS_TO_EXPLAIN_AN_ERROR and trials.can_try(route):
-            return trials.on_cpu(route, *miniatures.resized(route, args, kwargs, None), {})
+        if size <= _ELEMENTS_TO_EXPLAIN_AN_ERROR and stand_ins.exist_for(route, args, kwargs):
+            call = (route, *miniatures.resized(route, args, kwargs, None), {})
+            outcome, warned = silently(trials.on_cpu, *call)
+            return trials.on_cpu(*call) if warns and warned else outcome
         if isinstance(error, NotImplementedError):
             raise UntraceableError("PyTorch has no meta kernel for it") from error
         raise
 
     if route.name in _BATCH_NORMS and not by_name(route, args, kwargs).get("training"):
         layouts = (layouts[0], *(Layout.contiguous((0,), saved.dtype) for saved in layouts[1:]))
-    tried = trials.check(route, args, kwargs, sum(layout.type.numel for layout in layouts))
+    result_elements = sum(layout.type.numel for layout in layouts)
+    tried = trials.check(route, args, kwargs, result_elements, warns=warns)
     if len(tried) == len(layouts):
         # Further results are saved for the backward, in CUDA's dtypes, which lose less.
         dtypes = [x.dtype for x in (tried if len(tried) == 1 else layouts)]

@@ -5,6 +5,8 @@ stay equal and the smaller stays the smaller. Many large calls have one miniatur
 """
 
 import functools
+import inspect
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +22,17 @@ from lazytpu.record.routes import Args, Kwargs, Route, takes_scalars
 _LARGEST_KEPT = 4
 _MOST_ELEMENTS = 2**20
 
+#: Forward kernels behind Python's functions, whose operands need only agree in sizes that are equal
+#: or ordered, or that check any other relation themselves.
+_INNER_BUT_CHECKED = re.compile(
+    r"convolution|native_(batch|layer|group)_norm|_native_batch_norm_legit\w*|_batch_norm_\w+|"
+    r"_adaptive_avg_pool[23]d|(reflection|replication)_pad[123]d|constant_pad_nd|_?upsample_\w+|"
+    r"grid_sampler_[23]d|affine_grid_generator|im2col|col2im|\w+_loss(2d)?_forward|"
+    r"_[cp]dist_forward|_euclidean_dist|_fft_[cr]2c|_linalg_\w+|_cholesky_solve_helper|_int_mm|"
+    r"_addmm_activation|_trilinear|_index_put_impl|_unsafe_index(_put)?|embedding_renorm|rsub|"
+    r"binomial|_prelu_kernel|_weight_norm_interface|_fused_(adamw?|adagrad|sgd)_?|_amp_foreach\w+"
+)
+
 Resize = Callable[[int], int]
 
 
@@ -30,10 +43,38 @@ def candidates(route: Route, args: Args, kwargs: Kwargs) -> Iterator[tuple[Args,
     """
     if route.func.namespace not in ("aten", "prims"):
         return  # a custom kernel may count on its sizes without saying so
+    # A scale ties the result's size to the input's. Without one, the sizes imply it.
+    passed = by_name(route, args, kwargs)
+    values = [None if name.startswith("scales") else value for name, value in passed.items()]
+    args, kwargs = tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
     tensors = tensors_in(args, *kwargs.values())
     for resize in _resizings(route, args, kwargs, tensors):
         if sum(torch.Size(map(resize, x.shape)).numel() for x in tensors) <= _MOST_ELEMENTS:
             yield resized(route, args, kwargs, resize)
+
+
+@functools.cache
+def takes_any_sizes(route: Route) -> bool:
+    """Whether users can call the kernel with any sizes, so that it must check them.
+
+    Other kernels are called by PyTorch, and may count on a relation that shrinking breaks: that one
+    size divides another, as heads do in attention, or is what the forward pass made of it.
+    """
+    name = route.func.overloadpacket.__name__
+    if "backward" in name:
+        return False
+    if route.func.namespace == "prims" or _INNER_BUT_CHECKED.fullmatch(name):
+        return True
+    stem = name.removesuffix("_functional")
+    public = [(torch, stem), (torch.Tensor, stem), (torch.Tensor, f"{stem}_")]
+    public += [(torch.nn.functional, stem), (torch.linalg, stem.removeprefix("linalg_"))]
+    functions = [getattr(module, attribute, None) for module, attribute in public]
+    return not name.startswith("_") and any(map(_is_public, functions))
+
+
+def _is_public(function: Any) -> bool:
+    """The module `torch` exposes inner kernels too, without documentation."""
+    return inspect.isfunction(function) or (callable(function) and bool(function.__doc__))
 
 
 def _resizings(

@@ -140,8 +140,7 @@ def _try_write(route: Route, args: Args, kwargs: Kwargs, shared: trials.Shared) 
         trials.check(twin, args, trials.without_outs(route, kwargs))
     except Exception:
         return  # the stand-ins' values do not suit the op, so its errors say nothing of the write
-    with warnings.catch_warnings(action="ignore"):  # of resizing a stand-in
-        trials.check(route, args, kwargs, shared=shared)
+    trials.check(route, args, kwargs, shared=shared)
 
 
 def _resize_out(out: LazyTPUTensor, result: LazyTPUTensor) -> None:

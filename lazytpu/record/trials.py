@@ -2,24 +2,26 @@
 
 Only the CPU kernel knows all that it refuses, and which strides it gives. A large call is tried in
 miniature. A trial that passes is remembered, and serves each call that has the same stand-ins and
-numbers in the same ranges.
+numbers in the same ranges. A kernel may overrun its memory on a call that it does not expect, so
+`stand_ins.py` and `miniatures.py` give it only what its real caller could.
 """
 
 import contextlib
 import enum
 import re
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 
 from lazytpu.ir import Layout, OperandRef, ResultRef
 from lazytpu.ir.op import substitute
-from lazytpu.record import miniatures
+from lazytpu.record import miniatures, stand_ins
 from lazytpu.record.arguments import by_name, tensors_in
-from lazytpu.record.host import cpu_dispatch, unobserved
+from lazytpu.record.host import cpu_dispatch, silently, unobserved
 from lazytpu.record.ranges import ranges_of
 from lazytpu.record.routes import Args, Kwargs, Route
+from lazytpu.record.stand_ins import Shared
 
 #: A call with more elements than this, its results included, is tried in miniature.
 SMALL_ELEMENTS = 2**14
@@ -42,13 +44,14 @@ _ABOUT_SIZES = re.compile(
     r"(?i)\d|==|size|shape|dim|length|numel|element|channel|divi|multiple|half|even|odd|"
     r"range|bound|small|large|match|equal"
 )
-#: Their integer operands must agree with their other arguments, which no stand-in does.
-_NEED_REAL_VALUES = ("repeat_interleave", "segment_reduce", "ctc_loss", "embedding_bag", "_assert")
 
 Outcome = tuple[Any, tuple[Layout, ...]]
 """What a call returns, in terms of `ResultRef` and `OperandRef`, and the results' layouts."""
-Shared = Mapping[int, tuple[int, int]]
-"""For each operand that lies in another's memory: which that is, and at what offset."""
+
+
+class _Passed(NamedTuple):
+    results: tuple[Layout, ...] = ()
+    warned: bool = False
 
 
 class _Spoiled(enum.Enum):
@@ -58,23 +61,34 @@ class _Spoiled(enum.Enum):
     PERHAPS = enum.auto()
 
 
-def can_try(route: Route) -> bool:
-    return not any(name in route.name for name in _NEED_REAL_VALUES)
-
-
 def count_elements(args: Args, kwargs: Kwargs) -> int:
     return sum(tensor.numel() for tensor in tensors_in(args, *kwargs.values()))
 
 
 def check(
-    route: Route, args: Args, kwargs: Kwargs, result_elements: int = 0, shared: Shared | None = None
+    route: Route,
+    args: Args,
+    kwargs: Kwargs,
+    result_elements: int = 0,
+    shared: Shared | None = None,
+    warns: bool = False,
 ) -> tuple[Layout, ...]:
-    """Raises what the CPU would. It gives the results of the call or a miniature, if it can."""
-    if not can_try(route):
+    """Raises what the CPU would. It gives the results of the call or a miniature, if it can.
+
+    Trials are silent. With `warns`, a call whose trial warned is then made aloud, at its own size.
+    """
+    if not stand_ins.exist_for(route, args, kwargs):
         return ()
     size, shared = count_elements(args, kwargs) + result_elements, shared or {}
+    passed = _verdict(route, args, kwargs, shared, size)
+    if warns and passed.warned and size <= _CONFIRMED_ELEMENTS:
+        with contextlib.suppress(RuntimeError):
+            on_cpu(route, *miniatures.resized(route, args, kwargs, None), shared)
+    return passed.results
 
-    def try_itself() -> tuple[Layout, ...]:
+
+def _verdict(route: Route, args: Args, kwargs: Kwargs, shared: Shared, size: int) -> _Passed:
+    def try_itself() -> _Passed:
         call = miniatures.resized(route, args, kwargs, None)
         return _remembered(_try, route, *call, shared)
 
@@ -85,7 +99,8 @@ def check(
         verdicts.append(_remembered(_try_miniature, route, *call, shared))
         if not isinstance(verdicts[-1], _Spoiled):
             return verdicts[-1]
-    return try_itself() if _Spoiled.PERHAPS in verdicts and size <= _CONFIRMED_ELEMENTS else ()
+    is_in_doubt = _Spoiled.PERHAPS in verdicts and size <= _CONFIRMED_ELEMENTS
+    return try_itself() if is_in_doubt else _Passed()
 
 
 def without_outs(route: Route, kwargs: Kwargs) -> Kwargs:
@@ -115,7 +130,9 @@ def _passes_with_ones(route: Route, args: Args, kwargs: Kwargs) -> bool:
 
     args, kwargs = tuple(map(one, args)), {name: one(value) for name, value in kwargs.items()}
     with contextlib.suppress(Exception):
-        return _is_consistent(route, args, kwargs) and bool(on_cpu(route, args, kwargs, {}))
+        if _is_consistent(route, args, kwargs):
+            silently(on_cpu, route, args, kwargs, {})
+            return True
     return False
 
 
@@ -154,12 +171,7 @@ def _is_consistent(route: Route, args: Args, kwargs: Kwargs) -> bool:
         return False
     if sum(layout.type.numel for layout in results) > _MOST_RESULT_ELEMENTS:
         return False
-    return not _trusts_its_caller(route) or _is_elementwise(results, args, kwargs)
-
-
-def _trusts_its_caller(route: Route) -> bool:
-    """PyTorch calls these itself, so neither of their kernels checks how their sizes relate."""
-    return "backward" in route.name or "_fft_c2r" in route.name
+    return miniatures.takes_any_sizes(judge) or _is_elementwise(results, args, kwargs)
 
 
 def _is_elementwise(*nested: Any) -> bool:
@@ -169,64 +181,56 @@ def _is_elementwise(*nested: Any) -> bool:
     return len({leaf.shape for leaf in leaves if isinstance(leaf, Layout)} - {(0,)}) == 1
 
 
-def _try(route: Route, args: Args, kwargs: Kwargs, shared: Shared) -> tuple[Layout, ...]:
+def _try(route: Route, args: Args, kwargs: Kwargs, shared: Shared) -> _Passed:
     try:
-        return on_cpu(route, args, kwargs, shared)[1]
+        (_, results), warned = silently(on_cpu, route, args, kwargs, shared)
+        return _Passed(results, warned)
     except Exception as error:
         # What a forward op saves for its backward may have CUDA's dtypes, which the CPU's refuses.
         takes_saved = "backward" in route.name and not _is_elementwise(args, kwargs)
         if _CPU_ONLY.search(str(error)) or (takes_saved and "scalar type" in str(error)):
-            return ()
+            return _Passed()
         raise
 
 
 def on_meta(route: Route, args: Args, kwargs: Kwargs) -> Outcome:
     """The arguments have a `Layout` for each tensor."""
+    operands: list[torch.Tensor] = []
 
-    def make(layout: Layout, _: list[torch.Tensor]) -> torch.Tensor:
-        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="meta")
+    def add(x: Any) -> None:
+        if isinstance(x, Layout):
+            operands.append(torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="meta"))
 
-    return _run(route, args, kwargs, "meta", make)
+    def run() -> Outcome:
+        substitute([args, *kwargs.values()], add)
+        return _run(route, args, kwargs, "meta", operands)
+
+    with unobserved():
+        return silently(run)[0]
 
 
 def on_cpu(route: Route, args: Args, kwargs: Kwargs, shared: Shared) -> Outcome:
-    layouts: list[Any] = []
-    substitute([args, *kwargs.values()], layouts.append)
-    extents = [layout.extent for layout in layouts if isinstance(layout, Layout)]
-    for index, (owner, offset) in shared.items():
-        extents[owner] = max(extents[owner], offset + extents[index])
-
-    def run(fill: int) -> Outcome:
-        memories: dict[int, torch.Tensor] = {}
-
-        def make(layout: Layout, earlier: list[torch.Tensor]) -> torch.Tensor:
-            owner, offset = shared.get(len(earlier), (len(earlier), 0))
-            if owner not in memories:
-                size = (extents[owner],)
-                memories[owner] = torch.full(size, fill, dtype=layout.dtype, device="cpu")
-            return memories[owner].as_strided(layout.shape, layout.strides, offset)
-
-        return _run(route, args, kwargs, "cpu", make)
+    def run(attempt: int) -> Outcome:
+        return _run(
+            route, args, kwargs, "cpu", stand_ins.make(route, args, kwargs, shared, attempt)
+        )
 
     draws = torch.Tag.nondeterministic_seeded in route.func.tags
-    with torch.random.fork_rng(devices=[], enabled=draws), cpu_dispatch():
-        # Zeros are good indices and ones are good divisors. An error with both is not about values.
+    with unobserved(), torch.random.fork_rng(devices=[], enabled=draws), cpu_dispatch():
+        # An error with both sets of values is not about values.
         with contextlib.suppress(Exception):
-            return run(1)
-        return run(0)
+            return run(0)
+        return run(1)
 
 
 def _run(
-    route: Route, args: Args, kwargs: Kwargs, device: str, make: Callable[..., torch.Tensor]
+    route: Route, args: Args, kwargs: Kwargs, device: str, operands: list[torch.Tensor]
 ) -> Outcome:
-    operands: list[torch.Tensor] = []
+    remaining = iter(operands)
     layouts: list[Layout] = []
 
     def concrete(leaf: Any) -> Any:
-        if not isinstance(leaf, Layout):
-            return leaf
-        operands.append(make(leaf, operands))
-        return operands[-1]
+        return next(remaining) if isinstance(leaf, Layout) else leaf
 
     def abstract(result: Any) -> Any:
         if not isinstance(result, torch.Tensor):
@@ -238,11 +242,10 @@ def _run(
         layouts.append(Layout.of(result).packed())
         return ResultRef(len(layouts) - 1)
 
-    with unobserved():
-        args = substitute(args, concrete)
-        kwargs = {name: substitute(value, concrete) for name, value in kwargs.items()}
-        if "pin_memory" in kwargs:
-            kwargs["pin_memory"] = None
-        if "device" in list(route.numeric_by_name)[len(args) :]:
-            kwargs["device"] = torch.device(device)
-        return substitute(route.func(*args, **kwargs), abstract), tuple(layouts)
+    args = substitute(args, concrete)
+    kwargs = {name: substitute(value, concrete) for name, value in kwargs.items()}
+    if "pin_memory" in kwargs:
+        kwargs["pin_memory"] = None
+    if "device" in list(route.numeric_by_name)[len(args) :]:
+        kwargs["device"] = torch.device(device)
+    return substitute(route.func(*args, **kwargs), abstract), tuple(layouts)
