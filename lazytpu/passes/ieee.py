@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 
 from lazytpu.ir.instructions import CONSTANT, Id, Instruction, Module
+from lazytpu.passes import float8
 from lazytpu.passes.rewriting import Rewriter, Rule, rewrite
 
 _MASK = "a converted mask"
@@ -100,6 +101,7 @@ def _hiding(*tests: Test) -> Rule:
 
 
 _RULES = {
+    "stablehlo.convert": float8.convert,
     "stablehlo.add": _hiding(_in_sum, _in_sum),
     "stablehlo.subtract": _hiding(_in_sum, _in_sum),
     "stablehlo.multiply": _hiding(_in_product, _in_product),

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from lazytpu.ir import TensorType
 from lazytpu.ir.instructions import Block, Id, Instruction, Module
 
 
@@ -18,10 +19,16 @@ class Rewriter:
         self._added: list[Instruction] = []
 
     def insert(self, name: str, operand: Id, user: Instruction, **attributes: Any) -> Id:
-        """Adds an op that keeps its operand's type, just before the instruction being rewritten."""
-        self.types.append(self.types[operand])
+        """Adds an op that keeps its operand's type."""
+        return self.emit(name, [operand], self.types[operand], user, **attributes)
+
+    def emit(
+        self, name: str, operands: list[Id], type_: TensorType, user: Instruction, **attributes: Any
+    ) -> Id:
+        """Adds an op just before `user`, the instruction being rewritten."""
+        self.types.append(type_)
         result = len(self.types) - 1
-        self.producers[result] = x = Instruction(name, (operand,), (result,), attributes)
+        self.producers[result] = x = Instruction(name, tuple(operands), (result,), attributes)
         self._added.append(x._replace(location=user.location))
         return result
 
