@@ -7,6 +7,7 @@ frees a block that was overrun. Trials happen while recording, so nothing is com
 import argparse
 import contextlib
 import fnmatch
+import functools
 import gc
 import os
 import random
@@ -109,12 +110,14 @@ def _samples(entry: OpInfo) -> list[SampleInput]:
     return list({entries.describe(sample): sample for sample in found}.values())
 
 
-def check(name: str) -> tuple[int, list[str]]:
+def check(name: str, verbose: bool = False) -> tuple[int, list[str]]:
     """How many calls were recorded, and the warnings that eager does not give."""
     entry, leaks = entries.everything()[name], []
     samples = _samples(entry)
     torch.set_warn_always(True)
     for sample in samples:
+        if verbose:
+            print(name, entries.describe(sample), flush=True)
         executor = _RecordOnly("this sweep")
         with barrier.using(executor):
             heard = _call(entry, sample, lambda x: x.to("lazytpu"), "lazytpu")
@@ -126,11 +129,12 @@ def check(name: str) -> tuple[int, list[str]]:
     return len(samples), leaks
 
 
-def sweep(names: Sequence[str], jobs: int = 1) -> int:
+def sweep(names: Sequence[str], jobs: int = 1, verbose: bool = False) -> int:
     """Prints each failure, and gives their number."""
     calls = failures = 0
     gc.freeze()
-    for name, outcome in workers.run(check, names, jobs, _SECONDS_PER_ENTRY):
+    work = functools.partial(check, verbose=verbose)
+    for name, outcome in workers.run(work, names, jobs, _SECONDS_PER_ENTRY):
         count, faults = (0, [outcome.reason]) if isinstance(outcome, workers.Lost) else outcome
         calls, failures = calls + count, failures + bool(faults)
         if faults:
@@ -143,6 +147,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m conformance.overruns", description=__doc__)
     parser.add_argument("--only", nargs="+", metavar="PATTERN", default=["*"], help="entries")
     parser.add_argument("--jobs", type=int, default=1, help="worker processes")
+    parser.add_argument("--verbose", action="store_true", help="print each call before it is made")
     options = parser.parse_args()
     if "MALLOC_CHECK_" not in os.environ:  # the allocator is chosen when a process starts
         os.execve(sys.executable, sys.orig_argv, os.environ | CHECKING_ALLOCATOR)
@@ -153,7 +158,7 @@ def main() -> int:
         if not fnmatch.filter(entries.checked(), pattern):
             parser.error(f"no entry matches {pattern!r}")
     names = [n for n in entries.checked() if any(fnmatch.fnmatch(n, p) for p in options.only)]
-    return min(sweep(names, options.jobs), 1)
+    return min(sweep(names, options.jobs, options.verbose), 1)
 
 
 if __name__ == "__main__":

@@ -32,8 +32,10 @@ def _attention(
     elif is_fused:
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -math.inf)
+        # The CPU kernel, which is tried on these layouts, counts on adjacent features.
+        query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
         out = torch._scaled_dot_product_flash_attention_for_cpu(
-            q, k, v, 0.0, causal, attn_mask=mask, scale=options.get("scale")
+            query, key, value, 0.0, causal, attn_mask=mask, scale=options.get("scale")
         )[0]
     else:
         func = aten.scaled_dot_product_attention.default

@@ -150,6 +150,8 @@ def _resize(x: LazyTPUTensor, size: Sequence[int], *, memory_format: Any = None)
 def _resize_as(x: LazyTPUTensor, like: torch.Tensor, *, memory_format: Any = None) -> Any:
     if memory_format == torch.preserve_format:
         memory_format = torch._prims_common.suggest_memory_format(like)
+    if not isinstance(x, LazyTPUTensor):
+        return x.resize_(like.shape, memory_format=memory_format)
     return _resize(x, like.shape, memory_format=memory_format)
 
 

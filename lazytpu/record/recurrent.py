@@ -81,6 +81,10 @@ def _packed_layers(
     cell: str, data: torch.Tensor, batch_sizes: torch.Tensor, hidden: Any, *rest: Any
 ) -> Any:
     state, stack = hidden if cell == "lstm" else [hidden], _Stack(*rest)
+    if not batch_sizes.is_cpu:
+        raise RuntimeError(
+            f"batch_sizes should always be on the CPU, but is on {batch_sizes.device}"
+        )
     if not (
         _can_loop([data, *state, *stack.weights])
         and data.dim() == 2

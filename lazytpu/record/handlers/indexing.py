@@ -73,10 +73,15 @@ def _index_put(
 ) -> Any:
     if _are_ready(indices):
         return NotImplemented
+    if len(indices) > x.dim():
+        raise IndexError(f"too many indices for tensor of dimension {x.dim()} (got {len(indices)})")
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     dim, first = given[0]
-    if len(given) == 1 and first.dtype in _MASKS and first.dim():
-        return _put_by_mask(x, first, dim, values, accumulate)
+    if len(given) == 1 and first.dtype in _MASKS:
+        if first.dim():
+            return _put_by_mask(x, first, dim, values, accumulate)
+        if values.numel() == 1 and not accumulate:
+            return call(aten.masked_fill.Tensor, x, first.bool(), values.reshape(()))
     return call(func, x, _integer_indices(x, indices), values, accumulate)
 
 

@@ -3,6 +3,7 @@
 Each does its work on the device, and makes one host read.
 """
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch
 
 from lazytpu.lowering import selection_ops
 from lazytpu.lowering.registry import aten
-from lazytpu.record import transfers
-from lazytpu.record.dispatch import call
+from lazytpu.record import arguments, fallback, transfers
+from lazytpu.record.dispatch import call, route_for
 from lazytpu.record.routes import handler
 from lazytpu.record.tensor import LazyTPUTensor
 from lazytpu.tape.tape import state
@@ -34,7 +35,8 @@ def allclose(a: torch.Tensor, b: torch.Tensor, *tolerances: float) -> bool:
 
 
 @handler(aten.nonzero.default)
-def nonzero(x: Any) -> torch.Tensor:
+def nonzero(x: torch.Tensor) -> torch.Tensor:
+    x = arguments.on_device(x)
     return call(aten.nonzero_static.default, x, size=_count_nonzero(x) if x.numel() else 0)
 
 
@@ -56,7 +58,9 @@ def _count_nonzero(x: LazyTPUTensor) -> int:
 def masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     if mask.dtype != torch.bool:
         raise RuntimeError("masked_select: expected BoolTensor for mask")
-    x, mask = torch.broadcast_tensors(x, mask)
+    if mask.is_cpu:  # as in `x[mask]`
+        mask = transfers.upload(mask)
+    x, mask = torch.broadcast_tensors(arguments.on_device(x), mask)
     return call(aten.take.default, x, nonzero(mask.reshape(-1)).view(-1))
 
 
@@ -84,6 +88,7 @@ def bincount(
         raise NotImplementedError(f"bincount is not implemented for {x.dtype}")
     if minlength < 0:
         raise RuntimeError("minlength should be >= 0")
+    x, weights = arguments.on_device(x), None if weights is None else arguments.on_device(weights)
     if x.shape == (0,):
         return x.new_zeros(minlength, dtype=torch.int64)
     if weights is not None and weights.shape != x.shape:
@@ -98,10 +103,17 @@ def bincount(
     return weights.new_zeros(max(most + 1, minlength)).index_add(0, x.long(), weights)
 
 
-def _groups(rows: torch.Tensor, order: torch.Tensor | None) -> Groups:
+class _UnorderedError(Exception):
+    """Rows that hold NaN have no dictionary order."""
+
+
+def _groups(rows: torch.Tensor, order: torch.Tensor | None, refuses_nan: bool = False) -> Groups:
     """The runs of equal rows in a matrix, whose rows had the positions `order`."""
     starts = aten.constant_pad_nd((rows[1:] != rows[:-1]).any(1), [1, 0], True)
-    firsts = nonzero(starts).view(-1)
+    count = int(starts.sum().masked_fill(rows.isnan().any(), 0) if refuses_nan else starts.sum())
+    if not count:
+        raise _UnorderedError
+    firsts = call(aten.nonzero_static.default, starts, size=count).view(-1)
     owners = starts.cumsum(0) - 1
     counts = aten.constant_pad_nd(firsts[1:], [0, 1], len(rows)) - firsts
     inverse = owners if order is None else owners.scatter(0, order, owners)
@@ -131,7 +143,8 @@ def _unique_slices(x: torch.Tensor, dim: int, sort: bool) -> Groups:
     slices = x.movedim(dim, 0)
     rows = slices.reshape(len(slices), -1)
     order = call(selection_ops.row_order, rows) if sort else None
-    values, inverse, counts = _groups(rows if order is None else rows[order], order)
+    refuses_nan = sort and x.is_floating_point() and len(rows) > 1
+    values, inverse, counts = _groups(rows if order is None else rows[order], order, refuses_nan)
     return values.view(-1, *slices.shape[1:]).movedim(0, dim), inverse, counts
 
 
@@ -156,5 +169,15 @@ def unique_consecutive(
     return _unique_slices(x, dim, sort=False)
 
 
-handler(aten.unique_dim.default)(lambda x, dim, *_: _unique_slices(x, dim, sort=True))
+@handler(aten.unique_dim.default)
+def unique_along(x: torch.Tensor, dim: int, *flags: bool) -> Groups:
+    """Eager's sort finds NaN equal to anything. The order, and which duplicates stay, then depend
+    on each step of its algorithm, so only that kernel can give them.
+    """
+    with contextlib.suppress(_UnorderedError):
+        return _unique_slices(x, dim, sort=True)
+    reason = "the order of slices that hold NaN is peculiar to the CPU's sort"
+    return fallback.run_on_cpu(route_for(aten.unique_dim.default), (x, dim, *flags), {}, reason)
+
+
 handler(aten.unique_dim_consecutive.default)(lambda x, dim, *_: _unique_slices(x, dim, sort=False))
