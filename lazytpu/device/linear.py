@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from lazytpu.lowering.registry import aten
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
-from lazytpu.record.tensor import LazyTPUTensor, ref_of
+from lazytpu.record.tensor import PLAIN_CLASSES, ref_of
 from lazytpu.untraced import untraced
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -20,10 +20,11 @@ def _dispatch(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     whole = (
-        type(x) is type(weight) is LazyTPUTensor
+        type(x) in PLAIN_CLASSES
+        and type(weight) in PLAIN_CLASSES
         and (layout := ref_of(x)[1]).dtype.is_floating_point
         and len(layout.shape) >= len(shape := ref_of(weight)[1].shape) == 2
-        and (bias is None or (type(bias) is LazyTPUTensor and ref_of(bias)[1].shape == shape[:1]))
+        and (bias is None or (type(bias) in PLAIN_CLASSES and ref_of(bias)[1].shape == shape[:1]))
         and forward_ad._current_level < 0  # that derivative has no forward mode
         and not torch._C._len_torch_dispatch_stack()  # modes such as FlopCounterMode expect mm
     )

@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from torch import nn
 
 from lazytpu.device import subclasses
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
 from lazytpu.record.handlers.assigning import can_assign_data
-from lazytpu.record.tensor import LazyTPUTensor, hand_over_ref, ref_of, set_ref
+from lazytpu.record.tensor import LazyTPUTensor, ref_of, set_ref, swap_impls
 
 _data: Any = torch._C.TensorBase.__dict__["data"]
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -31,25 +30,15 @@ def _move(tensor: Any, source: torch.Tensor) -> None:
     if not tensor.is_leaf:
         raise RuntimeError("cannot move a tensor that is not a leaf by assigning to its .data")
     with torch.inference_mode(False):
-        replacement: Any = source.detach().requires_grad_(tensor.requires_grad)
+        replacement = subclasses.recast(source.detach(), subclasses.host_class(tensor))
+        replacement.requires_grad_(tensor.requires_grad)
     if tensor.grad is not None and tensor.grad.shape == source.shape:
         replacement.grad = tensor.grad.to(source.device, source.dtype)
     hooks = {name: getattr(tensor, name) for name in _HOOKS}
 
-    old_class: type = type(tensor)
-    attributes = vars(tensor)
-    if isinstance(tensor, LazyTPUTensor):
-        new_class = subclasses.host_class(tensor)
-        hand_over_ref(tensor, replacement)
-        attributes.pop("_is_param", None)
-    else:
-        hand_over_ref(replacement, tensor)
-        if isinstance(tensor, nn.Parameter):
-            attributes["_is_param"] = True
-        new_class = subclasses.device_class(old_class)
     # A live autograd graph may still hold the old impl, which stays whole under `replacement`.
-    tensor.__class__, replacement.__class__ = new_class, old_class
-    torch._C._swap_tensor_impl(tensor, replacement)
+    swap_impls(tensor, replacement)
+    tensor.__class__, replacement.__class__ = type(replacement), type(tensor)
     for name, registered in hooks.items():
         if registered is not None:
             setattr(tensor, name, registered)

@@ -5,6 +5,7 @@ Plain pickle brings tensors back on the device.
 """
 
 import copy
+import copyreg
 from collections import OrderedDict
 from typing import Any
 
@@ -35,10 +36,6 @@ def _typed(untyped: torch.UntypedStorage, dtype: torch.dtype) -> _TypedStorage:
     return storage
 
 
-def _attributes(tensor: LazyTPUTensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(tensor).items() if name not in subclasses.PRIVATE}
-
-
 def _recipe(tensor: LazyTPUTensor) -> tuple[Any, tuple[Any, ...]]:
     """The function and arguments that PyTorch saves for a plain CPU tensor."""
     torch.utils.hooks.warn_if_has_hooks(tensor)
@@ -54,38 +51,37 @@ def _recipe(tensor: LazyTPUTensor) -> tuple[Any, tuple[Any, ...]]:
 
 
 def reduce(tensor: LazyTPUTensor, protocol: int) -> Any:
-    attributes = _attributes(tensor)
-    if isinstance(tensor, nn.Parameter):
-        args: Any = (tensor.data, tensor.requires_grad, OrderedDict())
-        if attributes:
-            return torch._utils._rebuild_parameter_with_state, (*args, attributes)
-        return torch._utils._rebuild_parameter, args
-    rebuild, plain = _recipe(tensor)
     host_class = subclasses.host_class(tensor)
+    if issubclass(host_class, nn.Parameter):
+        return nn.Parameter.__reduce_ex__(tensor, protocol)  # type: ignore[arg-type]
+    attributes = torch._utils._get_obj_state(tensor)
+    with torch._C.DisableTorchFunctionSubclass():
+        rebuild, plain = _recipe(tensor)
     if not attributes and host_class is torch.Tensor:
         return rebuild, plain
     return torch._tensor._rebuild_from_type_v2, (rebuild, host_class, plain, attributes)
 
 
 def deepcopy(tensor: LazyTPUTensor, memo: dict[Any, Any]) -> torch.Tensor:
+    host_class = subclasses.host_class(tensor)
+    if issubclass(host_class, nn.Parameter):
+        return nn.Parameter.__deepcopy__(tensor, memo)  # type: ignore[arg-type]
     if not tensor.is_leaf:
         return torch.Tensor.__deepcopy__(tensor, memo)  # raises
     if id(tensor) in memo:
         return memo[id(tensor)]
-    host_class = subclasses.host_class(tensor)
-    if isinstance(tensor, nn.Parameter):
-        # Like a CPU parameter, it leaves its gradient and attributes behind.
-        result = memo[id(tensor)] = host_class(tensor.data.clone(), tensor.requires_grad)
-        return result
     storage, layout, offset = ref_of(tensor)
     if storage not in memo:
         memo[storage] = ref_of(whole(storage).clone())[0]
-    result = memo[id(tensor)] = wrap((memo[storage], layout, offset))
-    result.requires_grad = tensor.requires_grad
+    result = wrap((memo[storage], layout, offset)).requires_grad_(tensor.requires_grad)
     if tensor.grad is not None:
         result.grad = copy.deepcopy(tensor.grad, memo)
-    vars(result).update(copy.deepcopy(_attributes(tensor), memo))
-    return subclasses.become(result, host_class)
+    result = memo[id(tensor)] = subclasses.recast(result, host_class)
+    for name in copyreg._slotnames(host_class):  # type: ignore[attr-defined]
+        if hasattr(tensor, name):
+            setattr(result, name, copy.deepcopy(getattr(tensor, name), memo))
+    result.__dict__ = copy.deepcopy(vars(tensor), memo)
+    return result
 
 
 def _tag(storage: Any) -> str | None:

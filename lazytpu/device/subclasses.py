@@ -1,9 +1,11 @@
 """Subclasses of `Tensor` and `Parameter` on the device, such as those of lazy modules.
 
-Every tensor on the device must be a `LazyTPUTensor`, so each such class gets a twin that is both.
+Every tensor on the device must be a `LazyTPUTensor`, so each such class, the *host class*, gets a
+*twin* that is both. Whichever of the two a caller names, a tensor gets the one for its device.
 """
 
 import functools
+import types
 from typing import Any
 
 import torch
@@ -11,85 +13,125 @@ from torch import nn
 
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
-from lazytpu.record.tensor import REF_ATTRIBUTE, LazyTPUTensor
+from lazytpu.record.tensor import PLAIN_CLASSES, DeviceParameter, LazyTPUTensor, swap_impls
 
-#: The attributes that a tensor has only while it is on the device.
-PRIVATE = (REF_ATTRIBUTE, "_is_param")
-_convert_results = vars(torch.Tensor)["__torch_function__"].__func__
+_make_host_subclass = torch.Tensor._make_subclass
 
 
-class _Subclassed(LazyTPUTensor):
-    """Ops on a subclass return that subclass, as they do on the CPU."""
+def _host_of(cls: type) -> Any:
+    if cls is DeviceParameter:
+        return nn.Parameter
+    return torch.Tensor if cls is LazyTPUTensor else vars(cls).get("_host_class", cls)
 
-    _host_class: Any
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # With the host's class, which suits results on any device.
-        hosts = [getattr(kind, "_host_class", kind) for kind in types]
-        return _convert_results(cls._host_class, func, hosts, args, kwargs)
+def host_class(tensor: torch.Tensor) -> Any:
+    """The class that the tensor would have on the CPU."""
+    return _host_of(type(tensor))
+
+
+def _device_class(host: type) -> type:
+    if host is torch.Tensor or host is nn.Parameter:
+        return LazyTPUTensor if host is torch.Tensor else DeviceParameter
+    return host if issubclass(host, LazyTPUTensor) else _twin(host)
 
 
 @functools.cache
-def device_class(host: type) -> type:
-    if issubclass(host, LazyTPUTensor):
-        return host
-    if host in (torch.Tensor, nn.Parameter):
-        return LazyTPUTensor
-    members = {"_host_class": host, "__module__": host.__module__}
-    for name in ("__deepcopy__", "__reduce_ex__"):
-        if getattr(host, name) is getattr(nn.Parameter, name):
-            members[name] = getattr(LazyTPUTensor, name)
+def _twin(host: Any) -> type:
+    def new(twin: type, /, *args: Any, **kwargs: Any) -> Any:
+        made = host.__new__(host, *args, **kwargs)
+        if isinstance(made, host) and not isinstance(made, twin):  # Python would skip `__init__`
+            type(made).__init__(made, *args, **kwargs)
+        return made
+
+    def torch_function(_: type, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return host.__torch_function__(func, tuple(map(_host_of, kinds)), args, kwargs or {})
+
+    members = {
+        "_host_class": host,
+        "__module__": host.__module__,
+        "__new__": new,
+        "__dict__": vars(LazyTPUTensor)["__dict__"],  # a mixin of the host's would come first
+    }
+    if isinstance(host.__torch_function__, types.MethodType):
+        members["__torch_function__"] = classmethod(torch_function)
     if hasattr(host, "cls_to_become"):  # what a lazy module's tensor turns into
-        members["cls_to_become"] = device_class(host.cls_to_become)
-    return type(host.__name__, (host, _Subclassed), members)
+        members["cls_to_become"] = _device_class(host.cls_to_become)
+    return type(host.__name__, (host, LazyTPUTensor), members)
 
 
-def host_class(tensor: LazyTPUTensor) -> Any:
-    """The class that the tensor would have on the CPU."""
-    plain = nn.Parameter if isinstance(tensor, nn.Parameter) else torch.Tensor
-    return getattr(type(tensor), "_host_class", plain)
+def recast(tensor: torch.Tensor, cls: type) -> Any:
+    """A tensor that nobody else holds, as an instance of `cls` or of its twin."""
+    host = _host_of(cls)
+    wanted = _device_class(host) if isinstance(tensor, LazyTPUTensor) else host
+    made = tensor
+    if host.__basicsize__ != type(tensor).__basicsize__:  # `__slots__` need another object
+        made = _make_host_subclass(host, torch.empty(0, device="cpu"))
+        swap_impls(made, tensor)
+        tensor.__class__ = host_class(tensor)
+    object.__setattr__(made, "__class__", wanted)
+    return made
 
 
-def become(tensor: Any, cls: type) -> Any:
-    tensor.__class__ = device_class(cls)
-    if issubclass(cls, nn.Parameter):
-        tensor._is_param = True
-    return tensor
+def _as_subclass(original: Any, tensor: torch.Tensor, cls: type) -> Any:
+    if not (isinstance(tensor, LazyTPUTensor) and _is_tensor_class(cls)):
+        return original(tensor, _host_of(cls) if isinstance(cls, type) else cls)
+    with torch._C.DisableTorchFunction():
+        return recast(torch.ops.aten.alias.default(tensor), cls)
 
 
-def _as_subclass(tensor: LazyTPUTensor, cls: type) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
-        return become(torch.ops.aten.alias.default(tensor), cls)
+def _is_tensor_class(cls: Any) -> bool:
+    return isinstance(cls, type) and issubclass(cls, torch.Tensor)
 
 
 def _make_subclass(
     original: Any, cls: type, data: Any, require_grad: bool = False, **options: Any
 ) -> Any:
-    if not isinstance(data, LazyTPUTensor):
-        return original(getattr(cls, "_host_class", cls), data, require_grad, **options)
-    with torch._C.DisableTorchFunctionSubclass():
-        return become(data.detach().requires_grad_(require_grad), cls)
+    if not (isinstance(data, LazyTPUTensor) and _is_tensor_class(cls)):
+        cls = _host_of(cls) if isinstance(cls, type) else cls
+        return original(cls, data, require_grad, **options)
+    with torch._C.DisableTorchFunction():
+        return recast(data.detach().requires_grad_(require_grad), cls)
+
+
+def _new_tensor(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """`Subclass(x)` is an alias of `x`."""
+    if cls is not torch.Tensor and len(args) == 1 and isinstance(args[0], LazyTPUTensor):
+        return _as_subclass(None, args[0], cls)
+    return original(_host_of(cls), *args, **kwargs)
 
 
 def _new_parameter(original: Any, cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
-    if isinstance(data, LazyTPUTensor) and cls is not nn.Parameter:
-        return torch.Tensor._make_subclass(cls, data, requires_grad)
+    if type(data) in PLAIN_CLASSES:
+        return _make_subclass(None, cls, data, requires_grad)
     return original(cls, data, requires_grad)
 
 
+def _unless_parameter(answer: Any, original: Any, value: Any) -> Any:
+    return answer if type(value) is DeviceParameter else original(value)
+
+
 patch(
-    When.IMPORT,
-    "`as_subclass`, for device tensors",
-    changes.replace("lazytpu.record.tensor:LazyTPUTensor.as_subclass", _as_subclass),
-    why="The result needs a class that is also a `LazyTPUTensor`",
-    test="device/test_modules.py::test_tensor_subclass",
+    When.FIRST_USE,
+    "`Tensor.__new__`, `as_subclass`, `_make_subclass` and `Parameter.__new__`",
+    changes.wrap("torch:Tensor.__new__", _new_tensor),
+    changes.wrap("torch:Tensor.as_subclass", _as_subclass),
+    changes.wrap("torch:Tensor._make_subclass", _make_subclass),
+    changes.wrap("torch.nn:Parameter.__new__", _new_parameter),
+    why="On the device, a parameter or a subclass needs a class that is also a `LazyTPUTensor`",
+    test="device/test_subclasses.py::test_parameter_subclass",
 )
 patch(
     When.FIRST_USE,
-    "`Tensor._make_subclass`, `Parameter.__new__`",
-    changes.wrap("torch:Tensor._make_subclass", _make_subclass),
-    changes.wrap("torch.nn:Parameter.__new__", _new_parameter),
-    why="Subclasses, such as lazy modules' parameters, need a class that is also a `LazyTPUTensor`",
-    test="device/test_modules.py::test_parameter_subclass",
+    "Dynamo's and fake mode's test for a subclass, for parameters",
+    changes.wrap(
+        "torch._dynamo:variables.builder.infer_subclass_type",
+        functools.partial(_unless_parameter, None),
+    ),
+    changes.wrap(
+        "torch._subclasses.fake_tensor:_check_for_subclass_arg",
+        functools.partial(_unless_parameter, False),
+    ),
+    why="A parameter on the device is as plain as any other tensor there",
+    test="device/test_tracing.py::test_fake_mode_takes_real_parameters",
+    waits_for_import=True,
 )

@@ -11,7 +11,7 @@ from lazytpu.ir import Literal, NumberRef, OperandRef
 from lazytpu.ir.op import PassedComplex, PassedFloat, PassedInt, PyNumber, substitute
 from lazytpu.record import transfers
 from lazytpu.record.routes import Args, Kwargs, Route
-from lazytpu.record.tensor import DEVICE, LazyTPUTensor
+from lazytpu.record.tensor import DEVICE, DeviceParameter, LazyTPUTensor
 from lazytpu.tape.storage import Ref
 
 _INTS = {int: int, PassedInt: int}
@@ -40,7 +40,7 @@ def _split(
 ) -> None:
     for value, numeric in zip(values, flags):  # noqa: B905
         cls = type(value)
-        if cls is LazyTPUTensor:
+        if cls is LazyTPUTensor or cls is DeviceParameter:
             ref = value._ref
             key.append(ref[1])
             refs.append(ref)

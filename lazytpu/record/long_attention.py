@@ -12,7 +12,7 @@ from lazytpu.execute import barrier
 from lazytpu.lowering.attention_ops import is_long, tiled_attention, tiled_attention_backward
 from lazytpu.record import rng
 from lazytpu.record.jax_calls import call_jax
-from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.record.tensor import PLAIN_CLASSES
 from lazytpu.runtime import jax_functions
 
 _PALLAS_BLOCK = 128
@@ -102,7 +102,7 @@ def _suits_pallas(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
     """XLA cannot split a kernel over a mesh."""
     (queries, width), keys = q.shape[2:], k.shape[2]
     return (
-        type(q) is LazyTPUTensor
+        type(q) in PLAIN_CLASSES
         and q.dtype in (torch.float32, torch.bfloat16)
         and queries % _PALLAS_BLOCK == keys % _PALLAS_BLOCK == 0
         and width == v.shape[3]

@@ -29,7 +29,7 @@ from lazytpu.record.arguments import STATIC
 from lazytpu.record.ranges import range_of
 from lazytpu.record.routes import Args, Kwargs, Route, Runner
 from lazytpu.record.signatures import select
-from lazytpu.record.tensor import LazyTPUTensor, wrap
+from lazytpu.record.tensor import PLAIN_CLASSES, wrap
 from lazytpu.tape import precision
 from lazytpu.tape.tape import Tape, state
 
@@ -61,7 +61,7 @@ def write(route: Route, args: Args, kwargs: Kwargs, general: Runner) -> Runner:
         kind, numeric = type(value), route.numeric_by_name[name]
         if i >= len(args):
             unpacking.append(f"a{i} = kwargs[{name!r}]")
-        if kind is LazyTPUTensor:
+        if kind in PLAIN_CLASSES:
             unpacking.append(f"s{i}, l{i}, _ = a{i}._ref")
             key.append(f"l{i}")
             is_whole = f"s{i}.epoch is epoch and l{i} is s{i}.layout"

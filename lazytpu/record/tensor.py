@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch.utils._mode_utils import no_dispatch
 
 from lazytpu.ir import Layout
 from lazytpu.tape.storage import Ref, Storage
+from lazytpu.tape.tape import state
 
 DEVICE_TYPE = "lazytpu"
 torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
@@ -22,18 +25,71 @@ ref_of: Callable[[Any], Ref] = operator.attrgetter(REF_ATTRIBUTE)
 
 _make_wrapper = torch.Tensor._make_wrapper_subclass
 _STRIDED = torch.strided
+#: A tensor's own dict as it is, with or without the ref. It is cheaper than `vars`.
+instance_dict: Callable[[Any], dict[str, Any]] = vars(torch.Tensor)["__dict__"].__get__
+
+
+def _placeholder(tensor: torch.Tensor) -> Any:
+    """The storage that C++ sees. It has no memory, and all tensors that share it have one ref."""
+    with torch._C.DisableTorchFunction():
+        return torch._C.TensorBase.untyped_storage(tensor)
+
+
+class _Attributes:
+    """`__dict__`, which libraries copy, share and replace, and which so must not show the ref.
+
+    Recording needs the ref in the instance's dict, for speed: a class with a slot could not be
+    assigned to a CPU tensor's `__class__`. So the ref is parked on the placeholder storage while
+    other code holds the dict.
+    """
+
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        if tensor is None:
+            return self
+        with state.lock:
+            attributes = instance_dict(tensor)
+            if REF_ATTRIBUTE in attributes:
+                _placeholder(tensor).parked_ref = attributes[REF_ATTRIBUTE]
+                del attributes[REF_ATTRIBUTE]
+            return attributes
+
+    def __set__(self, tensor: Any, attributes: dict[str, Any]) -> None:
+        with state.lock:
+            _held = self.__get__(tensor)
+            vars(torch.Tensor)["__dict__"].__set__(tensor, attributes)
+
+    def __delete__(self, tensor: Any) -> None:
+        self.__set__(tensor, {})
+
+
+class _ParkedRef:
+    """Serves `_ref` where the dict lacks it, and puts it back if only the tensor holds that."""
+
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        if tensor is None:
+            return self
+        with state.lock:
+            ref, attributes, unshared = _placeholder(tensor).parked_ref, instance_dict(tensor), {}  # type: ignore[var-annotated]
+            if sys.getrefcount(attributes) == sys.getrefcount(unshared) + 1:
+                attributes[REF_ATTRIBUTE] = ref
+            return ref
 
 
 class LazyTPUTensor(torch.Tensor):
     """A tensor on the `lazytpu` device. `LazyTPUTensor(t)` is the same as `t.to("lazytpu")`."""
 
-    _ref: Ref
+    _ref: Ref = _ParkedRef()  # type: ignore[assignment]
+    __dict__ = _Attributes()  # type: ignore[assignment]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, tensor: torch.Tensor) -> LazyTPUTensor:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"LazyTPUTensor takes a tensor, not {type(tensor).__name__}")
         return tensor.to(DEVICE)  # type: ignore[return-value]
+
+    def __getstate__(self) -> object:
+        _held = vars(self)  # `object` reads the dict without asking `__dict__`
+        return super().__getstate__()
 
     def __repr__(self, *, tensor_contents: str | None = None) -> str:  # type: ignore[override]
         if tensor_contents is None and self.numel():
@@ -59,7 +115,30 @@ class LazyTPUTensor(torch.Tensor):
         return self.detach().cpu().numpy(force=True)
 
 
-LazyTPUTensor.__module__ = "lazytpu"
+class _EqualsPlainClass(torch._C._TensorMeta):
+    """PyTorch keeps tables by a tensor's exact type. One entry then serves both of our classes."""
+
+    __hash__ = staticmethod(functools.partial(hash, LazyTPUTensor))  # type: ignore[assignment]
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is LazyTPUTensor
+
+
+class DeviceParameter(LazyTPUTensor, metaclass=_EqualsPlainClass):
+    """An `nn.Parameter` on the device. It has a class so that `type(p)(values)` makes another."""
+
+    _is_param = True  # what `isinstance(p, nn.Parameter)` asks
+
+    def __new__(cls, data: torch.Tensor | None = None, requires_grad: bool = True) -> Any:
+        return torch.nn.Parameter(data, requires_grad)  # type: ignore[arg-type]
+
+
+LazyTPUTensor.__module__ = DeviceParameter.__module__ = "lazytpu"
+# It prints as the public class, and pickle finds it there.
+DeviceParameter.__name__, DeviceParameter.__qualname__ = "LazyTPUTensor", "LazyTPUTensor._Parameter"
+LazyTPUTensor._Parameter = DeviceParameter  # type: ignore[attr-defined]
+#: The classes of device tensors that have no subclass of the user's.
+PLAIN_CLASSES = (LazyTPUTensor, DeviceParameter)
 
 
 def wrap(ref: Ref) -> LazyTPUTensor:
@@ -78,12 +157,23 @@ def wrap(ref: Ref) -> LazyTPUTensor:
 
 def set_ref(tensor: Any, ref: Ref) -> None:
     """For a tensor to which PyTorch has already given this layout and offset. See `repoint`."""
-    tensor._ref = ref
+    with state.lock:
+        if REF_ATTRIBUTE in (attributes := instance_dict(tensor)):
+            attributes[REF_ATTRIBUTE] = ref
+        else:
+            _placeholder(tensor).parked_ref = ref
 
 
-def hand_over_ref(giver: torch.Tensor, taker: torch.Tensor) -> None:
-    """For two objects that are about to exchange their `TensorImpl`s."""
-    vars(taker)[REF_ATTRIBUTE] = vars(giver).pop(REF_ATTRIBUTE)
+def has_attributes(tensor: torch.Tensor) -> bool:
+    """`bool(vars(tensor))`, which leaves the ref where it is."""
+    return bool(instance_dict(tensor).keys() - {REF_ATTRIBUTE})
+
+
+def swap_impls(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Exchanges the values and autograd state of two objects. Their classes and attributes stay."""
+    with state.lock:
+        _held = vars(first), vars(second)  # parked refs go with the `TensorImpl`s
+        torch._C._swap_tensor_impl(first, second)
 
 
 def whole(storage: Storage) -> LazyTPUTensor:
@@ -105,7 +195,7 @@ def repoint(tensor: LazyTPUTensor, ref: Ref) -> None:
         torch.ops.aten.set_.source_Storage_storage_offset(
             tensor, placeholder, offset, layout.shape, layout.strides
         )
-    tensor._ref = ref
+    set_ref(tensor, ref)
 
 
 def stand_in(layout: Layout, offset: int = 0) -> torch.Tensor:

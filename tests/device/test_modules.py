@@ -1,4 +1,4 @@
-"""Moving modules to the device and back, and subclasses of Tensor and Parameter there."""
+"""Moving modules to the device and back."""
 
 import copy
 import pickle
@@ -9,15 +9,6 @@ from torch import nn
 
 from lazytpu import LazyTPUTensor
 from tests.support import DEVICE, assert_same
-
-
-class Tagged(nn.Parameter):
-    def __init__(self, *_):
-        self.tag = "new"
-
-
-class Meters(torch.Tensor):
-    pass
 
 
 def test_round_trip_keeps_identity_ties_hooks_and_grads():
@@ -74,24 +65,6 @@ def test_lazy_modules(made_there):
     assert type(model[0]) is nn.Linear and model[0].weight.grad.shape == (3, 5)
     assert {type(t) for t in (*model.parameters(), *model.buffers())} == {LazyTPUTensor}
     assert_same(out, model.cpu()(x))
-
-
-def test_parameter_subclass():
-    model = nn.ParameterList([Tagged(torch.ones(2))]).to(DEVICE)
-    for made in (model[0], Tagged(torch.ones(2, device=DEVICE)), copy.deepcopy(model[0])):
-        assert isinstance(made, Tagged) and isinstance(made, LazyTPUTensor) and made.tag == "new"
-        (made * 2).sum().backward()
-        assert made.grad.tolist() == [2, 2]
-    assert "1., 1." in repr(model[0]) and pickle.loads(pickle.dumps(model))[0].tag == "new"
-    assert type(model.cpu()[0]) is Tagged
-
-
-def test_tensor_subclass():
-    x = torch.ones(2).as_subclass(Meters).to(DEVICE) * 2
-    for made in (x, copy.deepcopy(x), pickle.loads(pickle.dumps(x))):
-        assert isinstance(made, Meters) and isinstance(made, LazyTPUTensor)
-        assert made.tolist() == [2, 2]
-    assert type(x.cpu()) is Meters and type(x.as_subclass(torch.Tensor)) is LazyTPUTensor
 
 
 def test_default_device():

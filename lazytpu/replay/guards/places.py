@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lazytpu.record.tensor import REF_ATTRIBUTE
+from lazytpu.record.tensor import LazyTPUTensor, ref_of
 
 
 class _Missing:
@@ -125,4 +125,4 @@ def sum_in(place: Place) -> Place:
 
 
 def window_of(tensor: Any) -> Any:
-    return vars(tensor).get(REF_ATTRIBUTE)
+    return ref_of(tensor) if isinstance(tensor, LazyTPUTensor) else None

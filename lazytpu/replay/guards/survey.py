@@ -18,7 +18,13 @@ from typing import Any
 import torch
 
 from lazytpu.execute import barrier
-from lazytpu.record.tensor import REF_ATTRIBUTE, LazyTPUTensor, ref_of
+from lazytpu.record.tensor import (
+    REF_ATTRIBUTE,
+    LazyTPUTensor,
+    has_attributes,
+    instance_dict,
+    ref_of,
+)
 from lazytpu.replay import origins
 from lazytpu.replay.guards import bytecode, opaque, places
 from lazytpu.replay.guards.bytecode import End
@@ -202,8 +208,10 @@ class Survey(Tree):
                 self._field(node, descriptor, use, f".{name}")
         if (reader := opaque.namespace_reader(value)) is None:
             return
-        if node.reader is _attribute("grad") and reader(value).keys() == {REF_ATTRIBUTE}:
-            return
+        if isinstance(value, LazyTPUTensor):
+            if node.reader is _attribute("grad") and not has_attributes(value):
+                return
+            reader = instance_dict
         namespace = self._edge(node, reader)
         if (first := self.objects.setdefault(id(namespace.value), namespace)) is not namespace:
             namespace.check, namespace = first, first

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lazytpu.record.tensor import REF_ATTRIBUTE, LazyTPUTensor, ref_of
+from lazytpu.record.tensor import LazyTPUTensor, has_attributes, ref_of
 from lazytpu.replay.guards import opaque, places
 from lazytpu.replay.guards.survey import Survey
 from lazytpu.replay.observing.floats import Tracked
@@ -138,7 +138,7 @@ class Registry:
     def _tensor(self, tensor: torch.Tensor) -> Template:
         if type(tensor) is torch.Tensor and not tensor.requires_grad:
             return HostCopy(self.add(tensor), tensor.clone())
-        if type(tensor) is not LazyTPUTensor or vars(tensor).keys() != {REF_ATTRIBUTE}:
+        if type(tensor) is not LazyTPUTensor or has_attributes(tensor):
             raise NotReplayableError(
                 "it passes on a new tensor that has a subclass, attributes or gradients on the CPU"
             )
