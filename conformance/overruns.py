@@ -7,13 +7,12 @@ frees a block that was overrun. Trials happen while recording, so nothing is com
 import argparse
 import contextlib
 import fnmatch
-import functools
 import gc
 import os
 import random
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -27,7 +26,7 @@ from lazytpu.execute.compile_only import CompileOnly
 from lazytpu.lowering.target import Target
 from lazytpu.record import trials
 
-CHECKING_ALLOCATOR = {"LD_PRELOAD": "libc_malloc_debug.so.0", "MALLOC_CHECK_": "3"}
+_CHECKING_ALLOCATOR = {"LD_PRELOAD": "libc_malloc_debug.so.0", "MALLOC_CHECK_": "3"}
 _SECONDS_PER_ENTRY = 1800
 _MOST_ELEMENTS = 2**22
 #: Each sample is also tried with up to this many of its sizes changed, one at a time.
@@ -69,7 +68,7 @@ def variants(sample: SampleInput) -> Iterator[SampleInput]:
 
 
 def _resized(sample: SampleInput, table: dict[int, int], with_integers: bool) -> SampleInput:
-    """No kernel sees these tensors, so their values do not matter."""
+    """The values are dropped, as a trial sees none."""
 
     def resize(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -83,11 +82,11 @@ def _resized(sample: SampleInput, table: dict[int, int], with_integers: bool) ->
     return SampleInput(first, args=args, kwargs=kwargs)
 
 
-def _call(entry: OpInfo, sample: SampleInput, move: Callable[[Any], Any], device: str) -> set[str]:
+def _call(entry: OpInfo, sample: SampleInput, device: str) -> set[str]:
     """The warnings of the call and of its backward pass. Many variants are invalid, and raise."""
 
     def leaf(x: torch.Tensor) -> torch.Tensor:
-        return move(x.detach()).requires_grad_(x.requires_grad)
+        return x.detach().to(device, copy=True).requires_grad_(x.requires_grad)
 
     given = (sample.input, *sample.args), dict(sample.kwargs)
     with warnings.catch_warnings(record=True) as caught, contextlib.suppress(Exception):
@@ -110,32 +109,56 @@ def _samples(entry: OpInfo) -> list[SampleInput]:
     return list({entries.describe(sample): sample for sample in found}.values())
 
 
-def check(name: str, verbose: bool = False) -> tuple[int, list[str]]:
-    """How many calls were recorded, and the warnings that eager does not give."""
-    entry, leaks = entries.everything()[name], []
-    samples = _samples(entry)
+def _record(entry: OpInfo, samples: Sequence[SampleInput]) -> list[str]:
+    """The warnings that eager does not give."""
+    leaks = []
     torch.set_warn_always(True)
     for sample in samples:
-        if verbose:
-            print(name, entries.describe(sample), flush=True)
         executor = _RecordOnly("this sweep")
         with barrier.using(executor):
-            heard = _call(entry, sample, lambda x: x.to("lazytpu"), "lazytpu")
+            heard = _call(entry, sample, "lazytpu")
             executor.close()
         if heard:
-            heard -= _call(entry, sample, torch.clone, "cpu")
-            leaks += [f"warns {text!r} [{entries.describe(sample)}]" for text in heard]
+            heard -= _call(entry, sample, "cpu")
+            leaks += [f"it warns {text!r} [{entries.describe(sample)}]" for text in heard]
     gc.collect()  # a block is checked when it is freed
-    return len(samples), leaks
+    return leaks
 
 
-def sweep(names: Sequence[str], jobs: int = 1, verbose: bool = False) -> int:
-    """Prints each failure, and gives their number."""
+def _record_entry(name: str) -> tuple[int, list[str]]:
+    entry = entries.everything()[name]
+    samples = _samples(entry)
+    return len(samples), _record(entry, samples)
+
+
+def _isolate(name: str, lost: workers.Lost) -> tuple[int, list[str]]:
+    """Finds the calls that killed a worker. One that kills eager alike is no fault of its trial."""
+    entry = entries.everything()[name]
+    samples = _samples(entry)
+
+    def each(work: Callable[[int], Any], indices: Iterable[int]) -> dict[int, Any]:
+        return dict(workers.run(work, indices, 1, _SECONDS_PER_ENTRY))
+
+    ours = each(lambda index: _record(entry, [samples[index]]), range(len(samples)))
+    fatal = [index for index, outcome in ours.items() if isinstance(outcome, workers.Lost)]
+    eager = each(lambda index: _call(entry, samples[index], "cpu"), fatal)
+    faults = [] if fatal else [lost.reason]
+    for index, outcome in ours.items():
+        if index not in fatal:
+            faults += outcome
+        elif outcome == eager[index]:
+            print(f"eager dies too: {name} [{entries.describe(samples[index])}]", flush=True)
+        else:
+            faults.append(f"{outcome.reason} [{entries.describe(samples[index])}]")
+    return len(samples), faults
+
+
+def sweep(names: Sequence[str], jobs: int = 1) -> int:
+    """Prints each entry that fails, and gives their number."""
     calls = failures = 0
     gc.freeze()
-    work = functools.partial(check, verbose=verbose)
-    for name, outcome in workers.run(work, names, jobs, _SECONDS_PER_ENTRY):
-        count, faults = (0, [outcome.reason]) if isinstance(outcome, workers.Lost) else outcome
+    for name, outcome in workers.run(_record_entry, names, jobs, _SECONDS_PER_ENTRY):
+        count, faults = _isolate(name, outcome) if isinstance(outcome, workers.Lost) else outcome
         calls, failures = calls + count, failures + bool(faults)
         if faults:
             print(f"FAIL {name}: {faults[0]}", flush=True)
@@ -147,10 +170,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m conformance.overruns", description=__doc__)
     parser.add_argument("--only", nargs="+", metavar="PATTERN", default=["*"], help="entries")
     parser.add_argument("--jobs", type=int, default=1, help="worker processes")
-    parser.add_argument("--verbose", action="store_true", help="print each call before it is made")
     options = parser.parse_args()
     if "MALLOC_CHECK_" not in os.environ:  # the allocator is chosen when a process starts
-        os.execve(sys.executable, sys.orig_argv, os.environ | CHECKING_ALLOCATOR)
+        os.execve(sys.executable, sys.orig_argv, os.environ | _CHECKING_ALLOCATOR)
     with open("/proc/self/maps") as maps:
         if "libc_malloc_debug" not in maps.read():
             parser.error("libc_malloc_debug.so.0, of glibc 2.34 or later, is not loaded")
@@ -158,7 +180,7 @@ def main() -> int:
         if not fnmatch.filter(entries.checked(), pattern):
             parser.error(f"no entry matches {pattern!r}")
     names = [n for n in entries.checked() if any(fnmatch.fnmatch(n, p) for p in options.only)]
-    return min(sweep(names, options.jobs, options.verbose), 1)
+    return min(sweep(names, options.jobs), 1)
 
 
 if __name__ == "__main__":

@@ -72,6 +72,12 @@ def _summary(found: Results) -> list[str]:
             "`promotion`, which this page does not cover. To check some entries:"
         ),
         "```sh\npython -m conformance --only add 'linalg.*' --modes float32,gradients,tpu\n```",
+        _prose(
+            "`python -m conformance.overruns` checks the "
+            "[trials](architecture.md#checking-arguments) of each entry and its gradients for heap "
+            "corruption and stray warnings. It records the samples, also with sizes of 0, of 1 and "
+            "large ones, under glibc's checking allocator."
+        ),
     ]
 
 

@@ -3,12 +3,16 @@
 The database changes PyTorch's global settings when it is imported, so it gets its own process.
 """
 
+import ctypes.util
 import re
 import signal
+
+import pytest
 
 from conformance import known
 from conformance.results import Result
 from lazytpu.runtime import tpu_compiler
+from tests import support
 from tests.forked import output_of, run_script
 from tests.support import ROOT
 
@@ -53,6 +57,29 @@ def test_the_checks_catch_wrong_rules():
         PYTHONPATH=ROOT,
     ).splitlines()
     assert ["differ" in failure for failure in failures] == [True] * 3, failures
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("c_malloc_debug"), reason="it needs glibc 2.34")
+def test_a_sample_of_trials_under_the_checking_allocator():
+    """The second sweep has ones for indices, and must be caught."""
+    run = support.run_script(
+        """
+        from conformance import entries, overruns
+        from lazytpu.record import stand_ins
+
+        entries.MOST_SAMPLES = 2
+        pools = [f"nn.functional.{name}" for name in ("adaptive_max_pool2d", "max_pool3d")]
+        overruns.sweep([*pools, "nn.functional.embedding_bag", "lu_solve", "var"])
+        stand_ins._INTEGERS["indices"] = (1, 0)
+        entries.MOST_SAMPLES = 1
+        overruns.sweep(pools[:1])
+        """,
+        PYTHONPATH=ROOT,
+        LD_PRELOAD="libc_malloc_debug.so.0",
+        MALLOC_CHECK_=3,
+    )
+    verdicts = re.findall(r"(\d of \d) entries are clean", run.stdout)
+    assert verdicts == ["5 of 5", "0 of 1"], run.stdout + run.stderr
 
 
 def test_a_crash_or_a_hang_costs_only_its_job():

@@ -64,6 +64,14 @@ def masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return call(aten.take.default, x, nonzero(mask.reshape(-1)).view(-1))
 
 
+@handler(aten.masked_scatter.default)
+def masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> Any:
+    """The gradient of `masked_select` has that op's mask, which may be on the host."""
+    if not mask.is_cpu or torch._C._current_autograd_node() is None:
+        return NotImplemented
+    return call(aten.masked_scatter.default, x, transfers.upload(mask), source)
+
+
 @handler(aten.repeat_interleave.Tensor)
 def repeat_interleave(repeats: torch.Tensor, *, output_size: int | None = None) -> Any:
     if repeats.dim() != 1:

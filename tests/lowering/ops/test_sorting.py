@@ -99,3 +99,16 @@ def test_triangle_indices():
         return [make(*case, device=x.device) for make in makers for case in cases]
 
     assert_matches_cpu(program, torch.ones(1))
+
+
+@pytest.mark.filterwarnings("ignore::lazytpu.errors.FallbackWarning")
+@pytest.mark.parametrize("dim", [0, 1])
+def test_unique_slices_with_nan_are_in_eagers_order(dim):
+    def unique(x):
+        return x.unique(dim=dim, return_inverse=True, return_counts=True)
+
+    x = torch.tensor([torch.nan, 0, 1, 2])[torch.randint(4, (40, 2))].movedim(0, dim)
+    assert_matches_cpu(unique, x.nan_to_num())
+    assert_matches_cpu(lambda x: x.unique_consecutive(True, True, dim), x)
+    assert_same(unique(x.to(DEVICE)), unique(x))
+    assert lazytpu.metrics().fallbacks == {"aten.unique_dim.default": 1}
