@@ -1,15 +1,21 @@
-"""Shows `torch.distributed.checkpoint` the parts of a device tensor that this host holds."""
+"""Shows `torch.distributed.checkpoint` the parts of a tensor that this process holds."""
 
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint import ChunkStorageMetadata, WriteItem
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from lazytpu.device import torch_module
+from lazytpu.errors import LazyTPUError
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
+from lazytpu.ir.types import Shape
 from lazytpu.record import transfers
 from lazytpu.record.tensor import LazyTPUTensor, ref_of, whole
 from lazytpu.runtime import buffers, meshes
@@ -18,19 +24,28 @@ from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import state
 
 _CPU = torch.device("cpu")
+Chunks = Mapping[meshes.Corner, Shape]
+
+
+def on_mesh(shape: Shape, sharding: Sharding) -> Chunks:
+    return dict.fromkeys(_corners(shape, sharding), tuple(sharding.part_shape(shape)))
+
+
+def of_rank(shape: Shape, mesh: Any, placements: Sequence[Any]) -> Chunks:
+    """The one that this rank holds of a DTensor. It may be empty."""
+    size, corner = compute_local_shape_and_global_offset(shape, mesh, placements)
+    return {tuple(corner): tuple(size)}
 
 
 class _Chunked(torch.Tensor):
     """It has a shape, no values, and the three methods by which DTensor is checkpointed too."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    corners: list[meshes.Corner]
-    part_shape: torch.Size
+    chunks: Chunks
 
-    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, sharding: Sharding) -> Any:
+    def __new__(cls, shape: Shape, dtype: torch.dtype, chunks: Chunks) -> Any:
         self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
-        self.corners = meshes.grid(sharding.mesh).corners(sharding.spec, shape)
-        self.part_shape = torch.Size(sharding.part_shape(shape))
+        self.chunks = chunks
         return self
 
     @classmethod
@@ -38,8 +53,11 @@ class _Chunked(torch.Tensor):
         raise TypeError(f"{func} cannot be applied to the parts of a checkpoint")
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
-        distinct = dict.fromkeys(self.corners)
-        return [ChunkStorageMetadata(torch.Size(corner), self.part_shape) for corner in distinct]
+        return [
+            ChunkStorageMetadata(torch.Size(corner), torch.Size(size))
+            for corner, size in self.chunks.items()
+            if math.prod(size)
+        ]
 
     def __create_write_items__(self, name: str, _: object) -> list[WriteItem]:
         return [
@@ -51,67 +69,85 @@ class _Chunked(torch.Tensor):
             for chunk in self.__create_chunk_list__()
         ]
 
-    def _new_part(self) -> torch.Tensor:
-        return torch.empty(self.part_shape, dtype=self.dtype, device="cpu")
+    def __get_tensor_shard__(self, index: MetadataIndex) -> torch.Tensor:
+        return self.part(tuple(index.offset or ()))
+
+    def part(self, corner: meshes.Corner) -> torch.Tensor:
+        return torch.empty(self.chunks[corner], dtype=self.dtype, device="cpu")
 
 
 class Outgoing(_Chunked):
-    """Each part is downloaded when its turn comes to be written."""
+    """Each part is downloaded from its device of the mesh when its turn comes to be written."""
 
     held: sharded.ShardedBuffer
 
-    @classmethod
-    def of(cls, tensor: LazyTPUTensor) -> torch.Tensor:
-        """For a tensor that has been computed, and is all of its storage."""
-        held = ref_of(tensor)[0].buffer
-        if type(held) is not sharded.ShardedBuffer:
-            return tensor.detach().cpu()
-        if held.true_shape:
-            held = sharded.moved(held, held.true_shape, held.sharding)
-        self = cls(held.shape, tensor.dtype, held.sharding)
-        self.held = held
-        return self
-
-    def __get_tensor_shard__(self, index: MetadataIndex) -> torch.Tensor:
-        part, source = self._new_part(), self.held.parts[self.corners.index(_corner(index))]
-        buffers.download(source, transfers.to_numpy(part))
+    def part(self, corner: meshes.Corner) -> torch.Tensor:
+        position = _corners(self.held.shape, self.held.sharding).index(corner)
+        part = super().part(corner)
+        buffers.download(self.held.parts[position], transfers.to_numpy(part))
         return part
 
 
-class Incoming(_Chunked):
-    """Gathers on the host the parts that this host's devices need."""
+class OnHost(_Chunked):
+    def __init__(self, shape: Shape, dtype: torch.dtype, chunks: Chunks) -> None:
+        self.parts: dict[meshes.Corner, torch.Tensor] = {}
 
-    sharding: Sharding
-    parts: dict[meshes.Corner, torch.Tensor]
-
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, sharding: Sharding) -> None:
-        self.sharding, self.parts = sharding, {}
-
-    def __get_tensor_shard__(self, index: MetadataIndex) -> torch.Tensor:
-        return self._part(_corner(index))
-
-    def _part(self, corner: meshes.Corner) -> torch.Tensor:
+    def part(self, corner: meshes.Corner) -> torch.Tensor:
         if corner not in self.parts:
-            self.parts[corner] = self._new_part()
+            self.parts[corner] = super().part(corner)
         return self.parts[corner]
 
-    def upload(self, target: LazyTPUTensor | None = None) -> LazyTPUTensor:
+    def upload(self, sharding: Sharding, target: LazyTPUTensor | None) -> LazyTPUTensor:
         """Into the storage of `target`, whose old values are then never computed, or a new one."""
         torch_module.init()
-        shape, grid = tuple(self.shape), meshes.grid(self.sharding.mesh)
-        parts = [transfers.to_numpy(self._part(corner)) for corner in self.corners]
-        array = grid.upload(parts, self.sharding.spec, shape)
-        self.parts.clear()
+        shape, grid = tuple(self.shape), meshes.grid(sharding.mesh)
+        parts = [transfers.to_numpy(self.part(corner)) for corner in _corners(shape, sharding)]
+        array = grid.upload(parts, sharding.spec, shape)
         if target is None:
             target = whole(Storage(Layout.contiguous(shape, self.dtype)))
         with state.lock:
             storage, layout, _ = ref_of(target)
             storage.layout = layout
-            storage.assign(sharded.ShardedBuffer(array, self.sharding, shape))
-            sharded.mark(storage, self.sharding)
+            storage.assign(sharded.ShardedBuffer(array, sharding, shape))
+            sharded.mark(storage, sharding)
         torch.autograd.graph.increment_version(target)
         return target
 
 
-def _corner(index: MetadataIndex) -> meshes.Corner:
-    return tuple(index.offset or ())
+def outgoing(value: Any) -> Any:
+    """What is written for a leaf. A device tensor has been computed, and is all of its storage."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    shape = tuple(value.shape)
+    if not value.numel():
+        return torch.empty(shape, dtype=value.dtype, device="cpu")
+    if isinstance(value, DTensor):
+        made = OnHost(shape, value.dtype, of_rank(shape, value.device_mesh, value.placements))
+        ((corner, size),), local = made.chunks.items(), value.to_local().detach()
+        if math.prod(size) and local.shape != size:
+            raise LazyTPUError(f"a DTensor of {list(shape)} is not split as {value.placements} say")
+        made.parts[corner] = local.cpu()
+        return made
+    held = ref_of(value)[0].buffer if isinstance(value, LazyTPUTensor) else None
+    if type(held) is not sharded.ShardedBuffer:
+        return value.detach().cpu().resolve_conj().resolve_neg()
+    if held.true_shape:
+        held = sharded.moved(held, held.true_shape, held.sharding)
+    leaving = Outgoing(held.shape, value.dtype, on_mesh(held.shape, held.sharding))
+    leaving.held = held
+    return leaving
+
+
+def pieces_of(tensor: torch.Tensor) -> Iterator[tuple[meshes.Corner, torch.Tensor]]:
+    if isinstance(tensor, _Chunked):
+        yield from ((corner, tensor.part(corner)) for corner in tensor.chunks)
+    else:
+        yield (), tensor
+
+
+def bytes_of(values: torch.Tensor) -> torch.Tensor:
+    return values.contiguous().as_strided([values.numel()], [1]).view(torch.uint8)
+
+
+def _corners(shape: Shape, sharding: Sharding) -> list[meshes.Corner]:
+    return meshes.grid(sharding.mesh).corners(sharding.spec, shape)

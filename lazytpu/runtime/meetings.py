@@ -106,7 +106,7 @@ class Meetings:
                 if len(missing) > 2:
                     found.update(self._read(folder))
             except RuntimeError:
-                lost = self._lost(missing)
+                lost = self.lost(missing)
                 found.update(self._read(folder))  # one may have come, and then left
                 if reasons := [f"rank {r} {why}" for r, why in lost.items() if r not in found]:
                     raise RankLostError(reasons[0]) from None
@@ -116,7 +116,8 @@ class Meetings:
                         "which is the process group's timeout"
                     ) from None
 
-    def _lost(self, ranks: Sequence[int]) -> dict[int, str]:
+    def lost(self, ranks: Sequence[int]) -> dict[int, str]:
+        """Those that will never come, and why."""
         gone = self._read(f"{self._root}/gone")
         left = {r: f"will not reach this collective: {gone[r]}" for r in ranks if r in gone}
         return dict.fromkeys(self._dead(ranks), "has died") | left

@@ -7,6 +7,7 @@ import json
 import sys
 import tempfile
 import traceback
+import warnings
 
 import pytest
 import torch
@@ -19,9 +20,10 @@ from tests.support import DEVICE, ROOT
 TIMEOUT = datetime.timedelta(seconds=120)
 
 
-def run(size, *checks, first=""):
+def run(size, *checks, first="", folder=None):
     """A check is named `module.function`, in this folder. Gives each rank's finished process."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = folder or scratch
         code = f"import torch\nfrom tests.distributed import jobs\n{first}\njobs.main()"
         settings = {"JAX_NUM_CPU_DEVICES": 1, "PYTHONPATH": ROOT, "GLOO_SOCKET_IFNAME": "lo"}
         ranks = [forked.Script(code, r, size, folder, *checks, **settings) for r in range(size)]
@@ -34,9 +36,8 @@ def main():
         module, _, function = name.partition(".")
         check = getattr(importlib.import_module(f"tests.distributed.{module}"), function)
         place = {"rank": int(rank), "world_size": int(size), "timeout": TIMEOUT}
-        dist.init_process_group(
-            DEVICE if module == "collectives" else None, f"file://{folder}/{name}", **place
-        )
+        backend = "gloo" if function == "on_gloo" else DEVICE if module == "collectives" else None
+        dist.init_process_group(backend, f"file://{folder}/{name}", **place)
         report(name, check, int(rank), folder)
         dist.destroy_process_group()
 
@@ -44,6 +45,7 @@ def main():
 def report(name, check, *args):
     torch.manual_seed(0)
     lazytpu.reset_metrics()
+    warnings.filterwarnings("error", "the other ranks did not call")
     try:
         check(*args)
         lazytpu.mark_step(wait=True)

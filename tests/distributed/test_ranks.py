@@ -5,8 +5,13 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
+import lazytpu
+from lazytpu.parallel import fully_shard, load_checkpoint, spec_of
 from tests.distributed import jobs
+from tests.distributed.checkpoints import OUTPUTS, assert_resumes, fresh
+from tests.distributed.training import network
 from tests.support import DEVICE
 
 ON_TWO = """
@@ -18,22 +23,41 @@ ON_TWO = """
     training.ddp training.ddp_with_ranks_that_differ training.sync_batch_norm
     training.fsdp training.checkpoints training.tensor_parallelism
     training.ddp_with_unused_parameters
+    checkpoints.fsdp_resumes_as_tensor_parallel checkpoints.each_rank_gets_its_own_values_back
+    checkpoints.a_rank_that_fails_leaves_the_last_checkpoint checkpoints.one_rank_saves_alone
+    checkpoints.one_rank_cannot_save_shards_alone checkpoints.on_gloo
 """.split()  # noqa: SIM905
 KILLED = "collectives.a_rank_that_is_killed"
 
 
-def test_two_ranks():
-    survivor, killed = jobs.run(2, *ON_TWO, KILLED)
+def test_two_ranks(tmp_path):
+    survivor, killed = jobs.run(2, *ON_TWO, KILLED, folder=tmp_path)
     jobs.assert_passed(killed, ON_TWO)
     jobs.assert_passed(survivor, [*ON_TWO, KILLED])
     assert (survivor.returncode, killed.returncode) == (0, -signal.SIGKILL)
 
+    for name in ("ddp", "fsdp"):
+        assert_resumes(fresh(network(OUTPUTS)), tmp_path / name, "cpu")
+    own = load_checkpoint({}, tmp_path / "ddp")["own"]
+    assert (len(own["seen"]), own["only 0"], own["only 1"]) == (1, 0, 1)
+    stored = dcp.FileSystemReader(tmp_path / "ddp").read_metadata().state_dict_metadata
+    assert [name for name in stored if "@" in name] == ["own.seen.0@rank1"]
 
-def test_four_ranks_in_subgroups():
-    checks = "training.two_axes", "training.overlapping_groups"
-    for rank in jobs.run(4, *checks):
+
+def test_four_ranks_in_subgroups(tmp_path):
+    checks = (
+        "training.two_axes",
+        "training.overlapping_groups",
+        "checkpoints.two_axes_resume_on_one",
+    )
+    for rank in jobs.run(4, *checks, folder=tmp_path):
         jobs.assert_passed(rank, checks)
         assert rank.returncode == 0, rank.stderr
+
+    assert_resumes(fresh(network(OUTPUTS)), tmp_path / "both", "cpu")
+    state = fresh(fully_shard(network(OUTPUTS), lazytpu.Mesh({"data": 4})))
+    assert_resumes(state, tmp_path / "four")
+    assert "data" in spec_of(state["optimizer"].state[state["model"][0].weight]["exp_avg"])
 
 
 def test_a_rank_that_used_the_device_first_goes_by_the_host():

@@ -155,9 +155,9 @@ def checkpoints(rank, folder):
         assert_same(*means)
 
 
-def split_by_columns_and_rows(device, mesh):
+def split_by_columns_and_rows(device, mesh, outputs=4):
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
-    return parallelize_module(network().to(device), mesh, plan)
+    return parallelize_module(network(outputs).to(device), mesh, plan)
 
 
 def tensor_parallelism(rank, folder):
