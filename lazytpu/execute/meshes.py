@@ -5,6 +5,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+
 from lazytpu.execute import agreement, programs
 from lazytpu.execute.executor import Peeked
 from lazytpu.execute.one_device import OneDevice, Run
@@ -93,6 +95,7 @@ class _MeshRun(Run):
     ) -> None:
         super().__init__(step, program)
         self.partitioning, self.recourse = partitioning, recourse
+        self.place = partitioning.program_mesh
         _replicate_unmarked(step, partitioning)
         self.held: list[ShardedBuffer] = self.inputs()
         self.arrays = self.numbers()
@@ -101,20 +104,25 @@ class _MeshRun(Run):
             agreed = [held.is_shared and held.claim is None for held in self.held]
             self.is_shared = bool(agreed) and all(agreed) and not program.interface.draws
 
+    def put(self, array: np.ndarray) -> buffers.Buffer:
+        grid = meshes.grid(self.partitioning.program_mesh)
+        return grid.put([array] * len(grid.own), (), array.shape)
+
     def arguments(self, executable: executables.Executable) -> list[buffers.Buffer]:
         """Call it last: here the hosts meet, and then none may keep the others waiting."""
         program, grid = self.program, meshes.grid(self.partitioning.program_mesh)
         if not program.artifact.wrappers:
             program.note_shardings(meshes.output_specs(executable, self.partitioning.program_mesh))
-            specs = [*(sharding.spec for sharding in program.artifact.shardings), ()]
+            specs = [sharding.spec for sharding in program.artifact.shardings]
+            specs += [()] * (len(program.interface.results) - len(specs))
             program.prepare_results([grid.place(spec) for spec in specs])
         if client.host_count() > 1 and self.partitioning.is_split:
             agreement.check(program.artifact.code.text, self.held, self.arrays, self.recourse)
-        numbers = [grid.put([array] * len(grid.own), (), array.shape) for array in self.arrays]
-        return [grid.adopt(held.array) for held in self.held] + numbers
+        inputs = [grid.adopt(held.array) for held in self.held]
+        return [*inputs, *self.gate(), *map(self.put, self.arrays)]
 
     def outputs(self, results: Sequence[buffers.Buffer]) -> list[ShardedBuffer]:
-        """The results but for the last, which is the status."""
+        """The results but for the flag and the status."""
         program = self.program
         described = zip(
             results, program.artifact.shardings, program.interface.results, strict=False

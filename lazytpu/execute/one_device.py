@@ -1,7 +1,7 @@
 """The executor for tensors that each lie on one device."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from lazytpu import interrupts
 from lazytpu.diagnostics import journal
 from lazytpu.execute import in_flight, programs
 from lazytpu.execute.executor import Executor, Peeked
+from lazytpu.execute.flights import Flight
 from lazytpu.execute.padding import resizing
 from lazytpu.execute.program import Program
 from lazytpu.ir import Layout
@@ -29,8 +30,31 @@ _MAYBE_PADDED = {PaddedBuffer, sharded.ShardedBuffer}
 class Run:
     """One launch of a program: its arguments, and what its results become."""
 
+    #: Stands for the devices that it runs on.
+    place: Hashable = None
+
     def __init__(self, step: Step, program: Program) -> None:
         self.step, self.program = step, program
+        interface = program.interface
+        may_inherit = step.is_checked or interface.is_gated
+        self.causes = in_flight.causes_of(step, interface.sources) if may_inherit else []
+
+    def put(self, array: np.ndarray) -> buffers.Buffer:
+        return buffers.put(array)
+
+    def gate(self) -> list[buffers.Buffer]:
+        """The argument by which a gated program learns that an earlier step has failed."""
+        if not self.program.interface.is_gated:
+            return []
+        failed, known = (
+            in_flight.inherited_failure(self.causes, self.place),
+            self.program.artifact.flags,
+        )
+        if type(failed) is not bool:
+            return [failed]
+        if failed not in known:
+            known[failed] = self.put(np.array(failed))
+        return [known[failed]]
 
     def inputs(self) -> list[Any]:
         """Each input's buffer, with the padding that the program expects."""
@@ -57,7 +81,7 @@ class Run:
         inputs = self.inputs()
         if self.program.padding:
             inputs = [held.array if type(held) is PaddedBuffer else held for held in inputs]
-        return [*inputs, *map(buffers.put, self.numbers())]
+        return [*inputs, *self.gate(), *map(buffers.put, self.numbers())]
 
     def outputs(self, results: Sequence[Any]) -> list[Any]:
         outputs = list(results)
@@ -120,7 +144,7 @@ class OneDevice(Executor):
         def collect() -> None:
             """It can be called again if it is interrupted."""
             results = executables.results(receipt, program.artifact.wrappers)
-            in_flight.add(results[-1], launch)
+            in_flight.add(Flight(step, launch, results, run.causes, run.place))
             run.commit(map(run.outputs(results).__getitem__, positions))
 
         with interrupts.deferred():

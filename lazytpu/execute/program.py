@@ -30,6 +30,8 @@ class Artifact:
     footprint: memory.Footprint | None = None
     shardings: list[Sharding] = field(default_factory=list)
     wrappers: list[Any] = field(default_factory=list)
+    flags: dict[bool, buffers.Buffer] = field(default_factory=dict)
+    """For a gated program's argument, when the host knows its value."""
 
     @functools.cached_property
     def key(self) -> str:

@@ -10,6 +10,7 @@ from lazytpu import counters, settings
 from lazytpu.execute.padding import policy, resizing
 from lazytpu.execute.program import Artifact, Program
 from lazytpu.ir import Recording
+from lazytpu.ir.graph import Updates
 from lazytpu.ir.instructions import Module
 from lazytpu.ir.numbers import Slot
 from lazytpu.lowering.program import Interface, lower
@@ -174,8 +175,21 @@ def _without_collections() -> Iterator[None]:
 def lower_step(
     recording: Recording, demand: Demand, target: Target, moving: frozenset[Slot]
 ) -> tuple[Module, Interface]:
-    graph = recording.graph(demand.outputs, demand.checks)
+    graph = recording.graph(demand.outputs, demand.checks, demand.updates)
     return lower(graph, target, demand.donors, moving, demand.placement)
+
+
+def _gates_all(known: Updates | None, wanted: Updates | None) -> bool:
+    """Whether each wanted update is a known one, or several of them in a row."""
+    if known is None or wanted is None:
+        return wanted is None
+    olds = {new: old for old, new in known}
+    for old, new in wanted:
+        while new > old and new in olds:
+            new = olds[new]
+        if new != old:
+            return False
+    return True
 
 
 def _positions_within(known: Demand, wanted: Demand, recording: Recording) -> list[int] | None:
@@ -196,6 +210,8 @@ def _positions_within(known: Demand, wanted: Demand, recording: Recording) -> li
     if known.checks != wanted.checks or any(donor is not None for _, donor, _ in spare):
         return None
     if known.sharded_inputs() != wanted.sharded_inputs():
+        return None
+    if not _gates_all(known.updates, wanted.updates):
         return None
     spare_bytes = sum(recording.type_of(output).nbytes for output, _, _ in spare)
     return positions if spare_bytes <= _SPARE_OUTPUT_BYTES else None

@@ -61,7 +61,8 @@ def _abort_transactions(tape: Tape, tainted: set[int]) -> set[int]:
     """An optimizer's step is applied whole or not at all, its counts on the host included."""
     aborted = []
     for transaction in tape.transactions:
-        values = (value for storage in transaction.storages() for value in storage.past_values())
+        storages = transaction.before.storages()
+        values = (value for storage in storages for value in storage.past_values())
         written = {value for value in values if value in transaction.values} - tape.inputs.keys()
         if not tainted.isdisjoint(written):
             tainted = tape.dependents(tainted | written)

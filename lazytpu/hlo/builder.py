@@ -106,6 +106,11 @@ class Builder:
         results = [self.types[result] for result in function.results]
         return self.add(CALL, operands, results, has_effect=has_effect, callee=name)
 
+    def restart(self) -> list[Instruction]:
+        """Hands over the instructions so far, to a caller that adds them again among new ones."""
+        instructions, self.instructions, self._known = self.instructions, [], {}
+        return instructions
+
     def module(self, arguments: Sequence[Value], results: Sequence[Value], **fields: Any) -> Module:
         """All that has been built. It takes `arguments`, and then one vector for each pack."""
         body, self.instructions, self.location = self.instructions, [], ""

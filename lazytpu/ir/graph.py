@@ -11,6 +11,9 @@ from lazytpu.ir.primitives import INPUT
 from lazytpu.ir.source import RawSource
 from lazytpu.ir.types import TensorType
 
+Updates = tuple[tuple[int, int], ...]
+"""The old and the new value of each in-place update that a failed check must prevent."""
+
 
 class Recording:
     """Ops in the order of their calls, in the form that is cheapest to append to.
@@ -51,7 +54,9 @@ class Recording:
                 found.update((node.value, *node.results))
         return found
 
-    def graph(self, outputs: Iterable[int], checks: Iterable[int] = ()) -> Graph:
+    def graph(
+        self, outputs: Iterable[int], checks: Iterable[int] = (), updates: Updates | None = None
+    ) -> Graph:
         """The nodes that `outputs` depend on. The nodes at `checks` are kept for their errors."""
         outputs = tuple(outputs)
         needed, kept = {*outputs, *checks}, []
@@ -59,7 +64,7 @@ class Recording:
             if node.value in needed or not needed.isdisjoint(node.results):
                 needed.update(node.operands)
                 kept.append(node)
-        return Graph(tuple(reversed(kept)), outputs)
+        return Graph(tuple(reversed(kept)), outputs, updates)
 
 
 @dataclass(slots=True)
@@ -82,6 +87,8 @@ class Graph:
 
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
+    updates: Updates | None = None
+    """Unless it is `None`, the program is gated: see `lowering/gates.py`."""
 
     @property
     def inputs(self) -> list[Node]:

@@ -65,6 +65,12 @@ def cast_op(source: TensorType, result: Layout) -> Op:
 
 
 @_signature
+def overwrite_op(layout: Layout) -> Op:
+    """Its first operand. The second is the value that this replaces, which a failed step keeps."""
+    return Op("overwrite", CAST, (layout.type,) * 2, (layout,), (OperandRef(0),))
+
+
+@_signature
 def grow_op(base: Layout, length: int) -> Op:
     """A storage's value, flat and made longer."""
     return _primitive(GROW, (base.type,), Layout.contiguous((length,), base.dtype), base)

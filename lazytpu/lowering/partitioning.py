@@ -102,6 +102,8 @@ def _pins(graph: Graph, inputs: Mapping[int, Sharding], unmarked: Sharding) -> d
 def _followed(op: Op, shape: tuple[int, ...], given: list[Sharding | None]) -> Sharding | None:
     name = op.name.removeprefix("aten.").partition(".")[0]
     tagged = torch.Tag.pointwise in getattr(op.target, "tags", ())
+    if name == "overwrite":
+        return given[0]
     if not (tagged or name in _ELEMENTWISE or name.endswith("_like") or name.startswith("new_")):
         return None
     alike = [pin for pin, type_ in zip(given, op.operands, strict=True) if type_.shape == shape]

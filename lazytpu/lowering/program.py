@@ -15,6 +15,7 @@ from lazytpu.ir.numbers import Assumptions, Ledger, Slot, StepNumbers
 from lazytpu.ir.primitives import INPUT, SHARD
 from lazytpu.ir.sharding import Placement, Sharding, split_alike
 from lazytpu.lowering.context import Check, Context
+from lazytpu.lowering.gates import Gates
 from lazytpu.lowering.nodes import lower_op
 from lazytpu.lowering.partitioning import Partitioning, partition
 from lazytpu.lowering.target import Target
@@ -40,6 +41,9 @@ class Interface:
 
     It returns the graph's outputs and then a status vector, with two elements for each check. The
     status is never donated, so it also serves to wait on.
+
+    A gated module takes a flag after `inputs`: whether a step that it depends on has failed. It
+    returns its own flag before the status, and the status ends with both.
     """
 
     inputs: tuple[int, ...]
@@ -49,9 +53,12 @@ class Interface:
     partitioning: Partitioning | None
     """`None` for a program on one device."""
     results: tuple[TensorType, ...]
-    """The types of the graph's outputs, and of the status."""
+    """The types of all that it returns."""
     draws: bool
     """Whether it draws random bits."""
+    is_gated: bool
+    sources: tuple[int, ...]
+    """The inputs that its updates depend on, or all if it has none."""
 
 
 def location_of(node: Node, position: int) -> str:
@@ -103,8 +110,9 @@ class Lowering:
         partitioning = partitioning and self.partitioned(partitioning)
         inputs: dict[int, Value] = {}
         values: dict[int, Value] = {}
+        gates = None if graph.updates is None else Gates(b, graph.updates)
         for position, node in enumerate(graph.nodes):
-            b.location = location_of(node, position)
+            b.location, start = location_of(node, position), len(b.instructions)
             try:
                 if node.op.target == INPUT:
                     inputs[node.value], values[node.value] = self.input(node)
@@ -112,14 +120,19 @@ class Lowering:
                     values[node.value] = values[node.operands[0]]
                 else:
                     results = self.results(position, node, [values[x] for x in node.operands])
+                    if gates and node.op.target != SHARD:
+                        results = gates.note(node, results, values, start)
                     values.update(zip(node.results, results, strict=True))
             except Exception as error:
                 raise LoweringError(node) from error
         b.location = ""
-        outputs = [*(self.output(value, values[value]) for value in graph.outputs), _status(b)]
+        outputs = [self.output(value, values[value]) for value in graph.outputs]
+        flags = [gates.inherited, gates.insert()] if gates else []
+        outputs += [*flags[1:], _status(b, flags)]
         donations = {x: i for x, i in donations.items() if inputs[x].type == outputs[i].type}
-        arguments = [*inputs.values(), *(argument for argument, _ in self.tables)]
-        module = b.module(arguments, outputs, **_whereabouts(inputs, donations, partitioning))
+        arguments = [*inputs.values(), *flags[:1], *(argument for argument, _ in self.tables)]
+        whereabouts = _whereabouts(inputs, donations, partitioning, len(outputs))
+        module = b.module(arguments, outputs, **whereabouts)
         return module, Interface(
             inputs=tuple(inputs),
             packs=(*(table for _, table in self.tables), *b.packer.packs.values()),
@@ -128,7 +141,17 @@ class Lowering:
             partitioning=partitioning,
             results=tuple(output.type for output in outputs),
             draws=any(node.op.random for node in graph.nodes),
+            is_gated=gates is not None,
+            sources=_sources(graph) if graph.updates else tuple(inputs),
         )
+
+
+def _sources(graph: Graph) -> tuple[int, ...]:
+    needed = {new for _, new in graph.updates or ()}
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.results):
+            needed.update(node.operands)
+    return tuple(node.value for node in graph.inputs if node.value in needed)
 
 
 def _donations(graph: Graph, donors: Sequence[int | None]) -> dict[int, int]:
@@ -149,14 +172,18 @@ def lower_node(b: Context, ledger: Ledger, node: Node, operands: list[Value]) ->
     return lower_op(b, node.op, operands, numbers)
 
 
-def _status(b: Context) -> Value:
-    if not b.status:
+def _status(b: Context, flags: Sequence[Value]) -> Value:
+    parts = [*b.status, *(flag.to(torch.int64) for flag in flags)]
+    if not parts:
         return b.full((1,), 0, torch.int32)
-    return hlo.concatenate([hlo.reshape(part, (1,)) for part in b.status], 0)
+    return hlo.concatenate([hlo.reshape(part, (1,)) for part in parts], 0)
 
 
 def _whereabouts(
-    inputs: Mapping[int, Value], donations: Mapping[int, int], partitioning: Partitioning | None
+    inputs: Mapping[int, Value],
+    donations: Mapping[int, int],
+    partitioning: Partitioning | None,
+    results: int,
 ) -> dict[str, Any]:
     """The fields of a module that say where its arguments and results lie."""
     donated = {
@@ -167,9 +194,10 @@ def _whereabouts(
     }
     if partitioning is None:
         return {"donations": donated}
+    replicated = [Sharding(partitioning.mesh)] * (results - len(partitioning.outputs))
     return {
         "donations": donated,
         "mesh": partitioning.program_mesh,
         "argument_shardings": {x.id: partitioning.inputs[value] for value, x in inputs.items()},
-        "result_shardings": (*partitioning.outputs, Sharding(partitioning.mesh)),
+        "result_shardings": (*partitioning.outputs, *replicated),
     }

@@ -77,7 +77,8 @@ def record_in_place(route: Route, args: Args, kwargs: Kwargs) -> Any:
     for other in refs[1:]:
         if other[0] is ref[0]:
             _check_write(route, args, kwargs, [target])
-    store(ref, recording.append(op, refs, numbers, args, kwargs), result)
+    value = recording.append(op, refs, numbers, args, kwargs)
+    state.tape.write(ref, _converted(value, result, layout))
     return target
 
 
@@ -168,10 +169,13 @@ def destination(tensor: torch.Tensor) -> LazyTPUTensor:
 
 def store(ref: Ref, value: int, type_: TensorType) -> None:
     """Writes a value through `ref`, converted and broadcast."""
-    tape, layout = state.tape, ref[1]
-    if type_ != layout.type:
-        value = tape.append(primitives.cast_op(type_, layout.packed()), (value,))
-    tape.write(ref, value)
+    state.tape.overwrite(ref, _converted(value, type_, ref[1]))
+
+
+def _converted(value: int, type_: TensorType, layout: Layout) -> int:
+    if type_ == layout.type:
+        return value
+    return state.tape.append(primitives.cast_op(type_, layout.packed()), (value,))
 
 
 def _check_fits(route: Route, result: TensorType, target: Layout) -> None:

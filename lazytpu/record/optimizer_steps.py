@@ -1,4 +1,4 @@
-"""Makes an optimizer's step a transaction, which a step that cannot be run undoes as a whole."""
+"""Makes an optimizer's step a transaction, which is undone as a whole if its step fails."""
 
 import weakref
 from collections.abc import Iterator
@@ -7,16 +7,24 @@ from typing import Any
 
 import torch
 
-from lazytpu.record.tensor import LazyTPUTensor
-from lazytpu.tape.storage import Storage
-from lazytpu.tape.tape import Transaction, state
+from lazytpu.execute import in_flight
+from lazytpu.record.tensor import LazyTPUTensor, wrap
+from lazytpu.tape.step import Transaction
+from lazytpu.tape.storage import Ref, Storage
+from lazytpu.tape.tape import state
+
+_ABSENT = object()
 
 
 class HostState:
     """An optimizer's state as it is now. Of the tensors, it copies only the counts on the CPU."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = weakref.ref(optimizer)
+        self.owner = weakref.ref(optimizer)
+        self._refs, self._state = _refs(optimizer), dict(optimizer.state)
+        self._groups = list(map(dict.copy, optimizer.param_groups))
+        #: The settings that the step itself has changed: each one's group, key and old value.
+        self._settings: list[tuple[dict[str, Any], str, Any]] = []
         # Lists side by side: a pair for each parameter would keep the garbage collector busy.
         self._entries = _entries(optimizer)
         self._copies = list(map(dict.copy, self._entries))
@@ -24,26 +32,57 @@ class HostState:
         self._counts = [x for x in values if type(x) is torch.Tensor and not x.ndim]
         self._numbers = list(map(torch.Tensor.item, self._counts))
 
+    def note_settings(self, optimizer: torch.optim.Optimizer) -> None:
+        """Some optimizers count in their groups. What a scheduler sets later is not theirs."""
+        for group, before in zip(optimizer.param_groups, self._groups, strict=False):
+            for key, value in group.items():
+                if (old := before.get(key, _ABSENT)) is not value:
+                    self._settings.append((group, key, old))
+
+    def has_changed(self) -> bool:
+        if (optimizer := self.owner()) is None:
+            return False
+        counts = zip(self._counts, self._numbers, strict=True)
+        if self._settings or any(count.item() != number for count, number in counts):
+            return True
+        now, before = (
+            [*map(id, chain(*map(dict.values, entries)))]
+            for entries in (_entries(optimizer), self._copies)
+        )
+        return now != before
+
     def storages(self) -> Iterator[Storage]:
-        """Those that a step may write."""
-        if (optimizer := self._optimizer()) is not None:
+        if (optimizer := self.owner()) is not None:
             held = [group["params"] for group in optimizer.param_groups]
             held += [list(entry.values()) for entry in _entries(optimizer)]
             yield from (x._ref[0] for part in held for x in part if isinstance(x, LazyTPUTensor))
 
     def restore(self) -> None:
-        if (optimizer := self._optimizer()) is None:
+        if (optimizer := self.owner()) is None:
             return
-        known = set(map(id, self._entries))
-        for key in [
-            k for k, v in optimizer.state.items() if type(v) is dict and id(v) not in known
-        ]:
-            del optimizer.state[key]
+        for parameter, ref in zip(_parameters(optimizer), self._refs, strict=False):
+            if ref is not None and getattr(parameter, "_ref", ref) is not ref:
+                parameter.data = wrap(ref)
+        for group, key, old in self._settings:
+            group[key] = old
+            if old is _ABSENT:
+                del group[key]
+        optimizer.state.clear()
+        optimizer.state.update(self._state)
         for entry, items in zip(self._entries, self._copies, strict=True):
             entry.clear()
             entry.update(items)
         for count, value in zip(self._counts, self._numbers, strict=True):
             count.detach().fill_(value)
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return chain.from_iterable([group["params"] for group in optimizer.param_groups])
+
+
+def _refs(optimizer: torch.optim.Optimizer) -> list[Ref | None]:
+    """A step may assign to a parameter's `.data`."""
+    return [getattr(parameter, "_ref", None) for parameter in _parameters(optimizer)]
 
 
 def _entries(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
@@ -55,6 +94,8 @@ _begun: weakref.WeakKeyDictionary[Any, tuple[object, int, HostState]] = weakref.
 
 
 def begin(optimizer: torch.optim.Optimizer) -> None:
+    with state.lock:
+        in_flight.look()  # takes back the count of a step that has failed
     _begun[optimizer] = state.tape.epoch, len(state.tape.entries), HostState(optimizer)
 
 
@@ -65,4 +106,5 @@ def end(optimizer: torch.optim.Optimizer) -> None:
             epoch, start, before = begun
             # A closure may have read its loss, and so launched all that came before.
             values = range(start if epoch is tape.epoch else 0, len(tape.entries))
-            tape.transactions.append(Transaction(values, before.storages, before.restore))
+            before.note_settings(optimizer)
+            tape.transactions.append(Transaction(values, before))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from lazytpu.ir import Graph, Recording
+from lazytpu.ir.graph import Updates
 from lazytpu.ir.sharding import Placement, Sharding
 from lazytpu.tape.storage import Storage
 
@@ -25,6 +26,7 @@ class Demand:
     """For each output, the input that it replaces and whose memory it may take."""
     checks: tuple[int, ...] = ()
     placement: Placement | None = None
+    updates: Updates | None = None
 
     def described_outputs(self) -> list[Output]:
         marks = self.placement.outputs if self.placement else (None,) * len(self.outputs)
@@ -32,6 +34,39 @@ class Demand:
 
     def sharded_inputs(self) -> tuple[tuple[int, Sharding], ...]:
         return self.placement.inputs if self.placement else ()
+
+
+class HostState(Protocol):
+    """A snapshot of what an object keeps on the host."""
+
+    owner: weakref.ref[Any]
+
+    def storages(self) -> Iterable[Storage]:
+        """Those that the owner may write."""
+
+    def has_changed(self) -> bool: ...
+
+    def restore(self) -> None: ...
+
+
+@dataclass(eq=False)
+class Transaction:
+    """Writes that are applied together or not at all, with their part on the host."""
+
+    values: range
+    """Where on the tape they are."""
+    before: HostState
+    is_undone: bool = False
+
+    def undo(self) -> None:
+        if not self.is_undone:
+            self.before.restore()
+            self.is_undone = True
+
+    def builds_on(self, earlier: Transaction) -> bool:
+        """Whether it has used what `earlier` changed on the host, such as a step count."""
+        same = self.before.owner is earlier.before.owner
+        return same and not earlier.is_undone and earlier.before.has_changed()
 
 
 @dataclass(slots=True)
@@ -47,9 +82,16 @@ class Step:
     """Where each output goes."""
     is_whole: bool = True
     """Whether it leaves nothing on the tape."""
+    is_checked: bool = False
+    """Whether it has checks, or reads a storage that `is_checked`."""
+    transactions: Sequence[Transaction] = ()
+    whole: Step | None = None
+    """For a piece with a recording of its own, the step that it was cut from."""
+    is_continued: bool = False
+    """Whether another piece of that step has just been launched."""
 
     def graph(self) -> Graph:
-        return self.recording.graph(self.demand.outputs, self.demand.checks)
+        return self.recording.graph(self.demand.outputs, self.demand.checks, self.demand.updates)
 
     def replace_input(self, value: int, buffer: Any) -> None:
         """With the same contents in another form. The storage keeps it, for the next step."""
@@ -69,6 +111,7 @@ class Step:
             tuple(value for value in whole.checks if value in values),
             placement
             and placement._replace(outputs=tuple(placement.outputs[i] for i in positions)),
+            whole.updates,
         )
         destinations = [self.destinations[position] for position in positions]
         return dataclasses.replace(self, demand=demand, destinations=destinations, is_whole=False)

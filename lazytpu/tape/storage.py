@@ -16,7 +16,17 @@ class Storage:
     storage holds that buffer, which is what makes it safe to donate.
     """
 
-    __slots__ = ("__weakref__", "buffer", "epoch", "history", "input", "layout", "mark", "value")
+    __slots__ = (
+        "__weakref__",
+        "buffer",
+        "epoch",
+        "history",
+        "input",
+        "is_checked",
+        "layout",
+        "mark",
+        "value",
+    )
 
     #: How it is sharded, through any write, and the layout whose dimensions that speaks of.
     #: It is left unset on other storages, so that they do not pay for it.
@@ -32,6 +42,8 @@ class Storage:
         self.input: int | None = None
         #: What it held before each write of this epoch, newest first. `None` stands for `buffer`.
         self.history: History = None
+        #: Whether the step that made `buffer` had checks, or read such a storage.
+        self.is_checked: bool | None = None
 
     @property
     def nbytes(self) -> int:

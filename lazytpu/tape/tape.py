@@ -1,18 +1,19 @@
 """The pending work: a recording, and the storages and buffers that it touches."""
 
+import bisect
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lazytpu.errors import LazyTPUError
 from lazytpu.ir import Layout, Op, Recording, primitives
+from lazytpu.ir.graph import Updates
 from lazytpu.ir.op import PyNumber
 from lazytpu.ir.source import RawSource
 from lazytpu.tape import sharded
-from lazytpu.tape.step import Demand, Step
+from lazytpu.tape.step import Demand, Step, Transaction
 from lazytpu.tape.storage import Ref, Storage
 
 FIRST_REVIEW = 4096
@@ -24,16 +25,6 @@ class UntraceableError(Exception):
     """A function that is being traced needs real values, or an op that the device lacks."""
 
 
-@dataclass(eq=False)
-class Transaction:
-    """Writes that are applied together or not at all, and what undoes their part on the host."""
-
-    values: range
-    """Where on the tape they are."""
-    storages: Callable[[], Iterable[Storage]]
-    undo: Callable[[], None]
-
-
 class Tape(Recording):
     """Only one list append commits an op, so an interrupt cannot leave one half recorded."""
 
@@ -43,6 +34,7 @@ class Tape(Recording):
         "folded",
         "inputs",
         "owners",
+        "reads_checked",
         "review_at",
         "touched",
         "tracing",
@@ -62,6 +54,8 @@ class Tape(Recording):
         self.touched: list[weakref.ref[Storage]] = []
         #: The nodes that can fail on bad values.
         self.checks: list[int] = []
+        #: Whether an input's storage `is_checked`, so that a check may yet fail before this tape.
+        self.reads_checked = False
         self.transactions: list[Transaction] = []
         #: The length at which to look for a forgotten barrier.
         self.review_at = FIRST_REVIEW
@@ -97,7 +91,7 @@ class Tape(Recording):
     def new_storage(self, layout: Layout, value: int) -> Storage:
         storage = _allocate(Storage)  # `__init__`, inlined
         storage.layout, storage.value, storage.epoch = layout, value, self.epoch
-        storage.buffer = storage.input = storage.history = None
+        storage.buffer = storage.input = storage.history = storage.is_checked = None
         self.touched.append(weakref.ref(storage))
         return storage
 
@@ -111,6 +105,8 @@ class Tape(Recording):
         if isinstance(buffer, Exception):
             raise LazyTPUError(f"this tensor has no value, because of an earlier error: {buffer}")
         value, owner, entry = len(self.entries), weakref.ref(storage), _input_entry(storage.layout)
+        if storage.is_checked:
+            self.reads_checked = True
         self.touched.append(owner)
         # Ctrl-C strikes only after a call, so the rest is done whole.
         self.inputs[value], self.owners[value], self.sources[value] = buffer, owner, state.source
@@ -149,13 +145,34 @@ class Tape(Recording):
                 self.write(ref, value)
 
     def write(self, ref: Ref, value: int) -> None:
-        """`value` must have the shape and dtype of `ref`."""
+        """`value` must have the shape and dtype of `ref`, and be computed from its contents."""
+        if ref[1] is ref[0].layout:
+            self.rebind(ref[0], ref[1], value)
+        else:
+            self.overwrite(ref, value)
+
+    def overwrite(self, ref: Ref, value: int) -> None:
+        """`write`, of any value."""
         storage, layout, offset = ref
         if layout is not storage.layout and not covers(ref):
             op = primitives.write_op(storage.layout, layout)
             value = self.append(op, (self.contents(storage), value), (offset,))
             layout = storage.layout
+        elif self._may_keep_contents(storage):
+            old = self.read(ref)
+            if layout is not storage.layout:
+                self.rebind(storage, layout, old)
+            value = self.append(primitives.overwrite_op(layout), (value, old))
         self.rebind(storage, layout, value)
+
+    def _may_keep_contents(self, storage: Storage) -> bool:
+        """Whether a failed check could prevent a write to it."""
+        if self.tracing or not (self.checks or self.reads_checked):
+            return False
+        if storage.epoch is not self.epoch:
+            return not isinstance(storage.buffer, Exception)
+        is_older = bool(self.checks) and storage.value < self.checks[-1]
+        return is_older or storage.input is not None or storage.history is not None
 
     def rebind(self, storage: Storage, layout: Layout, value: int) -> None:
         if storage.epoch is self.epoch:
@@ -188,9 +205,16 @@ class Tape(Recording):
         outputs = tuple([storage.value for storage in storages])
         donors = tuple([storage.input for storage in storages])
         placement = sharded.placement_of(self.inputs, storages) if with_shardings else None
-        demand = Demand(outputs, donors, tuple(checks), placement)
+        is_checked = bool(checks) or self.reads_checked
+        updates = _updates(storages, checks) if is_checked else ()
+        demand = Demand(
+            outputs, donors, tuple(checks), placement, updates if checks or updates else None
+        )
         recording = Recording(self.entries, self.numbers, self.sources)
-        return Step(recording, demand, self.inputs, self.owners, storages)
+        inputs, owners = self.inputs, self.owners
+        return Step(
+            recording, demand, inputs, owners, storages, True, is_checked, self.transactions
+        )
 
     def _restore_marked_layouts(self, storages: Sequence[Storage]) -> None:
         """A write through `p.view(-1)` changes the layout of the storage. This changes it back."""
@@ -198,6 +222,26 @@ class Tape(Recording):
             layout = (getattr(storage, "mark", None) or (storage.layout,))[0]
             if layout is not storage.layout and layout.type.nbytes == storage.nbytes:
                 self.rebind(storage, layout, self.read((storage, layout, 0)))
+
+
+def _updates(storages: Sequence[Storage], checks: Sequence[int]) -> Updates:
+    """All writes to what was there before the step, and to the rest those after a later check."""
+    found: list[tuple[int, int]] = []
+    for storage in storages:
+        if (history := storage.history) is None:
+            continue
+        start, new, layout = len(found), storage.value, storage.layout
+        while history is not None:
+            old, old_layout, history = history
+            if old is None:
+                break
+            if old_layout is layout and old < new:
+                found.append((old, new))
+            new, layout = old, old_layout
+        if storage.input is None:
+            later = checks[bisect.bisect_right(checks, new) :][:1]
+            found[start:] = [pair for pair in found[start:] if later and pair[1] >= later[0]]
+    return tuple(found)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -228,8 +272,9 @@ class State:
 
         It can be called again if it is interrupted.
         """
+        is_checked = step.is_checked
         for storage, buffer in zip(step.destinations, buffers, strict=True):
-            storage.buffer = buffer  # `assign`, inlined
+            storage.buffer, storage.is_checked = buffer, is_checked  # `assign`, inlined
             storage.epoch = storage.input = storage.history = None
             if type(buffer) is sharded.ShardedBuffer:
                 sharded.mark(storage, buffer.sharding)

@@ -71,6 +71,7 @@ def test_mixing_devices_is_refused_but_for_a_cpu_scalar():
 
 def test_a_bad_label_raises_once_at_its_line_even_if_the_loss_is_dropped():
     state, labels = torch.zeros(2).to(DEVICE), torch.tensor([0, 7]).to(DEVICE)
+    state.add_(1)
     line = next_line()
     F.cross_entropy(torch.ones(2, 3, device=DEVICE), labels)
     state.add_(1)

@@ -87,6 +87,7 @@ class _Progress:
         self.rest: Remainder | None = None
         #: The buffer of each value that earlier pieces have made, while it is needed.
         self.made: dict[int, Any] = {}
+        self.has_launched = False
 
     def finish(self) -> None:
         self.rest = pieces.whole_of(self.step)
@@ -169,7 +170,9 @@ class _Progress:
         )
         held = {own: made[value] if value in made else whole.inputs[value] for value, own in inputs}
         owners = {own: whole.owners.get(value, _no_owner) for value, own in inputs}
-        return _Part(recording, demand, held, owners, ())  # type: ignore[arg-type]
+        part = _Part(recording, demand, held, owners, ())  # type: ignore[arg-type]
+        part.whole, part.is_continued = whole, self.has_launched
+        return part
 
     def _taker(
         self, piece: Piece, demand: Demand, is_last: bool
@@ -181,6 +184,7 @@ class _Progress:
             kept = {value: held for value, held in self.made.items() if value in piece.rest.needs}
             self.made = kept | {value: fresh[own] for own, value in piece.handed_on.items()}
             self.rest = piece.rest
+            self.has_launched |= bool(demand.outputs or demand.checks)
 
         def commit(results: Iterable[Any]) -> None:
             fresh = dict(zip(piece.last_demand[1], results, strict=True))

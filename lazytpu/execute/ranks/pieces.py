@@ -133,6 +133,10 @@ class Piece:
             self.entries += [entry, *[None] * (len(op.results) - 1)]
         checks = (self.own_nodes.get(node) for node in source.whole.demand.checks)
         self.checks = tuple(sorted(check for check in checks if check is not None))
+        own, updates = self.own, source.whole.demand.updates or ()
+        made = (pair for pair in updates if source.makers.get(pair[1]) in self.own_nodes)
+        #: Every piece is gated, so that a failure is handed on, to other ranks too.
+        self.updates = tuple(sorted((own[old], own[new]) for old, new in made if old in own))
         #: For running it with other ranks.
         self.programs: dict[Hashable, list[Program]] = {}
         self.moving: frozenset[Slot] = frozenset()
@@ -159,7 +163,7 @@ class Piece:
     def demand(self, outputs: Iterable[int]) -> Demand:
         """It donates nothing: later pieces may read the same inputs, or fail."""
         outputs = tuple(outputs)
-        return Demand(outputs, (None,) * len(outputs), self.checks)
+        return Demand(outputs, (None,) * len(outputs), self.checks, None, self.updates)
 
     @functools.cached_property
     def last_demand(self) -> tuple[Demand, list[int]]:
@@ -176,7 +180,8 @@ class Piece:
             served.add(value)
         rows.sort()
         donors = tuple(None if donor is None else self.own.get(donor) for _, _, donor in rows)
-        return Demand(tuple(row[0] for row in rows), donors, self.checks), [row[1] for row in rows]
+        demand = Demand(tuple(row[0] for row in rows), donors, self.checks, None, self.updates)
+        return demand, [row[1] for row in rows]
 
 
 @functools.lru_cache(maxsize=16384)
