@@ -62,6 +62,14 @@ def silently(function: Callable[..., T], *args: Any) -> tuple[T, bool]:
 
     `catch_warnings` would silence other threads too, and make Python forget what it has shown.
     """
+    errors: list[BaseException] = []
+
+    def call() -> Any:
+        try:
+            return function(*args)
+        except BaseException as error:  # the binding below cannot warn while one is being raised
+            errors.append(error)
+
     pattern, filters = _ThisThread(), cast(list[Any], warnings.filters)
     entry, always = ("ignore", pattern, Warning, None, 0), torch.is_warn_always_enabled()
     try:
@@ -69,10 +77,12 @@ def silently(function: Callable[..., T], *args: Any) -> tuple[T, bool]:
         torch.set_warn_always(True)  # or C++ would use up the warnings that it gives only once
         # C++ keeps its warnings until a binding that collects them returns. This one does, and
         # those in `torch.ops` do not.
-        result = torch._C._disabled_torch_function_impl(function, (), args, {})
+        result = torch._C._disabled_torch_function_impl(call, (), (), {})
     finally:
         torch.set_warn_always(always)
         pattern.thread = None
         with contextlib.suppress(ValueError):  # another thread has reset the filters
             filters.remove(entry)
+    if errors:
+        raise errors.pop()
     return result, pattern.matched

@@ -5,6 +5,7 @@ may choose other strides, so the CPU kernel is tried too.
 """
 
 import re
+from typing import Any
 
 import torch
 from torch._prims_common import suggest_memory_format
@@ -41,7 +42,7 @@ def infer(route: Route, args: Args, kwargs: Kwargs) -> trials.Outcome:
     except Exception as error:
         size = trials.count_elements(args, kwargs)
         if size <= _ELEMENTS_TO_EXPLAIN_AN_ERROR and stand_ins.exist_for(route, args, kwargs):
-            call = (route, *miniatures.resized(route, args, kwargs, None), {})
+            call: tuple[Any, ...] = (route, *miniatures.resized(route, args, kwargs, None), {})
             outcome, warned = silently(trials.on_cpu, *call)
             return trials.on_cpu(*call) if warns and warned else outcome
         if isinstance(error, NotImplementedError):

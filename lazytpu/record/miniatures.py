@@ -29,7 +29,7 @@ _INNER_BUT_CHECKED = re.compile(
     r"_adaptive_avg_pool[23]d|(reflection|replication)_pad[123]d|constant_pad_nd|_?upsample_\w+|"
     r"grid_sampler_[23]d|affine_grid_generator|im2col|col2im|\w+_loss(2d)?_forward|"
     r"_[cp]dist_forward|_euclidean_dist|_fft_[cr]2c|_linalg_\w+|_cholesky_solve_helper|_int_mm|"
-    r"_addmm_activation|_trilinear|_index_put_impl|_unsafe_index(_put)?|embedding_renorm|rsub|"
+    r"_addmm_activation|_trilinear|_index_put_impl|_unsafe_\w*index\w*|embedding_renorm|rsub|"
     r"binomial|_prelu_kernel|_weight_norm_interface|_fused_(adamw?|adagrad|sgd)_?|_amp_foreach\w+"
 )
 

@@ -30,7 +30,7 @@ _DATA = """
     self input tensor tensors src source value values mask weight bias mat mat1 mat2 batch1 batch2
     vec vec1 vec2 elements test_elements boundaries sorted_sequence start end a b inp x x1 x2 rows
     A B LU LU_data LD input2 input3 tau grid theta real imag abs angle mean std p count prob
-    running_mean running_var pos_weight noise random_samples grad grad_output
+    running_mean running_var pos_weight noise random_samples grad grad_out grad_output output
 """
 #: By name in the schema. Offsets, lengths and workspaces are absent: no constant is valid there.
 _INTEGERS: dict[str, Fills] = {

@@ -82,7 +82,7 @@ def check(
     size, shared = count_elements(args, kwargs) + result_elements, shared or {}
     passed = _verdict(route, args, kwargs, shared, size)
     if warns and passed.warned and size <= _CONFIRMED_ELEMENTS:
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(Exception):  # the verdict stands
             on_cpu(route, *miniatures.resized(route, args, kwargs, None), shared)
     return passed.results
 

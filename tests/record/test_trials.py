@@ -133,6 +133,13 @@ def test_warnings_are_eagers(name, capfd):
     assert "Warning" not in capfd.readouterr().err
 
 
+@pytest.mark.filterwarnings("ignore:The reduce argument")
+def test_a_trial_that_warns_and_fails_raises_its_error():
+    x = torch.ones(13, device=DEVICE)
+    with pytest.raises(RuntimeError, match="dtype to be equal to src"):
+        x.scatter(0, x.long(), x.double(), reduce="add")
+
+
 def test_a_warning_that_is_given_once_is_not_used_up():
     run = run_script(
         """
