@@ -13,7 +13,7 @@ import numpy as np
 
 from lazytpu import counters, settings
 from lazytpu.lru import LRU
-from lazytpu.runtime import client, disk_cache, hosts, meshes, options
+from lazytpu.runtime import client, compiling, disk_cache, hosts, meshes, options
 from lazytpu.runtime.buffers import Buffer
 from lazytpu.runtime.code import Code
 
@@ -106,10 +106,14 @@ def compile_code(code: Code, quick: bool = False) -> Executable:
     devices, chosen = _placement(code)
     if quick:
         options.lower_effort(chosen)
-    counters.totals.compiles += 1
+
+    def work() -> Executable:
+        counters.totals.compiles += 1
+        return client.get().backend.compile_and_load(code.text, devices, chosen)
+
     with counters.timed("compiling"):
         try:
-            return client.get().backend.compile_and_load(code.text, devices, chosen)
+            return compiling.run((code, quick), work)
         except RuntimeError as error:
             raise RefusedError(str(error)) from None
 
@@ -118,7 +122,8 @@ def _from_disk(key: str, code: Code) -> Executable | None:
     with counters.timed("compiling"), contextlib.suppress(RuntimeError):
         payload = disk_cache.load(key)
         if payload is not None:
-            executable = client.get().backend.deserialize_executable(payload, *_placement(code))
+            load = client.get().backend.deserialize_executable
+            executable = compiling.run(key, functools.partial(load, payload, *_placement(code)))
             counters.totals.disk_hits += 1
             return executable
     return None

@@ -1,6 +1,7 @@
 """XLA's compile options for each platform."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -53,13 +54,21 @@ def compile_options(platform: str, code: Code, device_ids: Sequence[int] = (0,))
     from jax._src import compiler
 
     replicas = [[id_] for id_ in device_ids] if code.ranks else [list(device_ids)]
-    return compiler.get_compile_options(
-        num_replicas=len(replicas),
-        num_partitions=len(replicas[0]),
-        device_assignment=replicas,
-        env_options_overrides=dict(overrides(platform, code)),
-        detailed_logging=False,
-    )
+    compiler.logger.addFilter(_is_warning)  # at INFO it says that it has no AutoFDO profile
+    try:
+        return compiler.get_compile_options(
+            num_replicas=len(replicas),
+            num_partitions=len(replicas[0]),
+            device_assignment=replicas,
+            env_options_overrides=dict(overrides(platform, code)),
+            detailed_logging=False,
+        )
+    finally:
+        compiler.logger.removeFilter(_is_warning)
+
+
+def _is_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING
 
 
 def lower_effort(options: Any) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazytpu.errors import PlatformError
-from lazytpu.runtime import meshes, options, platforms
+from lazytpu.runtime import compiling, meshes, options, platforms
 from lazytpu.runtime.code import Code
 from lazytpu.runtime.executables import RefusedError
 
@@ -117,12 +117,15 @@ def compile_code(code: Code, topology: str, *, quick: bool = False) -> Any:
     chips, chosen = meshes.placement(code, devices(topology), "tpu")
     if quick:
         options.lower_effort(chosen)
-    with mlir.make_ir_context():
-        module = ir.Module.parse(code.text)
-        try:
-            return chips[0].client.compile(module, chips, chosen)
-        except RuntimeError as error:
-            raise RefusedError(str(error)) from None
+
+    def work() -> Any:
+        with mlir.make_ir_context():
+            return chips[0].client.compile(ir.Module.parse(code.text), chips, chosen)
+
+    try:
+        return compiling.run((code, topology, quick), work)
+    except RuntimeError as error:
+        raise RefusedError(str(error)) from None
 
 
 def count_flops(text: str) -> float:
