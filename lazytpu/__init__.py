@@ -12,6 +12,7 @@ from lazytpu.counters import metrics  # noqa: E402
 from lazytpu.device import registration as _registration  # noqa: E402
 from lazytpu.diagnostics.journal import reset_metrics  # noqa: E402
 from lazytpu.distributed import backend as _backend  # noqa: E402, F401  it declares a patch
+from lazytpu.execute import exiting as _exiting  # noqa: E402, F401  it registers exit handlers
 from lazytpu.execute.barrier import mark_step  # noqa: E402
 from lazytpu.record.tensor import LazyTPUTensor  # noqa: E402
 

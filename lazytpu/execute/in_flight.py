@@ -4,9 +4,7 @@ A step whose check fails makes no update from there on. Until the error is raise
 step that depends on it. The device sees to both, and the host then undoes its own part.
 """
 
-import atexit
 import contextlib
-import sys
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -15,7 +13,7 @@ from lazytpu.errors import ExecutionError
 from lazytpu.execute import undoing
 from lazytpu.execute.flights import Flight
 from lazytpu.ir.source import describe
-from lazytpu.runtime import buffers, client, hosts
+from lazytpu.runtime import buffers, hosts
 from lazytpu.tape.step import Step
 from lazytpu.tape.tape import state
 
@@ -25,7 +23,8 @@ MOST_IN_FLIGHT = 2
 _steps: deque[Flight] = deque()
 #: The steps that have been seen to fail since an error was last raised.
 _failed: list[Flight] = []
-_errors: deque[Exception] = deque()
+#: What they and the device have reported. The first is raised, and mentions the others.
+_errors: list[Exception] = []
 
 
 def add(flight: Flight) -> None:
@@ -134,18 +133,12 @@ def _raise_first_error() -> None:
     with interrupts.deferred():
         undoing.undo(state.tape, _failed)
         undoing.zero_gradients(state.tape, _failed)
+        for other in _errors[1:]:
+            _errors[0].add_note(f"A later step failed too: {other}")
+        del _errors[1:]
         if later := sum(flight.lost_updates for flight in _failed):
             _errors[0].add_note(
                 f"{later} later step{'s' * (later > 1)} depended on this one, and made no update."
             )
         _failed.clear()
-    raise _errors.popleft()
-
-
-@atexit.register
-def _report_unseen_errors() -> None:
-    while (_steps or _errors) and not client.in_bad_fork():
-        try:
-            finish_all()
-        except Exception as error:
-            print(f"lazytpu: a step failed after the last host read: {error}", file=sys.stderr)
+    raise _errors.pop()

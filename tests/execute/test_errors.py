@@ -19,7 +19,7 @@ from lazytpu.execute import in_flight
 from lazytpu.hlo.builder import Builder
 from lazytpu.record import fallback
 from lazytpu.runtime import executables
-from tests.forked import output_of, run_script
+from tests.forked import output_of
 from tests.support import DEVICE
 
 
@@ -80,17 +80,6 @@ def test_a_bad_label_raises_once_at_its_line_even_if_the_loss_is_dropped():
         state.cpu()
     assert line in str(caught.value)
     assert state.tolist() == [1, 1]
-
-
-def test_an_error_that_nobody_read_is_reported_at_exit():
-    result = run_script("""
-        import torch, lazytpu
-        n = torch.zeros(2, dtype=torch.int64, device="lazytpu")
-        slow = torch.ones(1500, 1500, device="lazytpu").matrix_power(8)
-        1 // n
-        lazytpu.mark_step()
-    """)
-    assert "ZeroDivisionError" in result.stderr
 
 
 def test_a_step_too_large_names_its_op_and_spares_the_rest():
