@@ -20,6 +20,7 @@ from lazytpu.device import (  # noqa: F401  each declares its patches
     linear,
     moving,
     optimizers,
+    overwriting,
     pinning,
     randomness,
     recurrent,
