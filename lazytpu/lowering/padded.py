@@ -100,7 +100,8 @@ class PaddedLowering(Lowering):
         self._template, self._sample, self._poisons = template, sample, poisons
         numbers = further_numbers(template.match(sample) or (), sample)
         self.ledger = Ledger({**self.ledger.numbers, **numbers})
-        self._axes = Axes(self.b, template.factoring, bounds, self._scalar)
+        summed = contractions.summed_in_matrices(x for x, _ in template.counted_modules())
+        self._axes = Axes(self.b, template.factoring, bounds, self._scalar, summed)
         #: Those of each value of the graph.
         self.dims: dict[int, Dims] = {}
         for position, node in enumerate(graph.nodes):

@@ -13,7 +13,10 @@ class PaddedBuffer:
     """The elements come first along each dimension. What follows them may be anything."""
 
     array: Any
-    """A device buffer. For an upload whose padding is not yet known, a NumPy array without any."""
+    """A device buffer. For an upload whose padding is not yet known, a NumPy array without any.
+
+    Once its padding has been trimmed, a device buffer of `shape`.
+    """
     shape: Shape
 
     @property

@@ -1,6 +1,6 @@
 """Chooses how far to pad: generously while that costs little, since each new bound is a compile."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 from lazytpu.lowering.templates import Template
@@ -8,6 +8,8 @@ from lazytpu.passes.padding.dims import Variable
 from lazytpu.passes.padding.work import Work
 
 Bounds = dict[Variable, int]
+Fits = Callable[[Bounds], bool]
+"""Whether padding to these bounds keeps within the memory that it may take."""
 
 #: Padding may waste, on each step, this share of the time that a compile takes.
 _WASTE_PER_COMPILE = 1 / 100
@@ -15,6 +17,7 @@ _FLOORS = (256, 128, 64, 32, 16, 8)
 _HEADROOM, _LEAST_GAIN = 1.25, 0.95
 #: Sizes that always differ by this much or less, as `T` and `T + 1` do, share a bound.
 _NEAR = 8
+_BISECTIONS, _LEAST_ALIGNED = 12, 128
 
 
 def power_of_two(size: float) -> int:
@@ -65,16 +68,18 @@ class Chooser:
     def _rounded(self, sizes: Bounds, parts: int = 2) -> Bounds:
         return self._shared({x: rounded(sizes[x], parts, self._lanes) for x in self._history})
 
-    def tighter(self, bounds: Bounds, sizes: Bounds, given: Bounds) -> Bounds:
+    def tighter(self, bounds: Bounds, sizes: Bounds, given: Bounds, fits: Fits) -> Bounds:
         """The coarsest rounding that improves on `bounds`, so that it serves many sizes."""
         most = self._work.seconds(bounds) * _LEAST_GAIN
         for parts in (2, 4, 8):
             found = self._following(self._rounded(sizes, parts), sizes, given)
-            if self._work.seconds(found) < most:
+            if self._work.seconds(found) < most and fits(found):
                 return found
         return self._following(bounds, sizes, given)
 
-    def candidates(self, sizes: Bounds, seen: Bounds, given: Bounds) -> Iterator[Bounds]:
+    def candidates(
+        self, sizes: Bounds, seen: Bounds, given: Bounds, fits: Fits
+    ) -> Iterator[Bounds]:
         """From roomy to tight. The first that are worth their waste hold all sizes `seen`."""
         roomy = [
             {x: max(floor, power_of_two(_HEADROOM * n)) for x, n in seen.items()}
@@ -83,7 +88,43 @@ class Chooser:
         most = self._work.seconds(seen) + _WASTE_PER_COMPILE * self._work.compile_seconds
         for bounds in map(self._shared, [*roomy, {x: power_of_two(n) for x, n in seen.items()}]):
             bounds = self._following(bounds, sizes, given)
-            if self._work.seconds(bounds) <= most:
+            if self._work.seconds(bounds) <= most and fits(bounds):
                 yield bounds
-        yield self._following(self._rounded(seen), sizes, given)
-        yield self._rounded(sizes)
+        widest = self._following(self._rounded(seen), sizes, given)
+        # The longest batch and the widest may be far apart, as under a budget of tokens.
+        least = self._following(self._shared(seen), sizes, given)
+        least = least if fits(least) else self._shared(sizes)
+        if fits(least):
+            rising = {x for x, (now, *old) in self._history.items() if _is_rising([*old[-2:], now])}
+            yield self._grown(self._grown(least, widest, rising, fits), widest, widest, fits)
+        if fits(tight := self._rounded(sizes)):
+            yield tight
+
+    def _grown(self, least: Bounds, most: Bounds, which: Container[Variable], fits: Fits) -> Bounds:
+        """These bounds rise towards `most` by one factor, the largest that fits."""
+
+        def scaled(factor: float) -> Bounds:
+            return self._shared(
+                {
+                    x: max(n, self._aligned(min(int(n * factor), most[x]), n)) if x in which else n
+                    for x, n in least.items()
+                }
+            )
+
+        low, high = 1.0, 1.0 + max((most[x] / max(n, 1) for x, n in least.items()), default=0)
+        if fits(scaled(high)):
+            return scaled(high)
+        for _ in range(_BISECTIONS):
+            middle = (low * high) ** 0.5
+            low, high = (middle, high) if fits(scaled(middle)) else (low, middle)
+        return scaled(low)
+
+    def _aligned(self, bound: int, size: int) -> int:
+        """A large one is rounded down to suit the hardware, if it then still holds the size."""
+        steps = (self._lanes, 8) if bound > 2 * self._lanes else (8,)
+        rounder = (bound - bound % step for step in steps if bound > _LEAST_ALIGNED)
+        return next((x for x in rounder if x >= size), bound)
+
+
+def _is_rising(sizes: list[int]) -> bool:
+    return len(sizes) > 2 and sizes == sorted(sizes)

@@ -8,6 +8,7 @@ from lazytpu import counters
 from lazytpu.diagnostics.padding import PaddedValue, PaddingNote
 from lazytpu.execute.padding import resizing
 from lazytpu.execute.padding.bounds import Bounds, Chooser
+from lazytpu.execute.padding.memory import Memory
 from lazytpu.execute.program import Artifact, Padding, Program
 from lazytpu.ir import Graph
 from lazytpu.ir.primitives import INPUT
@@ -32,10 +33,12 @@ class Form:
         self.template, self.target = template, target
         #: The dimensions of each input whose size varies.
         self.inputs: dict[int, Dims] = {}
-        for position, node in enumerate(step.graph().nodes):
+        graph = step.graph()
+        for position, node in enumerate(graph.nodes):
             if node.op.target == INPUT and variables_in(dims := template.result_dims(position)[0]):
                 self.inputs[node.value] = dims
         self.work = Work(template.counted_modules(), template.factoring, SPEEDS[target.platform])
+        self.memory = Memory(graph, template)
         self.chooser = Chooser(template, self.work, _devices(step))
 
     def sizes(self, values: Values) -> dict[Variable, int]:

@@ -39,7 +39,7 @@ def upload(array: np.ndarray, type_: TensorType) -> Any:
 def padded_to(held: Any) -> Shape | None:
     """The shape of a device buffer that has padding."""
     if type(held) is PaddedBuffer:
-        return None if held.is_staged else held.array.shape
+        return None if held.array.shape == held.shape else held.array.shape
     return held.shape if type(held) is ShardedBuffer and held.true_shape else None
 
 
@@ -55,7 +55,7 @@ def seconds(nbytes: int) -> float:
 def resized(held: Any, shape: Shape, extents: Shape) -> Any:
     """A buffer of `extents` for the contents of `held`, which have this `shape`."""
     if (padded_to(held) or shape) == extents and not is_staged(held):
-        return held
+        return held.array if type(held) is PaddedBuffer and extents == shape else held
     array = np.zeros(extents, getattr(held, "array", held).dtype)
     sharded.download(held, array[corner(shape)])
     if type(held) is ShardedBuffer:

@@ -1,16 +1,18 @@
 """Steps that differ only in sizes, and the choice of a program for each."""
 
 import functools
-import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from lazytpu.diagnostics.padding import PaddingNote
-from lazytpu.execute.padding import resizing
-from lazytpu.execute.padding.bounds import Bounds
+from lazytpu.execute.padding import memory, resizing
+from lazytpu.execute.padding.bounds import Bounds, Fits
 from lazytpu.execute.padding.buckets import Bucket, Form, Values
+from lazytpu.execute.padding.outputs import Outputs
 from lazytpu.execute.program import Program
 from lazytpu.lowering.program import LoweringError
 from lazytpu.lowering.target import Target
@@ -27,7 +29,9 @@ _STEADY_STEPS = 4
 _MASKING = 0.1
 #: A tighter bucket is compiled once it would have saved this share of its compile's time.
 _PAYBACK = 0.5
-_MOST_SAMPLES, _MOST_BUCKETS, _MOST_SAVINGS = 12, 32, 4096
+#: A padded step may take this many times the memory of the largest true one, or else these bytes.
+_MOST_GROWTH, _FREE_BYTES = 1.2, 2**23
+_MOST_SAMPLES, _MOST_BUCKETS, _MOST_SAVINGS = 12, 128, 4096
 #: A loop whose inputs had to be padded anew this often in a row gets a program that takes them.
 _MOST_REFITS = 2
 #: What a trip through the host counts for at least, when the same step needs it time after time.
@@ -67,10 +71,11 @@ class Series:
         self._savings = Counter[Hashable]()
         self._streak: tuple[Choice | None, int] = (None, 0)
         self._patience, self._refits, self._unmoved = _STEADY_STEPS, 0, 0
-        #: The padded buffers that its steps have made.
-        self.outputs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.outputs = Outputs()
         #: The least work of a bucket that had no room.
         self._too_large = float("inf")
+        #: The memory that its largest step would take without padding.
+        self._peak = np.zeros_like(memory.WEIGHTS)
         self.obstacle: PaddingNote | None = None
 
     def add(self, entries: list[Any], sample: Sample) -> None:
@@ -108,7 +113,14 @@ class Series:
         sizes = form.sizes(template.match(sample) or ())
         seen = {x: max(int(size) for size in template.history[x]) for x in sizes}
         given = form.given_bounds(form.given_shapes(step, self.outputs))
-        return self._compile(step, sample, form, form.chooser.candidates(sizes, seen, given))
+        samples = zip(*(template.history[x] for x in sizes), strict=True)
+        fits = self._limit(form, [dict(zip(sizes, map(int, x), strict=True)) for x in samples])
+        return self._compile(step, sample, form, form.chooser.candidates(sizes, seen, given, fits))
+
+    def _limit(self, form: Form, true_sizes: Iterable[Bounds]) -> Fits:
+        self._peak = np.max([self._peak, *map(form.memory.peaks, true_sizes)], axis=0)
+        most = np.maximum(_MOST_GROWTH * self._peak, _FREE_BYTES * memory.WEIGHTS)
+        return lambda bounds: bool((form.memory.peaks(bounds) <= most).all())
 
     def _leaves_in_place(self, step: Step, form: Form) -> bool:
         """Whether a compile is quicker than padding the inputs, as for each weight's norm."""
@@ -167,7 +179,8 @@ class Series:
     def _choice(self, step: Step, bucket: Bucket, values: Values) -> Choice:
         form = bucket.form
         given = form.given_bounds(form.given_shapes(step, self.outputs))
-        better = form.chooser.tighter(bucket.bounds, form.sizes(values), given)
+        sizes = form.sizes(values)
+        better = form.chooser.tighter(bucket.bounds, sizes, given, self._limit(form, [sizes]))
         saving = max(bucket.seconds - form.work.seconds(better), 0.0)
         return Choice(self, bucket, self._made, better, saving, bucket.seconds_to_refit(step) > 0)
 
@@ -177,6 +190,7 @@ class Series:
         return self._savings[choice.key] >= _PAYBACK * choice.bucket.form.work.compile_seconds
 
     def note_run(self, choice: Choice) -> None:
+        self.outputs.note_step()
         if len(self._savings) > _MOST_SAVINGS:
             self._savings.clear()
         self._savings[choice.key] += choice.saving  # type: ignore[assignment]

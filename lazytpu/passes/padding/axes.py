@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -28,9 +28,12 @@ class Axes:
         factoring: Factoring,
         bounds: Mapping[Variable, int],
         scalar: Callable[[Variable, torch.dtype], Value],
+        summed: Container[Dim],
     ) -> None:
         """`scalar` gives a variable's value on the step that is running."""
         self.b, self.factoring, self._bounds, self.scalar = builder, factoring, bounds, scalar
+        #: The sizes that some product of matrices in the step sums over.
+        self.summed = summed
 
     def extent(self, *dims: Dim) -> int:
         extent = self.factoring.extent(dims, self._bounds)

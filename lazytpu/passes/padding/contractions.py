@@ -1,14 +1,14 @@
 """How the ops that combine many elements are padded: they get their identity in the padding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
-from lazytpu.ir.instructions import CALL, FOREIGN, Instruction
+from lazytpu.ir.instructions import CALL, FOREIGN, Instruction, Module
 from lazytpu.passes.padding.axes import resized
-from lazytpu.passes.padding.dims import Dims, NeedsExactError, Variable
+from lazytpu.passes.padding.dims import Dims, NeedsExactError, Variable, variables_in
 from lazytpu.passes.padding.padder import Padder, pads, unchanged
 from lazytpu.passes.padding.skeletons import RUNNING, WHOLE
 
@@ -34,8 +34,30 @@ def reduce(p: Padder, x: Instruction, *operands: Value, **attributes: Any) -> An
 def dot(p: Padder, x: Instruction, *operands: Value, **attributes: Any) -> Any:
     """Both sides, since zero times NaN is NaN."""
     sides = zip(operands, x.operands, attributes["contract"], strict=True)
-    masked = [p.axes.masked(value, p.dims(id_), axes, 0) for value, id_, axes in sides]
+    masked = [_zeroed(p, value, p.dims(id_), axes) for value, id_, axes in sides]
     return unchanged(p, x, *masked, **attributes)
+
+
+def _zeroed(p: Padder, value: Value, dims: Dims, axes: Sequence[int]) -> Value:
+    """A matrix is masked alike for all of its products, so that XLA keeps one copy of it."""
+    if value.rank != 2:
+        return p.axes.masked(value, dims, axes, 0)
+    if value.made_by and value.made_by[0] == "transpose":
+        mirrored = _zeroed(p, value.made_by[1], dims[::-1], [1 - axis for axis in axes])
+        return hlo.transpose(mirrored, (1, 0))
+    summed = [axis for axis in (0, 1) if axis in axes or dims[axis] in p.axes.summed]
+    return p.axes.masked(value, dims, summed, 0)
+
+
+def summed_in_matrices(modules: Iterable[Module]) -> set[Variable]:
+    """The sizes that a product of matrices sums over, as a weight's gradient does the batch."""
+    return {
+        dim
+        for module in modules
+        for x in module.walk()
+        if x.name == "stablehlo.dot_general" and len(dims := module.types[x.operands[0]].shape) == 2
+        for dim in variables_in(dims[axis] for axis in x.attributes["contract"][0])
+    }
 
 
 def _high(length: int, low: int, window: int, stride: int, dilation: int, count: int) -> int:

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from lazytpu.ir.instructions import CONSTANT, Instruction, Module
 from lazytpu.passes.padding.dims import Dims, Factoring, Variable, variables_in
 
-#: XLA fuses these away.
-_FREE = {
+FUSED_AWAY = {
     CONSTANT,
     "stablehlo.broadcast_in_dim",
     "stablehlo.iota",
@@ -51,7 +50,7 @@ class Work:
                 is_product = x.name in _PRODUCTS
                 if is_product:
                     self._add(_multiplies(module, x), 2 * count / speeds.flops_per_second)
-                if x.name not in _FREE:
+                if x.name not in FUSED_AWAY:
                     for id_ in (*x.results, *(x.operands if is_product else ())):
                         self._add(module.types[id_].shape, count / speeds.elements_per_second)
         self.compile_seconds = instructions * speeds.compile_seconds_per_instruction
