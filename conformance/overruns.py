@@ -122,6 +122,7 @@ def _record(entry: OpInfo, samples: Sequence[SampleInput]) -> list[str]:
             heard -= _call(entry, sample, "cpu")
             leaks += [f"it warns {text!r} [{entries.describe(sample)}]" for text in heard]
     gc.collect()  # a block is checked when it is freed
+    gc.freeze()  # or walking the cached signatures again would take most of the sweep's time
     return leaks
 
 
