@@ -32,6 +32,7 @@ from lazytpu.device import (  # noqa: F401  each declares its patches
     torch_module,
     torchscript,
     transformer_encoder,
+    workers,
 )
 from lazytpu.patching import changes, table
 from lazytpu.patching.table import When, patch

@@ -5,10 +5,13 @@ PyTorch has no allocator for a device written in Python, and crashes wherever it
 
 from __future__ import annotations
 
+import functools
+import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from lazytpu.device import torch_module
@@ -22,27 +25,42 @@ from lazytpu.patching.table import When, patch
 from lazytpu.record import copying, geometry, transfers
 from lazytpu.record.routes import handler
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor, lay_out, ref_of, whole, wrap
-from lazytpu.tape.storage import Storage
+from lazytpu.tape.storage import Ref, Storage
 from lazytpu.tape.tape import state
 
+_NOT_RESIZABLE = "Trying to resize storage that is not resizable"
 #: Addresses are made up. They start above any real one, and a storage may grow to this size.
 _ADDRESS_STEP = 2**40
 _next_address = 2**56
-_addresses: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
+_identities: weakref.WeakKeyDictionary[Storage, _Identity] = weakref.WeakKeyDictionary()
 #: The layout that each storage of 0 bytes had before.
 _freed: weakref.WeakKeyDictionary[Storage, Layout] = weakref.WeakKeyDictionary()
 _handles: weakref.WeakValueDictionary[int, DeviceStorage] = weakref.WeakValueDictionary()
 
 
-def _new_address() -> int:
-    global _next_address
-    with state.lock:
-        _next_address += _ADDRESS_STEP
-        return _next_address
+class _Identity:
+    """What tells storages apart. It lasts as long as one does, while its handles come and go."""
+
+    def __init__(self) -> None:
+        global _next_address
+        with state.lock:
+            self.address = _next_address = _next_address + _ADDRESS_STEP
+
+    @functools.cached_property
+    def token(self) -> torch.UntypedStorage:
+        """For code that compares, or weakly refers to, the C++ object."""
+        return torch.UntypedStorage(0)
 
 
-def _address(storage: Storage) -> int:
-    return _addresses.get(storage) or _addresses.setdefault(storage, _new_address())
+def _identity(storage: Storage) -> _Identity:
+    return _identities.get(storage) or _identities.setdefault(storage, _Identity())
+
+
+def _new_handle(cls: type, nbytes: int) -> Any:
+    layout = _flat(nbytes)
+    handle = torch.Tensor.untyped_storage(wrap((Storage(layout), layout, 0)))
+    handle.__class__ = cls
+    return handle
 
 
 def _flat(nbytes: int, dtype: torch.dtype = torch.uint8) -> Layout:
@@ -62,16 +80,13 @@ class DeviceStorage(torch.UntypedStorage):
     """
 
     _contents: Storage | torch.UntypedStorage
-    _address: int
+    _identity: _Identity
 
     @staticmethod
-    def _holding(contents: Storage | torch.UntypedStorage, address: int) -> DeviceStorage:
+    def _holding(contents: Storage | torch.UntypedStorage, identity: _Identity) -> DeviceStorage:
         nbytes = contents.nbytes if isinstance(contents, Storage) else contents.nbytes()
-        layout = _flat(nbytes)
-        handle: Any = torch.Tensor.untyped_storage(wrap((Storage(layout), layout, 0)))
-        handle.__class__ = DeviceStorage
-        handle._contents, handle._address = contents, address
-        _handles[address] = handle
+        handle = _handles[identity.address] = _new_handle(DeviceStorage, nbytes)
+        handle._contents, handle._identity = contents, identity
         return handle
 
     def on_device(self, like: Layout) -> Storage:
@@ -82,23 +97,39 @@ class DeviceStorage(torch.UntypedStorage):
         fills = like.plain and like.type.nbytes == host.nbytes()
         layout = like if fills else _flat(host.nbytes(), like.dtype)
         self._contents = storage = ref_of(transfers.upload(_host_view(host, layout), layout))[0]
-        _addresses[storage] = self._address
+        _identities[storage] = self._identity
         return storage
 
+    def window(self, layout: Layout, offset: int = 0) -> Ref:
+        """The ref of a tensor that is set on it."""
+        return self.on_device(layout), layout, offset
+
     def _bytes(self) -> LazyTPUTensor:
-        layout = _flat(self.nbytes())
-        return wrap((self.on_device(layout), layout, 0))
+        return wrap(self.window(_flat(self.nbytes())))
 
     def data_ptr(self) -> int:
-        return self._address if self.nbytes() else 0
+        return self._identity.address if self.nbytes() else 0
+
+    @property
+    def _cdata(self) -> int:  # type: ignore[override]
+        return self._identity.token._cdata
+
+    def _weak_ref(self) -> int:
+        return self._identity.token._weak_ref()
 
     def nbytes(self) -> int:
         contents = self._contents
         return contents.nbytes if isinstance(contents, Storage) else contents.nbytes()
 
-    size = __len__ = nbytes
+    def __len__(self) -> int:
+        return self.nbytes()
+
+    def resizable(self) -> bool:
+        return True
 
     def cpu(self) -> torch.UntypedStorage:
+        if not self.nbytes():  # a freed one has no value to read
+            return torch.UntypedStorage(0)
         if not isinstance(self._contents, Storage):
             return self._contents.clone()
         return transfers.download(whole(self._contents)).untyped_storage()
@@ -107,7 +138,7 @@ class DeviceStorage(torch.UntypedStorage):
         return self if copying.is_ours(torch.device(device)) else self.cpu().to(device=device)
 
     def clone(self) -> DeviceStorage:
-        if not isinstance(self._contents, Storage):
+        if not (isinstance(self._contents, Storage) and self.nbytes()):
             return from_host(self.cpu())
         return untyped_storage(whole(self._contents).clone())  # type: ignore[arg-type]
 
@@ -116,29 +147,33 @@ class DeviceStorage(torch.UntypedStorage):
 
     def copy_(self, source: Any, non_blocking: bool | None = None) -> Any:
         source = getattr(source, "_untyped_storage", source)
+        if not isinstance(source, torch.UntypedStorage):
+            raise TypeError(f"copy_() takes a storage, not {type(source).__name__}")
         if source.nbytes() != self.nbytes():
             raise RuntimeError(
                 f"size does not match, self was {self.nbytes()} bytes but src was "
                 f"{source.nbytes()} bytes"
             )
-        if not isinstance(self._contents, Storage):
-            self._contents = source.clone() if source.device.type == "cpu" else source.cpu()
-            return self
-        layout = self._contents.layout
-        if isinstance(source, DeviceStorage):
-            whole(self._contents).copy_(wrap((source.on_device(layout), layout, 0)))
-        else:
-            whole(self._contents).copy_(_host_view(source.cpu(), layout))
+        if self.nbytes():
+            self._overwrite(source)
         return self
 
+    def _overwrite(self, source: Any) -> None:
+        if not isinstance(self._contents, Storage):
+            self._contents = source.clone() if source.device.type == "cpu" else source.cpu()
+        elif isinstance(source, _Slice):
+            self._bytes().copy_(source._bytes())
+        else:
+            whole(self._contents).copy_(_tensor_on(source, self._contents.layout))
+
     def fill_(self, value: int) -> DeviceStorage:
-        self._bytes().fill_(value)
+        self._bytes().fill_(_byte(value))
         return self
 
     def resize_(self, size: int) -> DeviceStorage:
         """FSDP frees a weight's memory by the size 0, and later asks for it again."""
-        if 0 < size < self.nbytes():
-            raise NotImplementedError("lazytpu can shrink a storage only to 0 bytes")
+        if operator.index(size) < 0:
+            raise RuntimeError(f"a storage cannot be resized to {size} bytes")
         with state.lock:
             storage, tape = self.on_device(_flat(self.nbytes())), state.tape
             if size == 0 < storage.nbytes:
@@ -148,17 +183,41 @@ class DeviceStorage(torch.UntypedStorage):
             elif size and (layout := _freed.pop(storage, None)):
                 layout = layout if layout.type.nbytes == size else _flat(size, layout.dtype)
                 tape.rebind(storage, layout, tape.append(primitives.unset_op(layout), ()))
-            elif size > storage.nbytes:
-                self._bytes().resize_(size)
+            elif size != storage.nbytes:
+                if size > storage.nbytes:
+                    self._bytes().resize_(size)  # to a whole number of its elements
+                kept = _flat(size, storage.layout.dtype)
+                tape.rebind(storage, kept, tape.read((storage, kept, 0)))
         return self
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            raise NotImplementedError("lazytpu cannot slice a storage; slice a tensor instead")
-        return self._bytes()[index].item()
+        if not isinstance(index, slice):
+            return self._bytes()[operator.index(index)].item()
+        start, stop, step = index.indices(self.nbytes())
+        if step != 1:
+            raise RuntimeError(
+                f"Trying to slice with a step of {step}, but only a step of 1 is supported"
+            )
+        return _Slice.of(self, start, max(stop - start, 0))
 
     def __setitem__(self, index: Any, value: int) -> None:
-        self._bytes()[index] = value
+        if isinstance(index, slice):
+            self[index].fill_(value)
+        else:
+            self._bytes()[operator.index(index)] = _byte(value)
+
+    def __delitem__(self, index: Any) -> None:
+        raise TypeError("a storage does not support item deletion")
+
+    def __repr__(self) -> str:
+        return repr(self.cpu()).replace("(device=cpu)", f"(device={DEVICE})")
+
+    def type(self, dtype: Any = None, non_blocking: bool = False) -> Any:
+        name = torch.UntypedStorage(0).type()
+        return name if dtype is None else self if dtype == name else self.cpu().type(dtype)
+
+    def is_pinned(self, device: Any = None) -> bool:
+        return False
 
     def __iter__(self) -> Any:
         return iter(self.cpu())
@@ -166,9 +225,9 @@ class DeviceStorage(torch.UntypedStorage):
     def is_shared(self) -> bool:
         return True  # as on CUDA, where `share_memory_` has nothing to do
 
-    def byteswap(self, dtype: torch.dtype) -> None:
+    def _byteswap(self, element_size: int) -> None:
         host = self.cpu()
-        host.byteswap(dtype)
+        host._byteswap(element_size)
         self.copy_(host)
 
     def _write_file(self, *args: Any) -> None:
@@ -178,32 +237,97 @@ class DeviceStorage(torch.UntypedStorage):
         return self.copy_(torch.UntypedStorage(self.nbytes())._set_from_file(*args))
 
     def __reduce__(self) -> Any:
-        return from_host, (_host_view(self.cpu(), _flat(self.nbytes())),)
+        # Not a tensor, which `multiprocessing` would share through a file that closes with it.
+        return _from_array, (_host_view(self.cpu(), _flat(self.nbytes())).numpy(),)
+
+
+class _Slice(DeviceStorage):
+    """Some bytes of another storage, which it shares."""
+
+    _base: DeviceStorage
+    _start: int
+
+    @staticmethod
+    def of(base: DeviceStorage, start: int, nbytes: int) -> _Slice:
+        if isinstance(base, _Slice):
+            base, start = base._base, base._start + start
+        part = _new_handle(_Slice, nbytes)
+        part._base, part._start, part._identity = base, start, _Identity()
+        return part
+
+    def window(self, layout: Layout, offset: int = 0) -> Ref:
+        size = layout.dtype.itemsize
+        if layout.extent and (offset + layout.extent) * size > self.nbytes():
+            raise RuntimeError(_NOT_RESIZABLE)
+        if self._start % size:
+            raise NotImplementedError(
+                f"a slice that starts at byte {self._start} of its storage is not aligned for "
+                f"{layout.dtype}. Set the tensor on its clone()"
+            )
+        return self._base.window(layout, offset + self._start // size)
+
+    def data_ptr(self) -> int:
+        return self._base.data_ptr() + self._start
+
+    def nbytes(self) -> int:
+        return torch.UntypedStorage.nbytes(self)
+
+    def resizable(self) -> bool:
+        return False
+
+    def resize_(self, size: int) -> DeviceStorage:
+        raise RuntimeError(_NOT_RESIZABLE)
+
+    def cpu(self) -> torch.UntypedStorage:
+        return self._bytes().cpu().untyped_storage()
+
+    def clone(self) -> DeviceStorage:
+        return untyped_storage(self._bytes().clone())  # type: ignore[arg-type]
+
+    def _to(self, dtype: torch.dtype) -> Any:
+        return self.clone()._to(dtype)
+
+    def _overwrite(self, source: Any) -> None:
+        self._bytes().copy_(_tensor_on(source, _flat(self.nbytes())).clone())  # it may overlap
 
 
 # `torch.save` writes a storage's class as the attribute of `torch` that has its name.
-DeviceStorage.__name__ = "UntypedStorage"
+DeviceStorage.__name__ = _Slice.__name__ = "UntypedStorage"
+
+
+def _tensor_on(storage: torch.UntypedStorage, layout: Layout) -> torch.Tensor:
+    if isinstance(storage, DeviceStorage):
+        return wrap(storage.window(layout))
+    return _host_view(storage.cpu(), layout)
+
+
+def _byte(value: int) -> int:
+    return operator.index(value) % 256
 
 
 def from_host(memory: torch.UntypedStorage | torch.Tensor) -> DeviceStorage:
     """Takes over CPU memory, which the caller must not write to again."""
     torch_module.init()
     host = memory.untyped_storage() if isinstance(memory, torch.Tensor) else memory
-    return DeviceStorage._holding(host, _new_address())
+    return DeviceStorage._holding(host, _Identity())
+
+
+def _from_array(array: np.ndarray) -> DeviceStorage:
+    return from_host(torch.tensor(array, device="cpu"))
 
 
 def untyped_storage(tensor: LazyTPUTensor) -> DeviceStorage:
     storage = ref_of(tensor)[0]
-    address = _address(storage)
-    handle = _handles.get(address)
+    identity = _identity(storage)
+    handle = _handles.get(identity.address)
     if handle is None or torch.UntypedStorage.nbytes(handle) != storage.nbytes:
-        handle = DeviceStorage._holding(storage, address)
+        handle = DeviceStorage._holding(storage, identity)
     return handle
 
 
 def data_ptr(tensor: LazyTPUTensor) -> int:
     storage, layout, offset = ref_of(tensor)
-    return _address(storage) + offset * layout.dtype.itemsize if layout.extent else 0
+    return _identity(storage).address + offset * layout.dtype.itemsize if layout.extent else 0
 
 
 @handler(aten.set_.source_Storage, aten.set_.source_Storage_storage_offset)
@@ -224,15 +348,16 @@ def _set_to_storage(
     if min(offset, *size, *stride, 0) < 0 or len(stride) not in (0, len(size)):
         raise RuntimeError(f"set_: invalid offset {offset}, size {size} or stride {stride}")
     layout = Layout.get(size, stride or contiguous_strides(size), x.dtype)
-    geometry.point_at(x, (source.on_device(layout), layout, offset))
+    geometry.point_at(x, source.window(layout, offset))
     return x
 
 
 def _new_storage(cls: type, *args: Any, **kwargs: Any) -> Any:
     device = kwargs.get("device")
-    if device is None or isinstance(device, int) or not copying.is_ours(torch.device(device)):
-        return torch._C.StorageBase.__new__(cls, *args, **kwargs)  # type: ignore[arg-type]
-    return from_host(torch.UntypedStorage(*args))
+    if device is not None and copying.is_ours(torch.device(device)):
+        return from_host(torch.UntypedStorage(*args))
+    host_class = torch.UntypedStorage if issubclass(cls, DeviceStorage) else cls
+    return torch._C.StorageBase.__new__(host_class, *args, **kwargs)  # type: ignore[arg-type]
 
 
 def _copy_from_host(copy: Any, target: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
@@ -243,26 +368,39 @@ def _is_storage(is_storage: Any, obj: Any) -> bool:
     return isinstance(obj, DeviceStorage) or is_storage(obj)
 
 
+def _wrapped_like(wrapped_like: Any, typed: Any, untyped: Any) -> Any:
+    if not isinstance(untyped, DeviceStorage):
+        return wrapped_like(typed, untyped)
+    return torch.TypedStorage(wrap_storage=untyped, dtype=typed.dtype, _internal=True)
+
+
+def _elements(elements: Any, typed: Any) -> Iterator[Any]:
+    """PyTorch would read from the device for each."""
+    return elements(typed.cpu() if isinstance(typed._untyped_storage, DeviceStorage) else typed)
+
+
 patch(
     When.IMPORT,
     "`untyped_storage` and `data_ptr`, for device tensors",
     changes.replace("lazytpu.record.tensor:LazyTPUTensor.untyped_storage", untyped_storage),
     changes.replace("lazytpu.record.tensor:LazyTPUTensor.data_ptr", data_ptr),
     why="Libraries find shared memory by them, and a wrapper subclass has none",
-    test="device/test_saving.py::test_addresses_tell_what_is_shared",
+    test="device/test_storages.py::test_addresses_tell_what_is_shared",
 )
 patch(
     When.IMPORT,
     "`torch.UntypedStorage.__new__`",
     changes.replace("torch:UntypedStorage.__new__", staticmethod(_new_storage)),
     why='With `device="lazytpu"` it would call an allocator that does not exist, and crash',
-    test="device/test_saving.py::test_storage_methods_match_cpu",
+    test="device/test_storages.py::test_storage_methods_match_cpu",
 )
 patch(
     When.FIRST_USE,
-    "`torch.is_storage`, `UntypedStorage.copy_`",
+    "`torch.is_storage`, `UntypedStorage.copy_`, and the copies and iterator of `TypedStorage`",
     changes.wrap("torch:is_storage", _is_storage),
     changes.wrap("torch:UntypedStorage.copy_", _copy_from_host),
+    changes.wrap("torch:TypedStorage._new_wrapped_storage", _wrapped_like),
+    changes.wrap("torch:TypedStorage.__iter__", _elements),
     why="They must know device storages",
-    test="device/test_saving.py::test_storage_methods_match_cpu",
+    test="device/test_storages.py::test_storage_methods_match_cpu",
 )

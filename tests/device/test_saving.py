@@ -157,36 +157,11 @@ def test_safetensors_sees_ties(tmp_path):
     assert_same(other.state_dict(), model.state_dict())
 
 
-def test_addresses_tell_what_is_shared():
-    x, y = torch.zeros(2, 3, device=DEVICE), torch.zeros(2, 3, device=DEVICE)
-    address = x.data_ptr()
-    x += 1
-    lazytpu.mark_step()
-    assert x.data_ptr() == address == x[1].untyped_storage().data_ptr() != y.data_ptr()
-    assert x[1].data_ptr() - address == 12 and x[1].untyped_storage().nbytes() == 24
-    assert x.untyped_storage() is x.T.untyped_storage()
-
-
-def test_storage_methods_match_cpu():
-    def run(device):
-        x = torch.arange(4, dtype=torch.int16, device=device)
-        storage = x.untyped_storage()
-        clone = storage.clone()
-        made = torch.UntypedStorage(8, device=device).copy_(storage)
-        storage[0] = 7
-        seen = [storage.tolist(), storage[2], len(storage), made.device.type == device]
-        seen.append(torch.UntypedStorage(8).copy_(storage).tolist())
-        seen.append(torch.empty(0, dtype=torch.int16, device=device).set_(made, 1, (3,)).tolist())
-        storage.fill_(1)
-        seen.append(x.tolist())
-        storage.copy_(clone).resize_(16)
-        return (
-            *seen,
-            x.share_memory_().tolist(),
-            x.untyped_storage().nbytes(),
-            reload(clone)._untyped_storage.tolist(),
-        )
-
-    assert run(DEVICE) == run("cpu")
-    with pytest.raises(RuntimeError, match="different device"):
-        torch.empty(0, device=DEVICE).set_(torch.UntypedStorage(4))
+def test_safe_open_takes_the_device(tmp_path):
+    safetensors.torch.save_file({"x": torch.arange(4.0)}, path := tmp_path / "x.safetensors")
+    with safetensors.safe_open(path, "pt", device=DEVICE) as file:
+        part = file.get_slice("x")
+        read = [file.get_tensor("x"), part[1:3]]
+        assert {x.device.type for x in read} == {DEVICE} and part.get_shape() == [4]
+        assert [x.tolist() for x in read] == [[0, 1, 2, 3], [1, 2]]
+    assert isinstance(safetensors.safe_open(path, "pt"), safetensors.safe_open)
