@@ -7,6 +7,7 @@ import contextlib
 from typing import Any
 
 from lazytpu.patching import changes, import_hook
+from lazytpu.patching.stand_ins import stand_in
 from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE_TYPE
 
@@ -19,10 +20,24 @@ def _validate_other_devices(validate: Any, device_type: str) -> None:
 def _open_for(
     safe_open: Any, filename: Any, framework: str, device: Any = "cpu", **options: Any
 ) -> Any:
-    """`load_file` and `load_model` open their file through this name."""
     if str(device).partition(":")[0] != DEVICE_TYPE:
         return safe_open(filename, framework, device, **options)
     return _UploadingFile(safe_open(filename, framework, "cpu", **options), device)
+
+
+def _stand_in_for(safe_open: Any) -> Any:
+    return stand_in(safe_open, lambda _, *args, **kwargs: _open_for(safe_open, *args, **kwargs))
+
+
+class _UploadingSlice:
+    def __init__(self, part: Any, device: Any) -> None:
+        self._part, self._device = part, device
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._part, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._part[index].to(self._device)
 
 
 class _UploadingFile(contextlib.AbstractContextManager):
@@ -38,10 +53,20 @@ class _UploadingFile(contextlib.AbstractContextManager):
     def get_tensor(self, name: str) -> Any:
         return self._file.get_tensor(name).to(self._device)
 
+    def get_slice(self, name: str) -> _UploadingSlice:
+        return _UploadingSlice(self._file.get_slice(name), self._device)
+
     def get_tensors(self) -> dict[str, Any]:
         return {name: self.get_tensor(name) for name in self._file.offset_keys()}
 
 
+#: All but the first hold a copy of the name, if they were imported before lazytpu.
+_OPEN_SAFETENSORS = (
+    "safetensors",
+    "safetensors.torch",
+    "accelerate.utils.modeling",
+    "accelerate.utils.offload",
+)
 _finder = import_hook.Finder()
 
 patch(
@@ -69,8 +94,8 @@ patch(
 )
 patch(
     When.IMPORT,
-    "`safetensors.torch.safe_open`",
-    changes.wrap("safetensors.torch:safe_open", _open_for),
+    "`safetensors.safe_open`, and accelerate's imports of it",
+    *(changes.derive(f"{module}:safe_open", _stand_in_for) for module in _OPEN_SAFETENSORS),
     why='It refuses `device="lazytpu"`',
     test="device/test_saving.py::test_safetensors_sees_ties",
     waits_for_import=True,

@@ -33,7 +33,7 @@ def is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:
     return has_storage and hasattr(tensor.untyped_storage(), "_counts_as_pinned")
 
 
-def _pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
+def _pin_memory(_: Any, tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
     return tensor if is_pinned(tensor) else count_as_pinned(tensor.clone())
 
 
@@ -46,8 +46,8 @@ def make(factory: Any, /, *args: Any, **kwargs: Any) -> Any:
 patch(
     When.FIRST_USE,
     "`Tensor.pin_memory`, `Tensor.is_pinned`",
-    changes.replace("torch:Tensor.pin_memory", _pin_memory),
-    changes.replace("torch:Tensor.is_pinned", is_pinned),
+    changes.wrap("torch:Tensor.pin_memory", _pin_memory),
+    changes.wrap("torch:Tensor.is_pinned", lambda _, tensor, device=None: is_pinned(tensor)),
     why="There is no pinned allocator, and `DataLoader(pin_memory=True)` would raise",
     test="device/test_device_module.py::test_pinned_batches",
 )

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 
 from lazytpu.patching import changes
+from lazytpu.patching.stand_ins import stand_in
 from lazytpu.patching.table import When, patch
 from lazytpu.record import copying
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
+from lazytpu.untraced import untraced
 
 _HostGenerator: Any = torch._C.Generator
 
@@ -24,23 +26,21 @@ class DeviceGenerator(_HostGenerator):
         return DeviceGenerator, (), super().__reduce__()[2]
 
 
-class _StandsForGenerator(type(_HostGenerator)):  # type: ignore[misc]
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return cls.__subclasscheck__(type(instance))
-
-    def __subclasscheck__(cls, subclass: type) -> bool:
-        return type.__subclasscheck__(_HostGenerator if cls is Generator else cls, subclass)
-
-
-class Generator(_HostGenerator, metaclass=_StandsForGenerator):
+@untraced
+def _new_generator(cls: type, device: Any = "cpu") -> Any:
     """Makes PyTorch's own generator, for every device but ours."""
+    if isinstance(device, str | int | torch.device) and copying.is_ours(torch.device(device)):
+        return DeviceGenerator()
+    return _HostGenerator.__new__(_HostGenerator if cls is Generator else cls, device)
 
-    def __new__(cls, device: Any = "cpu") -> Any:
-        if isinstance(device, str | torch.device) and copying.is_ours(torch.device(device)):
-            return DeviceGenerator()
-        if cls is Generator:
-            return _HostGenerator(device)
-        return _HostGenerator.__new__(cls, device)
+
+def _reduce(generator: Any) -> Any:
+    """PyTorch's own `__reduce__` names whichever class `torch.Generator` is."""
+    return _HostGenerator, *_HostGenerator.__reduce__(generator)[1:]
+
+
+Generator = stand_in(_HostGenerator, _new_generator)
+Generator.__reduce__ = _reduce
 
 
 def _get_device_states(get_states: Any, *args: Any) -> tuple[list[int], list[torch.Tensor]]:
@@ -52,10 +52,11 @@ def _get_device_states(get_states: Any, *args: Any) -> tuple[list[int], list[tor
 # At import, since a generator is often made before the first tensor.
 patch(
     When.IMPORT,
-    "`torch.Generator` is a subclass that returns PyTorch's own",
+    "`torch.Generator` is a subclass that returns PyTorch's own, and is pickled as that",
     changes.replace("torch:Generator", Generator),
-    why="Python cannot supply a device's generator. `isinstance` is unchanged, but `type(g) "
-    "is torch.Generator` is false",
+    changes.put("copyreg:dispatch_table", _HostGenerator, _reduce),
+    why="Python cannot supply a device's generator. `isinstance` and `==` are unchanged, but "
+    "`type(g) is torch.Generator` is false",
     test="device/test_device_module.py::test_generator_has_its_own_stream",
 )
 patch(

@@ -5,6 +5,7 @@ A target is written `"module:attribute.path"`, and is looked up only when the ch
 
 import functools
 import inspect
+import operator
 import sys
 import threading
 import warnings
@@ -156,6 +157,12 @@ def wrap(target: str, wrapper: Function, *, optional: bool = False) -> Change:
         def patched(*args: Any, **kwargs: Any) -> Any:
             return wrapper(*context, original, *args, **kwargs)
 
+        # Pickle looks a function up by these, and the original may have had another home.
+        if isinstance(owner, type):
+            patched.__module__ = owner.__module__
+            patched.__qualname__ = f"{owner.__qualname__}.{name}"
+        elif inspect.ismodule(owner):
+            patched.__module__, patched.__qualname__ = owner.__name__, name
         # Dynamo keeps its cache, and its limit on recompiles, for each code object.
         patched.__code__ = patched.__code__.replace()  # type: ignore[attr-defined]
         is_bound_otherwise = kind in (classmethod, staticmethod)
@@ -182,7 +189,9 @@ class _Builtin:
         return hash(self._original)
 
     def __reduce__(self) -> Any:
-        return self._original.__reduce__()
+        recipe = self._original.__reduce__()
+        # A name would have to lead pickle back to this very object.
+        return (operator.getitem, ((self._original,), 0)) if isinstance(recipe, str) else recipe
 
     def __repr__(self) -> str:
         return repr(self._original)

@@ -7,7 +7,8 @@ from lazytpu import requirements
 from tests.support import output_of
 
 CPU_CODE = """
-    import copy, io, os, pickle, sys, tempfile, torch
+    import copy, io, os, pickle, sys, tempfile, torch, zipfile
+    from safetensors import safe_open
 
     def answers():
         x = torch.ones(3, requires_grad=True)
@@ -34,6 +35,17 @@ CPU_CODE = """
         yield torch.rand(2, generator=generator).tolist(), torch.rand(2).tolist()
         torch.save(torch.arange(2), file := io.BytesIO())
         yield torch.load(io.BytesIO(file.getvalue())), torch.UntypedStorage([1, 2]).tolist()
+        Seeded = type("Seeded", (torch.Generator,), {})
+        for saved in (generator, Seeded().manual_seed(2), torch.nn.Linear(1, 1)):
+            torch.save(saved, file := io.BytesIO())
+            yield zipfile.ZipFile(file).read("archive/data.pkl")
+        torch.save(generator, file := io.BytesIO())
+        with torch.serialization.safe_globals([torch.Generator]):
+            yield torch.load(io.BytesIO(file.getvalue())).initial_seed()
+        yield torch.Generator, type(generator) == torch.Generator, type(copy.copy(generator))
+        yield sys.modules["safetensors"].safe_open == safe_open
+        for named in (torch.Generator, torch.jit.load, torch.fft.fftfreq, torch.Tensor.pin_memory):
+            yield b"lazytpu" in (data := pickle.dumps(named)), pickle.loads(data) == named
 
     if sys.argv[1] == "with":
         import lazytpu

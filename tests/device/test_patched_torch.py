@@ -1,5 +1,8 @@
 """What PyTorch would do otherwise on the device, but for a patch."""
 
+import operator
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,3 +56,13 @@ def test_kernels_keeps_pytorchs_layers():
     kernels = pytest.importorskip("kernels")
     model = nn.Linear(2, 2, device=DEVICE)
     assert kernels.kernelize(model, mode=kernels.Mode.TRAINING) is model
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["zeros", "fft.fftfreq", "Tensor.as_subclass", "Tensor.pin_memory", "UntypedStorage.copy_"],
+)
+def test_a_patched_function_is_pickled_by_pytorchs_name(name):
+    torch.lazytpu.init()
+    function = operator.attrgetter(name)(torch)
+    assert b"lazytpu" not in (data := pickle.dumps(function)) and pickle.loads(data) == function

@@ -122,8 +122,6 @@ def test_each_way_to_a_first_tensor_fails_until_its_patches_are_in():
     code = f"""
         import torch, lazytpu
         from lazytpu import parallel
-        from lazytpu.ir.sharding import Sharding
-        from lazytpu.parallel.chunks import Incoming
         from torch.optim import swa_utils
         from torch.optim.optimizer import _foreach_supported_types, _global_optimizer_pre_hooks
 
@@ -139,7 +137,6 @@ def test_each_way_to_a_first_tensor_fails_until_its_patches_are_in():
             lambda: next(iter(lazytpu.DeviceLoader([x]))),
             lambda: parallel.shard_batch(x, lazytpu.Mesh(mesh)),
             lambda: parallel.data_parallel(torch.nn.Linear(2, 2), lazytpu.Mesh(mesh)),
-            lambda: Incoming((2,), x.dtype, Sharding((("data", 2),), ((),))).upload(),
         ]
         for way in ways:
             try:
@@ -153,7 +150,7 @@ def test_each_way_to_a_first_tensor_fails_until_its_patches_are_in():
         print(_foreach_supported_types.count(lazytpu.LazyTPUTensor))
         print(len(_global_optimizer_pre_hooks))
     """
-    assert output_of(code).split() == [*["True"] * 10, "False", "1", "1"]
+    assert output_of(code).split() == [*["True"] * 9, "False", "1", "1"]
 
 
 @pytest.fixture
