@@ -1,10 +1,13 @@
 """Subclasses of `Tensor` and `Parameter` on the device, such as those of lazy modules.
 
 Every tensor on the device must be a `LazyTPUTensor`, so each such class, the *host class*, gets a
-*twin* that is both. Whichever of the two a caller names, a tensor gets the one for its device.
+*twin* that is both, and that equals it and is pickled as it. Whichever of the two a caller names, a
+tensor gets the one for its device.
 """
 
+import copyreg
 import functools
+import operator
 import types
 from typing import Any
 
@@ -13,7 +16,14 @@ from torch import nn
 
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
-from lazytpu.record.tensor import PLAIN_CLASSES, DeviceParameter, LazyTPUTensor, swap_impls
+from lazytpu.record.tensor import (
+    PLAIN_CLASSES,
+    DeviceParameter,
+    LazyTPUTensor,
+    equal_to,
+    swap_impls,
+)
+from lazytpu.untraced import untraced
 
 _make_host_subclass = torch.Tensor._make_subclass
 
@@ -43,6 +53,7 @@ def _twin(host: Any) -> type:
             type(made).__init__(made, *args, **kwargs)
         return made
 
+    @untraced
     def torch_function(_: type, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         return host.__torch_function__(func, tuple(map(_host_of, kinds)), args, kwargs or {})
 
@@ -56,7 +67,9 @@ def _twin(host: Any) -> type:
         members["__torch_function__"] = classmethod(torch_function)
     if hasattr(host, "cls_to_become"):  # what a lazy module's tensor turns into
         members["cls_to_become"] = _device_class(host.cls_to_become)
-    return type(host.__name__, (host, LazyTPUTensor), members)
+    metaclass = equal_to(host)
+    copyreg.pickle(metaclass, lambda _: (operator.getitem, ((host,), 0)))
+    return metaclass(host.__name__, (host, LazyTPUTensor), members)
 
 
 def recast(tensor: torch.Tensor, cls: type) -> Any:
@@ -72,6 +85,7 @@ def recast(tensor: torch.Tensor, cls: type) -> Any:
     return made
 
 
+@untraced
 def _as_subclass(original: Any, tensor: torch.Tensor, cls: type) -> Any:
     if not (isinstance(tensor, LazyTPUTensor) and _is_tensor_class(cls)):
         return original(tensor, _host_of(cls) if isinstance(cls, type) else cls)
@@ -83,6 +97,7 @@ def _is_tensor_class(cls: Any) -> bool:
     return isinstance(cls, type) and issubclass(cls, torch.Tensor)
 
 
+@untraced
 def _make_subclass(
     original: Any, cls: type, data: Any, require_grad: bool = False, **options: Any
 ) -> Any:
@@ -93,6 +108,7 @@ def _make_subclass(
         return recast(data.detach().requires_grad_(require_grad), cls)
 
 
+@untraced
 def _new_tensor(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     """`Subclass(x)` is an alias of `x`."""
     if cls is not torch.Tensor and len(args) == 1 and isinstance(args[0], LazyTPUTensor):
@@ -100,6 +116,7 @@ def _new_tensor(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
     return original(_host_of(cls), *args, **kwargs)
 
 
+@untraced
 def _new_parameter(original: Any, cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
     if type(data) in PLAIN_CLASSES:
         return _make_subclass(None, cls, data, requires_grad)

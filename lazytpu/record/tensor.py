@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.utils._mode_utils import no_dispatch
 from lazytpu.ir import Layout
 from lazytpu.tape.storage import Ref, Storage
 from lazytpu.tape.tape import state
+from lazytpu.untraced import untraced
 
 DEVICE_TYPE = "lazytpu"
 torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
@@ -43,6 +45,10 @@ class _Attributes:
     other code holds the dict.
     """
 
+    # Dynamo reads a `__dict__` only through a descriptor of this type.
+    __class__ = types.GetSetDescriptorType  # type: ignore[assignment]
+
+    @untraced
     def __get__(self, tensor: Any, owner: type | None = None) -> Any:
         if tensor is None:
             return self
@@ -53,6 +59,7 @@ class _Attributes:
                 del attributes[REF_ATTRIBUTE]
             return attributes
 
+    @untraced
     def __set__(self, tensor: Any, attributes: dict[str, Any]) -> None:
         with state.lock:
             _held = self.__get__(tensor)
@@ -65,6 +72,7 @@ class _Attributes:
 class _ParkedRef:
     """Serves `_ref` where the dict lacks it, and puts it back if only the tensor holds that."""
 
+    @untraced
     def __get__(self, tensor: Any, owner: type | None = None) -> Any:
         if tensor is None:
             return self
@@ -87,6 +95,7 @@ class LazyTPUTensor(torch.Tensor):
             raise TypeError(f"LazyTPUTensor takes a tensor, not {type(tensor).__name__}")
         return tensor.to(DEVICE)  # type: ignore[return-value]
 
+    @untraced
     def __getstate__(self) -> object:
         _held = vars(self)  # `object` reads the dict without asking `__dict__`
         return super().__getstate__()
@@ -115,16 +124,22 @@ class LazyTPUTensor(torch.Tensor):
         return self.detach().cpu().numpy(force=True)
 
 
-class _EqualsPlainClass(torch._C._TensorMeta):
-    """PyTorch keeps tables by a tensor's exact type. One entry then serves both of our classes."""
+def equal_to(original: type) -> Any:
+    """A metaclass whose classes equal `original`, and so find its entries in tables by exact type.
 
-    __hash__ = staticmethod(functools.partial(hash, LazyTPUTensor))  # type: ignore[assignment]
+    PyTorch keeps many, such as those of `default_collate`, Dynamo and the foreach optimizers.
+    """
 
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is LazyTPUTensor
+    class Equal(type(original)):  # type: ignore[misc]
+        __hash__ = staticmethod(functools.partial(hash, original))  # type: ignore[assignment]
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is original
+
+    return Equal
 
 
-class DeviceParameter(LazyTPUTensor, metaclass=_EqualsPlainClass):
+class DeviceParameter(LazyTPUTensor, metaclass=equal_to(LazyTPUTensor)):  # type: ignore[metaclass]
     """An `nn.Parameter` on the device. It has a class so that `type(p)(values)` makes another."""
 
     _is_param = True  # what `isinstance(p, nn.Parameter)` asks

@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.data._utils.collate import collate
 
 import lazytpu
 from lazytpu import LazyTPUTensor
@@ -226,3 +227,34 @@ def test_tensor_subclass():
         assert isinstance(made, Meters) and isinstance(made, LazyTPUTensor)
         assert made.tolist() == [2, 2]
     assert type(x.cpu()) is Meters and type(x.as_subclass(torch.Tensor)) is LazyTPUTensor
+
+
+def test_a_lazy_module_on_the_device_can_be_pickled():
+    copied = pickle.loads(pickle.dumps(nn.LazyLinear(2).to(DEVICE)))
+    assert copied.to(DEVICE)(values(DEVICE)).shape == (2,)
+
+
+def test_a_table_by_exact_type_finds_a_subclass():
+    handlers = {torch.Tensor: lambda batch, **_: "plain", Meters: lambda batch, **_: "meters"}
+    assert collate([Meters(values(DEVICE))], collate_fn_map=handlers) == "meters"
+
+
+@pytest.mark.parametrize("wrapper", [torch.compile, lazytpu.jit])
+def test_subclasses_and_attributes_in_a_compiled_or_replayed_step(wrapper):
+    def program(device):
+        weight = nn.Parameter(values(device))
+        weight.scale = 2
+
+        def step(image):
+            result = Image(image * weight * weight.scale, spacing=3) + vars(weight)["scale"]
+            result.sum().backward()
+            return result.detach()
+
+        run = step if device == "cpu" else wrapper(step)
+        seen = []
+        for turn in range(6):
+            weight.scale = 2 + turn // 4
+            seen.append(described(run(Image(values(device, turn)))))
+        return seen, weight.grad
+
+    same_on_both(program)
