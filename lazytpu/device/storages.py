@@ -114,7 +114,7 @@ class DeviceStorage(torch.UntypedStorage):
     def _cdata(self) -> int:  # type: ignore[override]
         return self._identity.token._cdata
 
-    def _weak_ref(self) -> int:
+    def _weak_ref(self, *args: Any, **kwargs: Any) -> Any:
         return self._identity.token._weak_ref()
 
     def nbytes(self) -> int:
@@ -250,7 +250,7 @@ class _Slice(DeviceStorage):
     @staticmethod
     def of(base: DeviceStorage, start: int, nbytes: int) -> _Slice:
         if isinstance(base, _Slice):
-            base, start = base._base, base._start + start
+            return _Slice.of(base._base, base._start + start, nbytes)
         part = _new_handle(_Slice, nbytes)
         part._base, part._start, part._identity = base, start, _Identity()
         return part

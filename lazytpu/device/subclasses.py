@@ -39,7 +39,7 @@ def host_class(tensor: torch.Tensor) -> Any:
     return _host_of(type(tensor))
 
 
-def _device_class(host: type) -> type:
+def _device_class(host: Any) -> type:
     if host is torch.Tensor or host is nn.Parameter:
         return LazyTPUTensor if host is torch.Tensor else DeviceParameter
     return host if issubclass(host, LazyTPUTensor) else _twin(host)
