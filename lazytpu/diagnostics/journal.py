@@ -31,7 +31,7 @@ from lazytpu.tape.storage import Storage
 BARRIER, HOST_READ, NO_BARRIER = "mark_step()", "a host read", "a missing mark_step()"
 OTHER_RANK = "a wait for other ranks"
 COMPILE, RECOMPILE, READ, FALLBACK = "compile", "recompile", "host read", "fallback"
-PADDED = "padded step"
+PADDED, UNSCANNED = "padded step", "plain loop"
 
 #: One cause that has cost this many compiles is a loop, and not a warm-up or a last short batch.
 RECOMPILES_TO_WARN = 5
@@ -261,6 +261,11 @@ def fallback(name: str, reason: str, seconds: float) -> None:
             seconds = max(0.0, seconds - last_launch[-1].seconds)
     _Latest.read = None
     _tally(FALLBACK, source.here(), name, seconds).reason = reason
+
+
+def unscanned(site: RawSource | None, reason: str, is_costly: bool) -> None:
+    """For a call of `scan_layers` that has left layers out of its loops."""
+    _tally(UNSCANNED, site, "costly" * is_costly, 0.0).reason = reason
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -41,6 +41,7 @@ _READ_THAT_LAUNCHES = (
 _READ_THAT_WAITS = "Read less often, so that the host can record the next step as this one runs."
 _FALLBACK = "Use an op that runs on the device, or move this one out of the loop."
 _FALLBACK_IN_LIBRARY = "Look for an option of this call that avoids the op, or call it less often."
+_UNSCANNED = "Make the layers run the same ops, or each one is compiled by itself."
 _PLAIN_CALL = "plain call"
 _FEW_PATHS = "The loop has a few kinds of step, and each compiles once."
 
@@ -52,7 +53,8 @@ class Finding:
     kind: str
     """`recompile`, `host read`, `fallback`, `padded step`, or `compile` for a program's first.
 
-    Of `jit`, there are `plain call` and `skipped side effect`.
+    Of `jit`, there are `plain call` and `skipped side effect`. Of `scan_layers`, there is
+    `plain loop`.
     """
     count: int
     seconds: float
@@ -206,6 +208,8 @@ def _diagnosis(tally: journal.Tally) -> tuple[list[str], str]:
     if tally.kind == journal.FALLBACK:
         cause = f"{tally.detail} ran on the CPU, because {tally.reason}"
         return [cause], _FALLBACK_IN_LIBRARY if tally.library else _FALLBACK
+    if tally.kind == journal.UNSCANNED:
+        return [locations.printable(tally.reason)], _UNSCANNED * bool(tally.detail)
     if tally.padding is not None:
         share = f"about {tally.waste / tally.count:.0%} of their work was on padding"
         return [f"the last had {tally.padding.sizes_text()}", share], ""
@@ -254,7 +258,11 @@ def _wrapped(text: str, first: str, later: str) -> list[str]:
 
 def _cost(finding: Finding) -> str:
     """What padding costs is spent on the device, and is not timed."""
-    return "" if finding.kind == journal.PADDED else units.duration(finding.seconds)
+    return (
+        ""
+        if finding.kind in (journal.PADDED, journal.UNSCANNED)
+        else units.duration(finding.seconds)
+    )
 
 
 def _terminal_lines(finding: Finding) -> Iterator[Text]:

@@ -1,6 +1,6 @@
 """Traced functions that a loop or a branch runs, and the ops that hold them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from lazytpu.ir.graph import Node
 from lazytpu.ir.primitives import INPUT
 
 COND, WHILE, WHILE_BACKWARD = "cond", "while_loop", "while_loop_backward"
-SCAN, SCAN_BACKWARD = "scan_layers", "scan_layers_backward"
+SCAN, RANDOM_KEY = "scan_layers", "random_key"
 CALL_JAX = "call_jax"
 
 
@@ -22,6 +22,8 @@ class Body:
     inputs: tuple[int, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
+    keys: Mapping[int, int]
+    """For each random node that has no label, the input that is its key."""
 
     @classmethod
     def cut(
@@ -31,6 +33,7 @@ class Body:
         outputs: Sequence[int],
         checks: Collection[int] = (),
         saved: Collection[int] = (),
+        keys: Mapping[int, int] | None = None,
     ) -> "Body":
         """The nodes between `inputs` and `outputs`. What it needs of `saved` are further inputs."""
         needed, kept = {*outputs, *checks}, []
@@ -40,11 +43,11 @@ class Body:
                 needed.update(node.operands)
                 kept.append(node)
         further = sorted(value for value in needed if value in saved)
-        return cls((*inputs, *further), tuple(reversed(kept)), tuple(outputs))
+        return cls((*inputs, *further), tuple(reversed(kept)), tuple(outputs), keys or {})
 
     @property
     def draws(self) -> bool:
-        return any(node.op.random for node in self.nodes)
+        return any(node.op.random and node.value not in self.keys for node in self.nodes)
 
     @property
     def can_fail(self) -> bool:
@@ -66,18 +69,31 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """A body that is run again and again, and the body of its backward pass.
+    """The body of a `while_loop`, and that of its backward pass.
 
-    `forward` gives what is carried on, then its own inputs that it has written, then what is saved.
-    `backward` takes the shared and own inputs, the gradients of what is carried on, and then what
-    is saved. It gives gradients.
+    `forward` gives what is carried on. `backward` takes the shared inputs, the gradients of what is
+    carried on, and then the carried values that it needs. It gives gradients.
     """
 
     forward: Body
     inputs: Counts
-    written: int
     backward: Body
     gradients: Counts
 
     def __repr__(self) -> str:
         return repr(self.forward)
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """A body that runs once for each layer. It gives what is carried on, then what is kept.
+
+    The op takes each own input for every layer in turn, and gives each kept value in that way.
+    """
+
+    body: Body
+    inputs: Counts
+    layers: int
+
+    def __repr__(self) -> str:
+        return f"{self.layers} x {self.body!r}"

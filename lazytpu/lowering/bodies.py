@@ -36,7 +36,9 @@ class Runner:
         key = self._key(turn) if body.draws else ()
         values = dict(zip(body.inputs, inputs, strict=True))
         for node in body.nodes:
-            if node.op.random:
+            if node.value in body.keys:
+                b.random_key, b.draws = _words(values[body.keys[node.value]]), 0
+            elif node.op.random:
                 b.random_key, b.draws = (key[0] ^ node.numbers[-2], key[1] ^ node.numbers[-1]), 0
             numbers = [
                 self._numbers[x.slot].specialize() if isinstance(x, PassedNumber) else Number.of(x)
@@ -59,9 +61,13 @@ class Runner:
             self.b.status += [(which == index + 1).to(torch.int64), culprit]
 
     def _key(self, turn: Operand) -> Sequence[Value]:
-        first, second = (hlo.select(hlo.bitcast(self.seed, torch.uint32), 0, i) for i in range(2))
         count = self.b.value(turn, torch.uint32)
-        return hlo.threefry((first, second), count, self.b.constant(0, torch.uint32))
+        return hlo.threefry(_words(self.seed), count, self.b.constant(0, torch.uint32))
+
+
+def _words(key: Value) -> tuple[Value, Value]:
+    first, second = (hlo.select(hlo.bitcast(key, torch.uint32), 0, i) for i in range(2))
+    return first, second
 
 
 def parts(values: Sequence[Value], *counts: int) -> list[list[Value]]:

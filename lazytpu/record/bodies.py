@@ -32,7 +32,7 @@ from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import Tape, UntraceableError, state
 
 _known: LRU[Any] = LRU(capacity=1024)
-_NO_VALUE = "it was made inside the body of a loop or a branch, such as a layer of scan_layers()"
+_NO_VALUE = "it was made inside the body of a loop or a branch"
 
 
 def interned(key: Hashable, make: Callable[[], Any]) -> Any:
@@ -106,7 +106,7 @@ class Scratch(Tape):
 
 @contextlib.contextmanager
 def scratch(with_gradients: bool = False) -> Iterator[Scratch]:
-    """Call it with the lock held. An `UntraceableError` gains the line that caused it."""
+    """Call it with the lock held."""
     outer, place, stream = state.tape, state.source, vars(rng.stream).copy()
     tape = Scratch(tracing=True)
     tape.review_at = sys.maxsize
@@ -115,10 +115,6 @@ def scratch(with_gradients: bool = False) -> Iterator[Scratch]:
         rng.stream.manual_seed(0)
         with torch.set_grad_enabled(with_gradients), _own_saved_tensors():
             yield tape
-    except UntraceableError as error:
-        if not hasattr(error, "place"):
-            error.place = state.source  # type: ignore[attr-defined]
-        raise
     finally:
         state.tape, state.source = outer, place
         vars(rng.stream).update(stream)

@@ -3,7 +3,6 @@
 Each returns `NotImplemented` for what only the host can run. It then reads the condition.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -101,9 +100,9 @@ def while_loop(
         try:
             tested = _Branch(test, [*_on_device(carried), *extras])
             turn = loops.trace_turn(turn_of, inputs, counts, [x.requires_grad for x in inputs])
-        except (UntraceableError, loops.NotCarriedError):
+        except UntraceableError:
             return NotImplemented
-        if turn.written or [x.type for x in tested.results] != [((), torch.bool)]:
+        if [x.type for x in tested.results] != [((), torch.bool)]:
             return NotImplemented
         numbers = tested.numbers + turn.tape.passed_numbers()
         key = WHILE, tested.structure, turn.structure
@@ -115,10 +114,9 @@ class _WhileOps:
     def __init__(
         self, tested: _Branch, turn: loops.Turn, inputs: list[Any], numbers: list[PyNumber]
     ) -> None:
-        loop, saved = turn.loop(recompute=True, first_slot=len(tested.numbers))
+        loop, saved = turn.loop(first_slot=len(tested.numbers))
         count, test = turn.counts.carried, tested.body()
-        forward = dataclasses.replace(loop.forward, outputs=loop.forward.outputs[:count])
-        loop = dataclasses.replace(loop, forward=forward)
+        forward = loop.forward
         self.learners, types = [i for i, _ in turn.gradients], loops.layouts(inputs)
         self.carried, further = types[:count], [_TURNS, loops.SEED]
         self.forward = bodies.holder(

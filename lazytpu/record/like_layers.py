@@ -1,127 +1,124 @@
-"""Finds the tensors that layers hold, and says how two layers differ."""
+"""Compares the ops that layers have recorded, to find those that one loop body can stand for."""
 
-import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from lazytpu.ir import Op, source
+from lazytpu.ir.bodies import CALL_JAX, COND, SCAN, WHILE, WHILE_BACKWARD
+from lazytpu.ir.op import PyNumber
+from lazytpu.tape.tape import Tape
 
-from lazytpu.errors import LazyTPUError
-from lazytpu.ir import Layout, Node, source
-from lazytpu.record.loops import Turn
-from lazytpu.record.tensor import LazyTPUTensor
-
-_MOST_ATTRIBUTES_SHOWN = 4
+_HOLD_CODE = (CALL_JAX, COND, SCAN, WHILE, WHILE_BACKWARD)
 
 
-class Slot(NamedTuple):
-    """A parameter, a buffer or another attribute that is a tensor."""
+class Instruction(NamedTuple):
+    """A node, without its place on the tape."""
 
-    holder: dict[str, Any]
-    key: str
-    tensor: LazyTPUTensor
-    is_registered: bool
-
-
-def listed(layers: Iterable[nn.Module]) -> list[nn.Module]:
-    found = list(layers)
-    for index, layer in enumerate(found):
-        if not isinstance(layer, nn.Module):
-            raise TypeError(
-                f"scan_layers() takes modules, but layer {index} is {type(layer).__name__}"
-            )
-    return found
+    op: Op
+    operands: tuple[int | None, ...]
+    """Each is an index into its segment's results, or `None` if it comes from outside."""
+    numbers: str
+    """As text, since `0.0 == -0.0` and `1 == 1.0`. A random key is left out."""
+    is_checked: bool
 
 
-def _slots(layer: nn.Module) -> dict[str, Slot]:
-    found = {}
-    for path, module in layer.named_modules():
-        for holder in (module._parameters, module._buffers, vars(module)):
-            for key, x in holder.items():
-                # What a traced layer has left on itself has no value.
-                if isinstance(x, LazyTPUTensor) and not (
-                    holder is vars(module) and isinstance(x._ref[0].buffer, Exception)
-                ):
-                    found[_joined(path, key)] = Slot(holder, key, x, holder is not vars(module))
-    return found
+class Segment:
+    """The nodes of one layer's forward or backward pass."""
+
+    def __init__(
+        self, tape: Tape, nodes: list[int], aliases: Mapping[int, int], checks: Container[int]
+    ) -> None:
+        self.tape, self.nodes = tape, nodes
+        self.code: list[Instruction] = []
+        #: For each node, the values that it reads.
+        self.reads: list[list[int]] = []
+        #: The index of each result, by its value.
+        self.results: dict[int, int] = {}
+        results = self.results
+        for value in nodes:
+            op, *operands = tape.entries[value]  # type: ignore[misc]
+            reads = [aliases.get(x, x) for x in operands]
+            numbers = repr(self.numbers(value)) if value in tape.numbers else ""
+            self.code.append(Instruction(op, (*map(results.get, reads),), numbers, value in checks))
+            self.reads.append(reads)
+            for result in range(value, value + len(op.results)):
+                results[result] = len(results)
+
+    def numbers(self, value: int) -> Sequence[PyNumber]:
+        entry: Any = self.tape.entries[value]
+        return self.tape.numbers.get(value, ())[: -2 if entry[0].random else None]
 
 
-def _joined(path: str, key: str) -> str:
-    return f"{path}.{key}" if path else key
+class Match(NamedTuple):
+    """How a segment does what a template does. `None` stands for what it leaves out."""
+
+    nodes: Sequence[int | None]
+    """The position of each of the template's nodes."""
+    results: Sequence[int | None]
+    """The value of each of the template's results."""
 
 
-def columns(layers: Sequence[nn.Module]) -> list[list[Slot]]:
-    """For each name, that tensor of every layer."""
-    rows = list(map(_slots, layers))
-    for index, row in enumerate(rows[1:], 1):
-        for name in rows[0] | row:
-            first, other = (
-                Layout.of(each[name].tensor).type if name in each else "not on the device"
-                for each in (rows[0], row)
-            )
-            if first != other:
-                raise differ(layers, index, f"its tensor {name} is {other}, and not {first}")
-    return [[row[name] for row in rows] for name in rows[0]]
+def match(template: Segment, other: Segment) -> Match | None:
+    """The template may do more, as when the other is the first layer and `x` needs no gradient."""
+    if not 0 < len(other.code) <= len(template.code) <= 2 * len(other.code):
+        return None
+    if template.code == other.code:
+        return Match(range(len(other.code)), list(other.results))
+    nodes: list[int | None] = []
+    results: list[Any] = []
+    position = 0
+    for ours in template.code:
+        shared = None
+        if position < len(other.code):
+            theirs = other.code[position]
+            reads = [x if x is None else other.results.get(results[x], -1) for x in ours.operands]
+            if ours._replace(op=theirs.op, operands=(*reads,)) == theirs:
+                shared = _shared_results(ours.op, theirs.op)
+        if shared is not None:
+            nodes.append(position)
+            results += [x if x is None else other.nodes[position] + x for x in shared]
+            position += 1
+        elif ours.op.can_fail or ours.op.target in _HOLD_CODE:
+            return None  # on another layer's operands it might fail, or never end
+        else:
+            nodes.append(None)
+            results += [None] * len(ours.op.results)
+    return Match(nodes, results) if position == len(other.code) else None
 
 
-@contextlib.contextmanager
-def holding(slots: Sequence[Slot], stand_ins: Sequence[Any]) -> Iterator[None]:
-    pairs = list(zip(slots, stand_ins, strict=True))
-    try:
-        for slot, stand_in in pairs:
-            slot.holder[slot.key] = stand_in
-        yield
-        for slot, stand_in in pairs:
-            if slot.is_registered and slot.holder.get(slot.key) is not stand_in:
-                raise LazyTPUError(
-                    f"a layer of scan_layers() assigns to its {slot.key}. Update it in place."
-                )
-    finally:
-        for slot, stand_in in pairs:
-            if slot.is_registered or slot.holder.get(slot.key) is stand_in:
-                slot.holder[slot.key] = slot.tensor
+def _shared_results(ours: Op, theirs: Op) -> Sequence[int | None] | None:
+    """Which of their results each of ours is, if theirs is our op with fewer gradients asked of it."""
+    if ours is theirs:
+        return range(len(ours.results))
+    schema = getattr(ours.target, "_schema", None)
+    if schema is None or schema.arguments[-1].name != "output_mask" or ours.writes:
+        return None
+    facts = [(x.target, x.operands, x.args[:-1], x.kwargs, x.precision) for x in (ours, theirs)]
+    pairs = list(zip(ours.returns, theirs.returns, strict=False)) if facts[0] == facts[1] else []
+    asked = zip(pairs, ours.args[-1], theirs.args[-1], strict=False)
+    found = {a.index: b.index for (a, b), *masks in asked if a and b and all(masks)}
+    if not pairs or len(found) < len(theirs.results):
+        return None
+    return [found.get(index) for index in range(len(ours.results))]
 
 
-def compare_traces(layers: Sequence[nn.Module], index: int, first: Turn, other: Turn) -> None:
-    numbers = (repr(turn.tape.numbers) for turn in (first, other))
-    if first.structure == other.structure and len(set(numbers)) == 1:
-        return
-    for ours, theirs in itertools.zip_longest(first.tape.nodes(), other.tape.nodes()):
-        if _facts(ours) != _facts(theirs):
-            place = source.describe((theirs or ours).source)
-            what = f"it runs {_shown(theirs)} where layer 0 runs {_shown(ours)}, at {place}"
-            raise differ(layers, index, what)
-    raise differ(layers, index, "it returns or writes other results of the same ops")
+def difference(first: Segment, second: Segment, index: int) -> str:
+    """`second` is the layer at `index`, and `first` the one before it."""
+    pairs = enumerate(itertools.zip_longest(first.code, second.code))
+    position = next((i for i, (ours, theirs) in pairs if ours != theirs), None)
+    if position is None:
+        return f"layer {index} uses a result of a layer other than the one before it"
+    ours, theirs = (_shown(segment, position) for segment in (first, second))
+    longer = second if position < len(second.nodes) else first
+    place = source.describe(longer.tape.sources.get(longer.nodes[position]))
+    if ours == theirs:
+        return f"layer {index} gives {theirs} other operands than layer {index - 1}, at {place}"
+    return f"layer {index} runs {theirs} where layer {index - 1} runs {ours}, at {place}"
 
 
-def _facts(node: Node | None) -> Any:
-    return node and (node.op, node.operands, repr(node.numbers))
-
-
-def _shown(node: Node | None) -> str:
-    if node is None:
+def _shown(segment: Segment, position: int) -> str:
+    if position >= len(segment.nodes):
         return "nothing more"
-    numbers = list(node.numbers[: -2 if node.op.random else None])
-    return f"{node.op!r}" + f" with {numbers}" * bool(numbers)
-
-
-def differ(layers: Sequence[nn.Module], index: int, what: str) -> ValueError:
-    ours, theirs = _attributes(layers[0]), _attributes(layers[index])
-    notes = [
-        f"{name} is {theirs.get(name, 'missing')}, and not {ours.get(name, 'missing')}"
-        for name in ours | theirs
-        if ours.get(name) != theirs.get(name)
-    ]
-    hint = f". Its {'; '.join(notes[:_MOST_ATTRIBUTES_SHOWN])}" if notes else ""
-    return ValueError(f"scan_layers() needs like layers, but layer {index} differs: {what}{hint}")
-
-
-def _attributes(layer: nn.Module) -> dict[str, str]:
-    found = {}
-    for path, module in layer.named_modules():
-        found[path or "class"] = type(module).__name__
-        for key, value in vars(module).items():
-            if value is None or isinstance(value, bool | int | float | str):
-                found[_joined(path, key)] = repr(value)
-    return found
+    numbers = list(segment.numbers(segment.nodes[position]))
+    return repr(segment.code[position].op) + f" with {numbers}" * bool(numbers)

@@ -12,17 +12,9 @@ from lazytpu.ir.bodies import Body, Counts, Loop
 from lazytpu.record import bodies
 from lazytpu.record.bodies import Scratch
 from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.tape.tape import UntraceableError
 
 SEED = Layout.contiguous((2,), torch.int32)
-
-
-class NotCarriedError(Exception):
-    """A turn gives other types than it takes."""
-
-    def __init__(self, taken: Sequence[Any], given: Sequence[Any]) -> None:
-        shown = (", ".join(map(str, types)) for types in (taken, given))
-        super().__init__("it takes {} and returns {}".format(*shown))
-        self.only_dtypes = [x.shape for x in taken] == [x.shape for x in given]
 
 
 @dataclass
@@ -32,8 +24,6 @@ class Turn:
     tape: Scratch
     counts: Counts
     outputs: tuple[int, ...]
-    written: dict[int, int]
-    """For each shared or own input that is written, its new value."""
     forward_end: int
     seeds: tuple[int, ...] = ()
     """The inputs for the gradients of those outputs that can have one."""
@@ -42,33 +32,21 @@ class Turn:
 
     @functools.cached_property
     def structure(self) -> Hashable:
-        ends = self.outputs, tuple(self.written.items()), self.seeds, self.gradients
+        ends = self.outputs, self.seeds, self.gradients
         return self.tape.structure(), self.counts, ends
 
-    def loop(self, recompute: bool, first_slot: int = 0) -> tuple[Loop, tuple[int, ...]]:
-        """And the values that the backward body takes from the forward one.
-
-        With `recompute` those are only inputs. What follows from the weights alone is never saved.
-        """
+    def loop(self, first_slot: int) -> tuple[Loop, tuple[int, ...]]:
+        """And the carried values that the backward body takes. It computes the rest again."""
         nodes, counts = self.tape.body_nodes(first_slot), self.counts
-        changing = {*range(counts.carried), *self.written}
-        if not recompute:
-            changing = {x for x in self.tape.dependents(changing) if x < self.forward_end}
-        # A written input is stood in for by one that nothing uses.
-        steady = [
-            x if x not in self.written else -x - 1 for x in range(counts.carried, sum(counts))
-        ]
         early, late = (
             [x for x in self.tape.checks if (x >= self.forward_end) == i] for i in (0, 1)
         )
-        given = [*steady, *self.seeds]
-        backward = Body.cut(nodes, given, [x for _, x in self.gradients], late, changing)
-        saved = backward.inputs[len(given) :]
-        outputs = [*self.outputs, *self.written.values(), *saved]
-        forward = Body.cut(nodes, range(sum(counts)), outputs, early)
-        shared = sum(0 <= x - counts.carried < counts.shared for x, _ in self.gradients)
-        learners = Counts(len(self.seeds), shared, len(self.gradients) - len(self.seeds) - shared)
-        return Loop(forward, counts, len(self.written), backward, learners), saved
+        given = [*range(counts.carried, sum(counts)), *self.seeds]
+        grads = [x for _, x in self.gradients]
+        backward = Body.cut(nodes, given, grads, late, range(counts.carried))
+        forward = Body.cut(nodes, range(sum(counts)), self.outputs, early)
+        learners = Counts(len(self.seeds), len(grads) - len(self.seeds))
+        return Loop(forward, counts, backward, learners), backward.inputs[len(given) :]
 
 
 def trace_turn(
@@ -84,13 +62,15 @@ def trace_turn(
     with bodies.scratch(has_backward) as tape:
         inputs: list[LazyTPUTensor] = list(map(tape.placeholder, like, learns))
         # Clones, since a leaf cannot be written.
-        carried = fn([x.clone() for x in inputs[: counts.carried]] + inputs[counts.carried :])
+        given_on: list[Any] = [x.clone() for x in inputs[: counts.carried]]
+        carried = fn(given_on + inputs[counts.carried :])
         taken, given = ([Layout.of(x).type for x in xs] for xs in (like[: counts.carried], carried))
         if taken != given:
-            raise NotCarriedError(taken, given)
+            raise UntraceableError("it returns other types than it takes")
         outputs = tuple(map(tape.value_of, carried))
-        written = {i: tape.value_of(x) for i, x in enumerate(inputs) if tape.is_written(x)}
-        turn = Turn(tape, counts, outputs, written, len(tape.entries))
+        if any(map(tape.is_written, [*inputs, *given_on])):
+            raise UntraceableError("it writes to an operand")
+        turn = Turn(tape, counts, outputs, len(tape.entries))
         if has_backward:
             ends = [x for x, can in zip(carried, can_learn, strict=True) if can]
             seeds, found = tape.gradients(ends, inputs)

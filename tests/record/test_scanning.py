@@ -1,4 +1,6 @@
 import copy
+import random
+import re
 
 import pytest
 import torch
@@ -7,7 +9,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lazytpu
-from lazytpu.errors import LazyTPUError
 from lazytpu.parallel import fully_shard, shard_batch, spec_of
 from tests.support import DEVICE, assert_same, temporary_bytes, to_device
 
@@ -46,6 +47,14 @@ def looped(layers, x, *extras, recompute=False, **keywords):
     for layer in layers:
         x = layer(x, *extras, **keywords)
     return x
+
+
+def loops(*tensors):
+    return lazytpu.graph(*tensors).stablehlo().count("stablehlo.while")
+
+
+def plain_loops():
+    return [finding for finding in lazytpu.explain().findings if finding.kind == "plain loop"]
 
 
 def assert_trains_alike(layers, *args, scan=lazytpu.scan_layers, tolerances=CLOSE, **options):
@@ -127,26 +136,43 @@ def dropped(layer, x):
 @pytest.mark.parametrize(
     ("recompute", "reentrant"), [(False, None), (True, None), (False, False), (False, True)]
 )
-def test_dropout_differs_by_layer_and_step_and_repeats_in_backward(recompute, reentrant):
+def test_dropout_draws_what_the_loop_draws_and_repeats_in_backward(recompute, reentrant):
     def checkpointed(layer, x):
         return checkpoint(dropped, layer, x, use_reentrant=reentrant)
 
     layers = calling(dropped if reentrant is None else checkpointed)
-    x = torch.ones(4096, device=DEVICE, requires_grad=True)
 
-    def run(seed):
+    def run(scan, seed):
         torch.manual_seed(seed)
-        out = lazytpu.scan_layers(layers, x, recompute=recompute)
-        assert_same(torch.autograd.grad(out.sum(), x)[0], out)
+        x = torch.ones(256).to(DEVICE).requires_grad_()
+        out = scan(layers, x, recompute=recompute)
+        out.sum().backward()
+        assert loops(x.grad, out) == 2 * (scan is not looped)
+        assert_same(x.grad, out)
         return out.detach().cpu()
 
-    out = run(0)
-    assert (out != 0).float().mean().item() == pytest.approx(1 / 8, abs=0.03)
-    assert torch.equal(out, run(0)) and not torch.equal(out, run(1))
+    out = run(lazytpu.scan_layers, 0)
+    assert torch.equal(out, run(looped, 0)) and not torch.equal(out, run(lazytpu.scan_layers, 1))
 
 
-def test_recomputing_saves_memory():
-    layers, x = stack(16).to(DEVICE), torch.zeros(4096, 4).to(DEVICE)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_generator_is_drawn_from_as_in_the_loop(recompute):
+    layers = calling(lambda m, x, g: x * torch.rand(3, generator=g, device=DEVICE) * m.weight)
+
+    def run(scan):
+        generator = torch.Generator(DEVICE).manual_seed(1)
+        out = scan(layers, torch.ones(3).to(DEVICE), generator, recompute=recompute)
+        return out, torch.autograd.grad(out.sum(), layers[1].weight), generator.get_state()
+
+    assert_same(run(lazytpu.scan_layers), run(looped))
+    assert not plain_loops()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_recomputing_saves_memory(compiled):
+    layers, x = stack(16).to(DEVICE), torch.zeros(4096, 4).to(DEVICE).requires_grad_()
+    for layer in layers if compiled else ():
+        layer.compile(backend="lazytpu")
 
     def needed(recompute):
         out = lazytpu.scan_layers(layers, x, recompute=recompute)
@@ -176,43 +202,185 @@ def test_off_the_device_it_is_the_loop():
     assert lazytpu.scan_layers([], x) is x
 
 
-DIFFERENCES = {
-    r"up.weight is f32\[8, 4\], and not f32\[16, 4\]": lambda x: setattr(x, "up", nn.Linear(4, 8)),
-    "relu.*tanh.*act is ReLU, and not Tanh": lambda x: setattr(x, "act", nn.ReLU()),
-    r"\[0.25\].*drop.p is 0.25, and not 0.5": lambda x: setattr(x.drop, "p", 0.25),
-    "training is False": lambda x: x.eval(),
-    "down.bias is not on the device": lambda x: setattr(x.down, "bias", None),
+def appends(layer, x, seen):
+    seen.append((x * layer.weight).square().sum())
+    return x * layer.weight
+
+
+def averages(layer, x, seen):
+    layer.kept.data = 0.5 * layer.kept + x.detach()
+    layer.weight.data.clamp_(max=1.3)
+    return x * layer.weight + layer.kept
+
+
+def assigns(layer, x, seen):
+    layer.kept, layer.calls = layer.kept + x.detach(), layer.calls + 1
+    return x * layer.weight + layer.kept
+
+
+def hooks_a_tensor(layer, x, seen):
+    y = x * layer.weight
+    y.register_hook(lambda grad: seen.append(grad.sum()) or grad * 2)
+    return y.sin()
+
+
+def writes_its_input(layer, x, seen):
+    return x.add_(layer.weight).relu_().clone()
+
+
+def draws_on_the_cpu(layer, x, seen):
+    return x * layer.weight + torch.randn(3).to(x.device)
+
+
+def reads_a_closure(layer, x, seen):
+    return x * layer.weight + seen[0]
+
+
+def counts_its_calls(layer, x, seen):
+    seen.append(len(seen))
+    return x * layer.weight * len(seen)
+
+
+def draws_in_python(layer, x, seen):
+    return x * layer.weight + random.random()
+
+
+def reads_a_value(layer, x, seen):
+    seen.append((x * layer.weight).sum().item())
+    return x * layer.weight
+
+
+def reads_an_earlier_layer(layer, x, seen):
+    seen.append(x * layer.weight)
+    return seen[-1] + seen[max(len(seen) - 3, 0)]
+
+
+def grows(layer, x, seen):
+    return torch.cat([x, x * layer.weight])
+
+
+SCANNED = appends, averages, assigns, hooks_a_tensor, writes_its_input, draws_on_the_cpu
+UNSCANNED = {
+    counts_its_calls: r"mul.*with \[3\] where layer 0 runs .* with \[2\]",
+    draws_in_python: "layer 1 runs .*add",
+    reads_a_value: "launches the pending work",
+    grows: r"layer 1 runs .*f32\[6\]",
 }
 
 
-@pytest.mark.parametrize("message", DIFFERENCES)
-def test_a_difference_is_named(message):
-    layers = stack(3, lambda: Layer(rate=0.5))
-    DIFFERENCES[message](layers[2])
-    with pytest.raises(ValueError, match=f"layer 2 differs.*{message}"):
-        lazytpu.scan_layers(layers.to(DEVICE), torch.ones(3, 4).to(DEVICE))
+def outcome(scan, device, body, recompute=False, prepare=lambda layers, seen: None):
+    """All that two steps of four layers leave behind."""
+    torch.manual_seed(0)
+    random.seed(0)
+    layers, found = stack(4, lambda: Calls(body)), []
+    for index, layer in enumerate(layers):
+        layer.weight.data += index / 4
+        layer.register_buffer("kept", torch.zeros(3))
+        layer.calls = 0
+    seen = [torch.ones(()).to(device)]
+    prepare(layers.to(device), seen)
+    for _ in range(2):
+        del seen[1:]
+        x = torch.tensor([1.0, -2.0, 3.0]).to(device).requires_grad_()
+        out = scan((layer for layer in layers), x + 1, seen, recompute=recompute)
+        (out + sum(seen)).sum().backward()
+        lazytpu.mark_step()
+        found += [out, x.grad, list(seen)]
+    states = [(x.weight, x.weight.grad, x.kept, x.calls) for x in layers]
+    return found, states, torch.rand(1), random.random()
 
 
-def test_what_a_layer_cannot_do_is_an_error_that_leaves_all_usable():
-    x, outside, kept = torch.ones(2).to(DEVICE), torch.ones(2).to(DEVICE) * 3, []
-    for fn, error, message in [
-        (lambda m, x: x * x.sum().item(), LazyTPUError, r"on the host, at .*test_scanning.py:\d+"),
-        (lambda m, x: x * outside, LazyTPUError, "not one of its arguments"),
-        (lambda m, x: outside.copy_(x), LazyTPUError, "writes to a tensor"),
-        (lambda m, x: x[:1], ValueError, r"takes f32\[2\] and returns f32\[1\]"),
-        (lambda m, x: (x,), TypeError, "nested as x is"),
-    ]:
-        layers = calling(fn)
-        with pytest.raises(error, match=message):
-            lazytpu.scan_layers(layers, x)
-        assert layers[0].weight.item() == 1
-    lazytpu.scan_layers(calling(lambda m, x: kept.append(x) or x), x)
-    with pytest.raises(LazyTPUError, match="inside the body"):
-        kept[0].cpu()
-    assert outside.tolist() == [3, 3]
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("body", [*SCANNED, reads_a_closure, reads_an_earlier_layer, *UNSCANNED])
+def test_all_that_a_layer_does_happens_once(body, recompute):
+    actual = outcome(lazytpu.scan_layers, DEVICE, body, recompute)
+    assert_same(actual, outcome(looped, "cpu", body), **CLOSE)
+    if body in SCANNED:
+        assert not plain_loops() and "scan_layers" in str(lazytpu.last_graph())
+    elif body in UNSCANNED:
+        (finding,) = plain_loops()
+        assert finding.file == __file__ and finding.count == 2 and finding.advice
+        place = r".*test_scanning.py:\d+"
+        assert re.search(f"4 of 4 layers.*{UNSCANNED[body]}{place}", finding.causes[0])
+
+
+def test_hooks_of_every_kind_run_as_in_the_loop():
+    handles = []
+
+    def prepare(layers, seen):
+        def note(tensor):
+            seen.append(tensor.detach().sum())
+
+        for layer in layers:
+            layer.register_forward_pre_hook(lambda _, args: (args[0] + 1, args[1]))
+            layer.register_forward_hook(lambda _, args, out: note(out) or out * 0.5)
+            layer.register_full_backward_hook(lambda _, grads, given: note(given[0]))
+            layer.register_full_backward_pre_hook(lambda _, given: (given[0] * 3,))
+            layer.weight.register_hook(lambda grad: note(grad) or grad * 2)
+            layer.weight.register_post_accumulate_grad_hook(lambda weight: note(weight.grad))
+        handles.append(nn.modules.module.register_module_forward_hook(lambda *args: note(args[2])))
+
+    def run(*args):
+        try:
+            return outcome(*args, reads_a_closure, prepare=prepare)
+        finally:
+            handles.pop().remove()
+
+    assert_same(run(lazytpu.scan_layers, DEVICE), run(looped, "cpu"), **CLOSE)
+    assert not plain_loops()
+
+
+def test_an_unused_output_gives_no_gradient():
+    def body(layer, pair):
+        return layer(pair[0]), (pair[0] * 0 * layer.unused).square().sum().sqrt()
+
+    class Pairs(Layer):
+        def forward(self, x):
+            return body(self, x) if isinstance(x, tuple) else super().forward(x)
+
+    assert_trains_alike(stack(3, Pairs), (torch.randn(3, 4), torch.zeros(())))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_second_derivatives_and_a_barrier_before_backward(recompute):
+    layers, x = stack(3), torch.randn(3, 4, requires_grad=True)
+
+    def run(scan, layers, x):
+        out = scan(layers, x, recompute=recompute).square().sum()
+        total = out.item()
+        (grad,) = torch.autograd.grad(out, x, create_graph=True)
+        return total, torch.autograd.grad(grad.square().sum(), [x, layers[1].up.weight])
+
+    actual = run(lazytpu.scan_layers, copy.deepcopy(layers).to(DEVICE), to_device(x))
+    assert_same(actual, run(looped, layers, x), **CLOSE)
+
+
+def test_a_weight_that_changes_before_backward_is_noticed():
+    layers = stack(3).to(DEVICE)
+    out = lazytpu.scan_layers(layers, torch.ones(3, 4).to(DEVICE), recompute=True)
+    with torch.no_grad():
+        layers[1].up.weight.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        out.sum().backward()
+
+
+def test_each_run_of_like_layers_is_a_loop():
+    layers = nn.ModuleList([*stack(3), *stack(2, lambda: Layer(4).eval()), nn.Linear(4, 4)])
+    layers[3].act = layers[4].act = nn.ReLU()
+    assert_trains_alike(layers, torch.randn(3, 4))
+    assert re.search("1 of 6 layers.*layer 3 runs aten.relu.*tanh", plain_loops()[0].causes[0])
+    assert loops(lazytpu.scan_layers(layers.to(DEVICE), torch.ones(3, 4).to(DEVICE))) == 2
+
+
+def test_an_error_in_a_layer_leaves_the_earlier_ones_applied():
+    layers = stack(4, lambda: nn.BatchNorm1d(2)).to(DEVICE)
+    with pytest.raises(TypeError, match="layer 3 is NoneType"):
+        lazytpu.scan_layers([*layers[:3], None], torch.randn(4, 2).to(DEVICE))
+    assert [layer.num_batches_tracked.item() for layer in layers] == [1, 1, 1, 0]
 
 
 def test_a_stock_llama_trains_as_on_the_cpu():
     from examples import scanned_llama
 
     assert_same(*scanned_llama.main(layers=2, steps=3), rtol=1e-3, atol=1e-3)
+    assert not plain_loops()

@@ -1,6 +1,7 @@
 """`torch.cond`, `torch.while_loop` and `scan_layers`."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,7 +9,8 @@ import torch
 from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import bodies
-from lazytpu.ir.bodies import Body, Loop
+from lazytpu.ir.bodies import Body, Loop, Scan
+from lazytpu.ir.instructions import Id
 from lazytpu.ir.numbers import Number
 from lazytpu.lowering.bodies import Runner, parts, row, with_row
 from lazytpu.lowering.context import Context
@@ -20,6 +22,9 @@ Groups = Sequence[Sequence[Value]]
 
 #: How many states of a `while_loop` its backward keeps. It computes those between them again.
 _SNAPSHOTS = 32
+#: For each module that is being built, the stack that a value is a row of, and all of its rows.
+_stacks: weakref.WeakKeyDictionary[Context, dict[Id, tuple[Id, list[Id]]]]
+_stacks = weakref.WeakKeyDictionary()
 
 
 def _loop(
@@ -47,9 +52,9 @@ def _with_rows(stacks: Values, index: Value, rows: Values) -> Values:
     return [with_row(stack, index, x) for stack, x in zip(stacks, rows, strict=True)]
 
 
-def _zeros(b: Context, start: int, count: int, *lead: int) -> Values:
-    """In the types of some of the op's results, or of stacks of them."""
-    return [b.full((*lead, *x.shape), 0, x.dtype) for x in b.results[start : start + count]]
+def _zeros(b: Context, start: int, count: int) -> Values:
+    """In the types of some of the op's results."""
+    return [b.full(x.shape, 0, x.dtype) for x in b.results[start : start + count]]
 
 
 @rule(bodies.COND)
@@ -122,62 +127,66 @@ def while_loop_backward(
     return grads + totals
 
 
-def _picker(own: Values, layers: int) -> Callable[[Value], Values]:
-    """Gives one layer's tensors. Stacking them would take the memory of all weights again."""
-    groups = parts(own, *[len(own) // layers] * (layers - 1))
-    branches = [group.copy for group in groups]
-    return lambda i: hlo.case(i, branches) if own else []
+@rule(bodies.RANDOM_KEY)
+def random_key(b: Context) -> Value:
+    words = [b.value(word, torch.uint32) for word in b.random_key]
+    return hlo.bitcast(hlo.stack(words, 0), torch.int32)
 
 
-def _unstacked(stacks: Values, layers: int) -> Values:
-    """XLA would compile a kernel for each index that it can see."""
+def _picker(b: Context, columns: Sequence[Values]) -> Callable[[Value], Values]:
+    """Gives one layer's inputs. Stacking them would take the memory of all weights again."""
+    stacks = _stacks.get(b, {})
+
+    def reader(column: Values) -> Callable[[Value], Value] | None:
+        """If an earlier loop has made the column, as the activations that backward reads."""
+        ids = [x.id for x in column]
+        stack, rows = stacks.get(ids[0]) or stacks.get(ids[1]) or (None, [])
+        if stack is None or not {*ids} <= {*rows}:
+            return None
+        first, step = rows.index(ids[0]), rows.index(ids[1]) - rows.index(ids[0])
+        if step and rows[first::step][: len(ids)] == ids:
+            return lambda i: row(Value(b, stack, b.types[stack]), i * step + first)
+        return None
+
+    readers = list(map(reader, columns))
+    rest = [column for column, read in zip(columns, readers, strict=True) if read is None]
+    branches = [list(layer).copy for layer in zip(*rest, strict=True)]
+
+    def pick(i: Value) -> Values:
+        picked = iter(hlo.case(i, branches) if branches else ())
+        return [read(i) if read else next(picked) for read in readers]
+
+    return pick
+
+
+def _unstacked(b: Context, stacks: Values, firsts: Sequence[Value | None], layers: int) -> Values:
+    """Each stack's rows. `firsts` has, where there is one, a value that equals the first row."""
     if not stacks:
         return []
-    b = stacks[0].builder
+    # XLA would compile a kernel for each index that it can see.
     indices = hlo.fence([b.constant(layer, torch.int32) for layer in range(layers)])
-    return [row(stack, index) for index in indices for stack in stacks]
+    results: Values = []
+    for stack, first in zip(stacks, firsts, strict=True):
+        rows = [row(stack, index) for index in indices]
+        ids = [(rows[0] if first is None else first).id, *(x.id for x in rows[1:])]
+        _stacks.setdefault(b, {}).update({x.id: (stack.id, ids) for x in rows})
+        results += rows
+    return results
 
 
 @rule(bodies.SCAN)
-def scan(b: Context, operands: Values, numbers: Numbers, loop: Loop, layers: int) -> Values:
-    """What is carried, each layer's writes, a stack of each saved value, and the seed."""
+def scan(b: Context, operands: Values, numbers: Numbers, loop: Scan) -> Values:
     runner, (carried, shared, own) = Runner(b, numbers), parts(operands, *loop.inputs[:2])
-    pick, count = _picker(own, layers), len(carried)
+    body, count, layers = loop.body, len(carried), loop.layers
+    pick = _picker(b, parts(own, *[layers] * loop.inputs.own)[:-1])
 
     def layer(i: Value, carried: Values, stacks: Values, failure: Values) -> Groups:
-        outputs, failure = runner.run(loop.forward, carried + shared + pick(i), i, failure)
+        outputs, failure = runner.run(body, carried + shared + pick(i), i, failure)
         return outputs[:count], _with_rows(stacks, i, outputs[count:]), failure
 
-    saved = len(loop.forward.outputs) - count - loop.written
-    stacks = _zeros(b, count, loop.written, layers)
-    stacks += _zeros(b, count + layers * loop.written, saved)
+    stacks = [b.full((layers, *x.shape), 0, x.dtype) for x in b.results[count::layers]]
     start = [carried, stacks, runner.no_failure]
-    carried, stacks, failure = _loop(b.constant(0, torch.int32), layers, layer, start)
+    last, stacks, failure = _loop(b.constant(0, torch.int32), layers, layer, start)
     runner.finish(failure)
-    written, stacks = parts(stacks, loop.written)
-    return [*carried, *_unstacked(written, layers), *stacks, runner.seed]
-
-
-@rule(bodies.SCAN_BACKWARD)
-def scan_backward(
-    b: Context, operands: Values, numbers: Numbers, loop: Loop, layers: int
-) -> Values:
-    counts = loop.inputs.shared, layers * loop.inputs.own, loop.gradients.carried
-    shared, own, grads, (*saved, seed) = parts(operands, *counts)
-    runner, pick = Runner(b, numbers, seed), _picker(own, layers)
-
-    def layer(
-        count: Value, grads: Values, totals: Values, stacks: Values, failure: Values
-    ) -> Groups:
-        i = layers - 1 - count
-        inputs = shared + pick(i) + grads + [row(stack, i) for stack in saved]
-        outputs, failure = runner.run(loop.backward, inputs, i, failure)
-        grads, terms, rows = parts(outputs, len(grads), len(totals))
-        return grads, _added(totals, terms), _with_rows(stacks, i, rows), failure
-
-    totals = _zeros(b, len(grads), loop.gradients.shared)
-    stacks = _zeros(b, len(grads) + len(totals), loop.gradients.own, layers)
-    start = [grads, totals, stacks, runner.no_failure]
-    grads, totals, stacks, failure = _loop(b.constant(0, torch.int32), layers, layer, start)
-    runner.finish(failure)
-    return grads + totals + _unstacked(stacks, layers)
+    initial = dict(zip(body.inputs, carried, strict=False))
+    return last + _unstacked(b, stacks, [*map(initial.get, body.outputs[count:])], layers)
