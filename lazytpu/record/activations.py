@@ -4,15 +4,13 @@ Unlike `torch.utils.checkpoint`, it does not run the layer's Python again, so no
 does happens twice.
 """
 
-import contextlib
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from lazytpu.ir import Layout, Node, source
+from lazytpu.ir import Layout, source
 from lazytpu.ir.collectives import COLLECTIVE
 from lazytpu.record.bundles import Bundle
 from lazytpu.record.tensor import LazyTPUTensor, whole, wrap
@@ -29,8 +27,12 @@ class _Kept:
     """Autograd does not notice writes to a tensor that a hook has packed, so this does."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor if tensor.is_leaf else tensor.detach()  # or its node would hold itself
-        self._version = _version(tensor)
+        self.tensor, self._version = tensor, _version(tensor)
+
+    def detach(self) -> None:
+        """A node that has saved its own result would otherwise hold itself."""
+        if not self.tensor.is_leaf:
+            self.tensor = self.tensor.detach()
 
     @property
     def is_modified(self) -> bool:
@@ -51,7 +53,7 @@ class _Saved:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.kept: _Kept | None = _Kept(tensor)
-        self._recipe: _Recipe | None = None
+        self._recipe: Recipe | None = None
         #: The tensors that it stands for. A value takes the place of each storage that is dropped.
         self._refs: list[Any] = []
         self._contents: Any = None
@@ -70,8 +72,7 @@ class _Saved:
         pairs = zip(now, self._then, strict=True)
         return [x[1] if x == then and x[0] is tape.epoch else None for x, then in pairs]
 
-    def drop(self, tape: Tape, recipe: "_Recipe") -> None:
-        values = self.values(tape)
+    def drop(self, values: list[int | None], recipe: "Recipe") -> None:
         if not recipe.wanted.isdisjoint(values):
             self._refs = [
                 ((value, ref[0].layout), *ref[1:]) if value in recipe.wanted else ref
@@ -98,11 +99,13 @@ class _Saved:
         return state.tape.new_storage(layout, self._recipe.values()[value]), view, offset
 
 
-class _Recipe:
+class Recipe:
     """The nodes behind the values that a layer has saved, and what they read."""
 
     def __init__(self, tape: Tape, start: int, saved: set[Any], layer: Any) -> None:
-        self._epoch, self._nodes = tape.epoch, list[Node]()
+        #: Whether the layer's first run is inside a loop, and so cannot be merged with this one.
+        self.is_in_a_loop = False
+        self._epoch, self._nodes = tape.epoch, list[Any]()
         needed, made = set(saved), set[int]()
         for value in reversed(range(start, len(tape.entries))):
             if (entry := tape.entries[value]) is None or value in tape.inputs:
@@ -111,12 +114,12 @@ class _Recipe:
             if op.target is not COLLECTIVE and not needed.isdisjoint(results):
                 place = tape.sources.get(value)
                 place = place and (*place[:5], source.BACKWARD)
-                self._nodes.append(Node(value, op, entry[1:], tape.numbers.get(value, ()), place))
+                self._nodes.append((value, entry, tape.numbers.get(value, ()), place))
                 needed.update(entry[1:])
                 made.update(results)
         self._nodes.reverse()
         self.wanted = saved & made
-        read = dict.fromkeys(x for node in self._nodes for x in node.operands if x not in made)
+        read = dict.fromkeys(x for node in self._nodes for x in node[1][1:] if x not in made)
         # A barrier would copy a weight for a second storage, so weights are held by their tensors.
         weights = _pending_tensors(layer, tape)
         self._weights = {x: _Kept(weights[x]) for x in read if x in weights}
@@ -132,22 +135,26 @@ class _Recipe:
         tape = state.tape
         occasion = tape.epoch, torch._C._current_graph_task_id()
         if self._latest[0] != occasion:
-            with fenced():
-                storages = self._record(tape)
-            self._latest = occasion, {x: storage.value for x, storage in storages.items()}
+            self._latest = occasion, self._record(tape) if self.is_in_a_loop else self._fenced(tape)
         return self._latest[1]
 
-    def _record(self, tape: Tape) -> dict[int, Storage]:
+    def _fenced(self, tape: Tape) -> dict[int, int]:
+        with fenced():  # it moves the values of storages
+            values = self._record(tape)
+            types = {x: Layout.contiguous(*tape.type_of(values[x])) for x in sorted(self.wanted)}
+            storages = {x: tape.new_storage(layout, values[x]) for x, layout in types.items()}
+        return {x: storage.value for x, storage in storages.items()}
+
+    def _record(self, tape: Tape) -> dict[int, int]:
         values = {x: tape.contents(storage) for x, storage in self._others.items()}
         for value, weight in self._weights.items():
             held: Any = None if tape.epoch is self._epoch else weight.get()
             values[value] = value if held is None else tape.contents(held._ref[0])
-        for node in self._nodes:
-            state.source = node.source
-            first = tape.append(node.op, [values[x] for x in node.operands], node.numbers)
-            values.update(zip(node.results, itertools.count(first)))
-        types = {x: Layout.contiguous(*tape.type_of(values[x])) for x in sorted(self.wanted)}
-        return {x: tape.new_storage(layout, values[x]) for x, layout in types.items()}
+        for value, (op, *operands), numbers, state.source in self._nodes:
+            values[value] = first = tape.append(op, [*map(values.__getitem__, operands)], numbers)
+            for index in range(1, len(op.results)):
+                values[value + index] = first + index
+        return values
 
 
 def _pending_tensors(layer: Any, tape: Tape) -> dict[int, LazyTPUTensor]:
@@ -156,26 +163,29 @@ def _pending_tensors(layer: Any, tape: Tape) -> dict[int, LazyTPUTensor]:
     return {x._ref[0].value: x for x in ours if x._ref[0].epoch is tape.epoch}
 
 
-@contextlib.contextmanager
-def dropped(layer: Any) -> Iterator[None]:
-    """Around one call of the layer. What it saved before a barrier of its own is kept."""
+def call_dropping(layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Recipe]:
+    """Calls the layer. What it saves before a barrier of its own is kept."""
     first, start = state.tape, len(state.tape.entries)
     saved: dict[Any, _Saved] = {}
 
-    def pack(tensor: torch.Tensor) -> _Saved:
+    def pack(tensor: Any) -> _Saved:
         # A region saves its bundle once for each tensor in it.
-        is_bundle = type(tensor) is LazyTPUTensor and isinstance(tensor._ref[0], Bundle)
-        key = tensor._ref[0] if is_bundle else len(saved)  # type: ignore[attr-defined]
+        is_bundle = type(tensor) is LazyTPUTensor and type(tensor._ref[0]) is Bundle
+        key = tensor._ref[0] if is_bundle else len(saved)
         return saved.get(key) or saved.setdefault(key, _Saved(tensor))
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack, _Saved.unpack):
-            yield
+            result = layer(*args, **kwargs)
         with state.lock:
             tape = state.tape
-            values = {value for each in saved.values() for value in each.values(tape)}
-            recipe = _Recipe(tape, start if tape is first else 0, values, layer)
-            for each in saved.values():
-                each.drop(tape, recipe)
+            values = [each.values(tape) for each in saved.values()]
+            recipe = Recipe(tape, start if tape is first else 0, set().union(*values), layer)
+            for each, found in zip(saved.values(), values, strict=True):
+                each.drop(found, recipe)
+        return result, recipe
     finally:
+        for each in saved.values():
+            if each.kept is not None:
+                each.kept.detach()
         saved.clear()  # autograd holds `pack` for as long as any of them

@@ -1,7 +1,8 @@
 """`call_jax`: a JAX function as one op of the step."""
 
+import contextlib
 import dataclasses
-import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,13 +13,15 @@ from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier
 from lazytpu.ir import Layout, Op, dtypes
 from lazytpu.ir.bodies import CALL_JAX
+from lazytpu.lru import LRU
 from lazytpu.record import arguments, bodies
 from lazytpu.record.tensor import DEVICE
-from lazytpu.runtime import jax_functions
-from lazytpu.runtime.jax_functions import Function, Lowered, Spec
+from lazytpu.runtime import closures, jax_functions
+from lazytpu.runtime.jax_functions import Function, Lowered, Spec, Trace
 from lazytpu.untraced import untraced
 
-_ARRAY = object()
+#: A call that takes its floats as arrays, or else `False` and one call for each of their values.
+_calls: LRU[Any] = LRU(capacity=256)
 
 
 @untraced
@@ -26,7 +29,7 @@ def call_jax(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls a JAX function or a Pallas kernel on device tensors, inside the step's program.
 
     Arguments and results may be nested. `fn` gets an array for each tensor, and gradients flow
-    through it. As under `jax.jit`, it is traced once for each set of shapes and dtypes.
+    through it. It sees its closure and its globals as they are at this call, in backward too.
     """
     if not callable(fn):
         raise TypeError(f"call_jax() takes a function first, not {type(fn).__name__}")
@@ -34,81 +37,94 @@ def call_jax(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     leaves = [torch.tensor(x, device=DEVICE) if isinstance(x, np.ndarray) else x for x in leaves]
     tensors = [arguments.on_device(x) for x in leaves if isinstance(x, torch.Tensor)]
     floats = [float(x) for x in leaves if isinstance(x, float)]
+    try:
+        hash((tree, *leaves))
+    except TypeError as error:
+        message = f"call_jax() takes tensors and hashable values, but got an {error}"
+        raise TypeError(message) from None
+    call = floats and _prepared(fn, tree, leaves, tensors, len(floats))
+    if not call:
+        call, floats = _prepared(fn, tree, leaves, tensors, 0), []
+    return call.trace.tree.unflatten(call.apply(floats, tensors))
+
+
+def _prepared(
+    fn: Function, tree: Any, leaves: list[Any], tensors: Sequence[torch.Tensor], floats: int
+) -> Any:
+    """The first `floats` arguments of its trace are the floats. `False` if `fn` needs their values."""
+    is_float = [bool(floats) and isinstance(x, float) for x in leaves]
+    positions = [i for i, x in enumerate(is_float) if x]
+    positions += [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
+    traced = dict.fromkeys(positions)
+    static = [*(dict(enumerate(leaves)) | traced).values()]
     x64 = jax_functions.needs_x64([_name(x.dtype) for x in tensors])
-    specs, platform = tuple(map(_spec, tensors)), barrier.executor.target.platform
-    call = _with_moving_floats(_Flat.of(fn, tree, leaves, float), specs, len(floats), x64, platform)
-    if call is None:
-        call = _prepared(_Flat.of(fn, tree, leaves), specs, 0, x64, platform)
-        floats = []
-    return call.tree.unflatten(_CallJax.apply(call, floats, *tensors))
+    specs = [Spec((), "float64" if x64 else "float32", is_weak=True)] * floats
+    specs += [Spec(tuple(x.shape), _name(x.dtype)) for x in tensors]
+
+    def flat(*arrays: Any) -> Any:
+        filled = dict(enumerate(static)) | dict(zip(positions, arrays, strict=True))
+        args, kwargs = tree.unflatten(filled.values())
+        return fn(*args, **kwargs)
+
+    # `jit` learns what a function reads by watching it run, and a debugger may stop in it.
+    state = None if sys.gettrace() else closures.fingerprint((fn, static))
+    key = state, tree, (*positions,), (*specs,), x64, jax_functions.settings()
+    if state is not None and (known := _calls.get(key)) is not None:
+        return known
+    call: Any = False
+    # If the floats are not the cause of an error, it comes again without them.
+    with contextlib.suppress(*[Exception] * bool(floats)):
+        call = _Call(getattr(fn, "__name__", "function"), Trace(flat, specs, x64), floats)
+    if state is not None and state == closures.fingerprint((fn, static)):
+        _calls.put(key, call)
+    return call
 
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _spec(x: torch.Tensor) -> Spec:
-    return Spec(tuple(x.shape), _name(x.dtype))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Flat:
-    """The user's function, taking first its moving floats and then its tensors."""
-
-    fn: Function
-    tree: Any
-    leaves: tuple[Any, ...]
-    """Each is a type and a value, since `1 == 1.0 == True`."""
-
-    @classmethod
-    def of(cls, fn: Function, tree: Any, leaves: Sequence[Any], *moving: type) -> "_Flat":
-        def described(x: Any) -> tuple[Any, ...]:
-            if isinstance(x, (torch.Tensor, *moving)):
-                return isinstance(x, torch.Tensor), _ARRAY
-            return (repr(x) if isinstance(x, float) else type(x)), x
-
-        made = cls(fn, tree, tuple(map(described, leaves)))
-        try:
-            hash(made)
-        except TypeError as error:
-            raise TypeError(
-                f"call_jax() takes tensors and hashable values, but got an {error}"
-            ) from None
-        return made
-
-    def __call__(self, *arrays: Any) -> Any:
-        count = self.leaves.count((False, _ARRAY))
-        sources = {False: iter(arrays[:count]), True: iter(arrays[count:])}
-        leaves = [next(sources[kind]) if x is _ARRAY else x for kind, x in self.leaves]
-        args, kwargs = self.tree.unflatten(leaves)
-        return self.fn(*args, **kwargs)
-
-
 class _Call:
-    """One function at one set of types."""
+    """One trace, and those of its gradients."""
 
-    def __init__(
-        self, fn: Function, tensors: tuple[Spec, ...], floats: int, x64: bool, platform: str
-    ) -> None:
-        self.fn, self.floats, self.x64, self.platform = fn, floats, x64, platform
-        number = Spec((), "float64" if x64 else "float32", is_weak=True)
-        lower = functools.cache(
-            lambda on: jax_functions.lower(fn, [number] * floats + [*tensors], on, x64)
-        )
-        lowered: Lowered = lower(platform)
-        self.tree, results = lowered.tree, list(map(_layout, lowered.results))
+    def __init__(self, name: str, trace: Trace, floats: int) -> None:
+        self._name, self.trace, self._floats = name, trace, floats
+        self._results = list(map(_layout, trace.results))
+        self._pullbacks: dict[Any, tuple[_Call | None, list[int]]] = {}
+
+    def op(self) -> Op:
+        trace, floats, platform = self.trace, self._floats, barrier.executor.target.platform
 
         def make() -> Op:
-            foreign = Foreign(
-                getattr(getattr(fn, "fn", fn), "__name__", "function"), platform, lower
-            )
-            operands = list(map(_layout, tensors))
-            return bodies.holder(
-                CALL_JAX, operands, [0.0] * floats, results, foreign, _layout(number).dtype
-            )
+            operands = list(map(_layout, trace.arguments[floats:]))
+            foreign = Foreign(self._name, platform, trace.lowered)
+            number = torch.float64 if trace.x64 else torch.float32
+            return bodies.holder(CALL_JAX, operands, [0.0] * floats, self._results, foreign, number)
 
-        # By its text, so that a lambda which is made anew at each step is one op.
-        self.op = bodies.interned((CALL_JAX, lowered.name, floats), make)
+        # By its text, so that equal traces are one op.
+        return bodies.interned((CALL_JAX, trace.lowered(platform).name, floats), make)
+
+    def apply(self, floats: list[float], tensors: Sequence[torch.Tensor]) -> Any:
+        results = _CallJax.apply(self, floats, *tensors)
+        outputs = [i for i, x in enumerate(results) if x.requires_grad]
+        if outputs and self.trace.has_rules:
+            # Custom rules must see their closures as they are now. An error can wait for backward.
+            with contextlib.suppress(Exception):
+                self.pullback([x.requires_grad for x in tensors], outputs)
+        return results
+
+    def pullback(
+        self, wanted: Sequence[bool], outputs: Sequence[int]
+    ) -> tuple["_Call | None", list[int]]:
+        """And the tensors whose gradients it gives: those wanted that the outputs depend on."""
+        if (key := (tuple(wanted), tuple(outputs))) not in self._pullbacks:
+            used = self.trace.sources(outputs)[self._floats :]
+            learners = [i for i, pair in enumerate(zip(wanted, used, strict=True)) if all(pair)]
+            positions, call = [self._floats + i for i in learners], None
+            if learners:
+                call = _Call("backward", self.trace.pullback(positions, outputs), self._floats)
+            self._pullbacks[key] = call, learners
+        return self._pullbacks[key]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -129,24 +145,10 @@ def _layout(spec: Spec) -> Layout:
     return Layout.contiguous(spec.shape, dtype)
 
 
-_prepared = functools.lru_cache(maxsize=256)(_Call)
-
-
-@functools.lru_cache(maxsize=256)
-def _with_moving_floats(
-    fn: Function, tensors: tuple[Spec, ...], floats: int, x64: bool, platform: str
-) -> _Call | None:
-    """None if the function needs the values of its floats, as one that branches on them does."""
-    try:
-        return _Call(fn, tensors, floats, x64, platform) if floats else None
-    except Exception:  # if the floats are not its cause, it comes again
-        return None
-
-
 class _CallJax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, floats: list[float], *tensors: torch.Tensor) -> Any:
-        results = bodies.record(call.op, tensors, floats)
+        results = bodies.record(call.op(), tensors, floats)
         ctx.call, ctx.floats = call, floats
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
@@ -155,11 +157,9 @@ class _CallJax(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        call, saved, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[2:]
+        wanted = ctx.needs_input_grad[2:]
         given = {i: grad for i, grad in enumerate(grads) if grad is not None}
-        learners = tuple(call.floats + i for i, is_wanted in enumerate(wanted) if is_wanted)
-        fn = jax_functions.pullback(call.fn, call.floats + len(saved), learners, tuple(given))
-        tensors = [*saved, *given.values()]
-        back = _prepared(fn, tuple(map(_spec, tensors)), call.floats, call.x64, call.platform)
-        found = iter(_CallJax.apply(back, ctx.floats, *tensors))
-        return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+        back, learners = ctx.call.pullback(wanted, list(given))
+        results = back.apply(ctx.floats, [*ctx.saved_tensors, *given.values()]) if back else ()
+        found = dict(zip(learners, results, strict=True))
+        return None, None, *map(found.get, range(len(wanted)))

@@ -9,6 +9,7 @@ from lazytpu.ir.bodies import CALL_JAX, COND, SCAN, WHILE, WHILE_BACKWARD
 from lazytpu.ir.op import PyNumber
 from lazytpu.tape.tape import Tape
 
+_new_tuple, _count = tuple.__new__, itertools.count
 _HOLD_CODE = (CALL_JAX, COND, SCAN, WHILE, WHILE_BACKWARD)
 
 
@@ -35,15 +36,17 @@ class Segment:
         self.reads: list[list[int]] = []
         #: The index of each result, by its value.
         self.results: dict[int, int] = {}
-        results = self.results
-        for value in nodes:
-            op, *operands = tape.entries[value]  # type: ignore[misc]
-            reads = [aliases.get(x, x) for x in operands]
-            numbers = repr(self.numbers(value)) if value in tape.numbers else ""
-            self.code.append(Instruction(op, (*map(results.get, reads),), numbers, value in checks))
+        results, entries, numbered = self.results, tape.entries, tape.numbers
+        for value in nodes:  # this runs for every op of every step, so it is terse
+            op, *reads = entries[value]  # type: ignore[misc]
+            reads = [*map(aliases.get, reads, reads)] if aliases else reads
+            numbers = repr(self.numbers(value)) if value in numbered else ""
+            parts = op, (*map(results.get, reads),), numbers, value in checks
+            self.code.append(_new_tuple(Instruction, parts))
             self.reads.append(reads)
-            for result in range(value, value + len(op.results)):
-                results[result] = len(results)
+            results[value] = len(results)
+            if len(op.results) > 1:
+                results.update(zip(range(value + 1, value + len(op.results)), _count(len(results))))
 
     def numbers(self, value: int) -> Sequence[PyNumber]:
         entry: Any = self.tape.entries[value]

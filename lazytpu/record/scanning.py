@@ -4,8 +4,8 @@ The layers run as in the plain loop, forward and backward, with all that their P
 the ops that they record are then rolled into a loop.
 """
 
-import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -47,7 +47,10 @@ def scan_layers(
                     f"scan_layers() takes modules, but layer {forward.count} is "
                     f"{type(layer).__name__}"
                 )
-            with activations.dropped(layer) if recompute and can_drop else contextlib.nullcontext():
+            if recompute and can_drop:
+                x, recipe = activations.call_dropping(layer, x, *extras, **keywords)
+                forward.recipes.append(recipe)
+            else:
                 x = layer(x, *extras, **keywords)
             forward.end_layer(x)
     except Exception:  # a checkpoint around the call ends its recomputation with one
@@ -92,6 +95,7 @@ class _Forward:
         #: For each layer, the autograd nodes of what it has returned.
         self._nodes: list[list[Any]] = []
         self._first_nr = self._nr = _next_sequence_nr()
+        self.recipes: list[activations.Recipe] = []
         self._launch = ""
         self._is_on_device = False
 
@@ -110,6 +114,8 @@ class _Forward:
         roller, loops = self.cuts.roll()
         if loops:
             _Backward(self.cuts.site).watch([x for x in self._nodes if x], self._first_nr)
+        for index in itertools.chain(*loops) if self.recipes and not self._launch else ():
+            self.recipes[index].is_in_a_loop = True
         left = self.count - sum(map(len, loops))
         if self._is_on_device and self.count > 1 and (left or len(loops) > 1):
             what = f"ran {left} of {self.count} layers as the plain loop"

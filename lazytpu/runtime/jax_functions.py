@@ -1,12 +1,13 @@
 """Turns a JAX function into StableHLO that a program can call. It starts no back end of JAX's."""
 
 import contextlib
-import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from lazytpu.errors import LazyTPUError
 from lazytpu.runtime import buffers, client
@@ -28,9 +29,6 @@ class Lowered:
     name: str
     """Of the function to call. It is a hash of the text."""
     text: str
-    results: tuple[Spec, ...]
-    tree: Any
-    """How the results nest."""
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -46,41 +44,70 @@ def needs_x64(dtypes: Sequence[str]) -> bool:
     return jax.config.jax_enable_x64 or not _WIDE.isdisjoint(dtypes)
 
 
-@contextlib.contextmanager
-def _settings(platform: str, x64: bool) -> Iterator[None]:
-    """All are local to this thread, and put back."""
+def settings() -> Hashable:
+    """Those of JAX's that a trace depends on, such as the default precision."""
     from jax._src import config
 
-    interpret = config.pallas_tpu_interpret_mode_context_manager
-    before = interpret.swap_local(None if platform == "tpu" else True)
-    try:
-        # A TPU kernel holds its source lines, which must not reach the key of the disk cache.
-        with config.enable_x64(x64), config.traceback_in_locations_limit(0):
-            yield
-    finally:
-        interpret.set_local(before)
+    return config.trace_context()
 
 
-def lower(fn: Function, arguments: Sequence[Spec], platform: str, x64: bool) -> Lowered:
-    """`fn` takes an array for each of `arguments`, and returns nested arrays."""
-    import jax
-    from jax._src import sharding_impls
-    from jax._src.interpreters import mlir
+@contextlib.contextmanager
+def _configured(x64: bool) -> Iterator[None]:
+    """A TPU kernel holds its source lines, which must not reach the key of the disk cache."""
+    from jax._src import config
 
-    specs = [
-        jax.ShapeDtypeStruct(x.shape, buffers.numpy_dtype(x.dtype), weak_type=x.is_weak)
-        for x in arguments
-    ]
-    with _settings(platform, x64):
-        jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*specs)
-        if _calls_the_host(jaxpr):
+    with config.enable_x64(x64), config.traceback_in_locations_limit(0):
+        yield
+
+
+class Trace:
+    """What a function did in one call. Its gradients and its code for any platform follow from that.
+
+    So they do not depend on what the function's closure holds later.
+    """
+
+    def __init__(self, fn: Function, arguments: Sequence[Spec], x64: bool) -> None:
+        """`fn` takes an array for each of `arguments`, and returns nested arrays."""
+        import jax
+
+        specs = [
+            jax.ShapeDtypeStruct(x.shape, buffers.numpy_dtype(x.dtype), weak_type=x.is_weak)
+            for x in arguments
+        ]
+        with _configured(x64):  # a new function, since JAX keeps the traces of one that it knows
+            jaxpr, shapes = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*specs)
+        primitives = set(_primitives(jaxpr))
+        if any(name.endswith("_callback") or name == "debug_print" for name in primitives):
             raise LazyTPUError(
                 "call_jax() cannot run a function that calls back into Python, as jax.debug.print "
                 "and jax.pure_callback do"
             )
+        if any(isinstance(x, np.ndarray) for x in jaxpr.consts):  # the user may write to them
+            consts = [x.copy() if isinstance(x, np.ndarray) else x for x in jaxpr.consts]
+            jaxpr = jaxpr.replace(consts=consts)
+        self._jaxpr, self._has_kernels = jaxpr, "pallas_call" in primitives
+        self.arguments, self.x64 = tuple(arguments), x64
+        self.results = tuple(Spec(tuple(x.shape), str(x.dtype)) for x in jaxpr.out_avals)
+        self.tree = jax.tree.structure(shapes)
+        #: Whether it has rules for gradients, which are Python that JAX has not run yet.
+        self.has_rules = any(name.startswith(("custom_jvp", "custom_vjp")) for name in primitives)
+        self._lowered: dict[str, Lowered] = {}
+
+    def lowered(self, platform: str) -> Lowered:
+        if platform not in self._lowered:
+            with _configured(self.x64):
+                self._lowered[platform] = Lowered(*_as_functions(self._module(platform)))
+        return self._lowered[platform]
+
+    def _module(self, platform: str) -> Any:
+        from jax._src import sharding_impls
+        from jax._src.interpreters import mlir
+
+        jaxpr = self._jaxpr
+        rules = (_interpreted_kernels(),) if self._has_kernels and platform != "tpu" else None
         # Newer releases require the types of the results, which older ones do not take.
         taken = inspect.signature(mlir.lower_jaxpr_to_module).parameters
-        lowering = mlir.lower_jaxpr_to_module(
+        return mlir.lower_jaxpr_to_module(
             "call_jax",
             jaxpr,
             num_const_args=0,
@@ -89,21 +116,60 @@ def lower(fn: Function, arguments: Sequence[Spec], platform: str, x64: bool) -> 
             platforms=[platform],
             backend=client.get().backend,  # or JAX would start its own
             axis_context=sharding_impls.ShardingContext(1),
-            donated_args=[False] * len(specs),
-            lowering_parameters=mlir.LoweringParameters(hoist_constants_as_args=False),
+            donated_args=[False] * len(self.arguments),
+            lowering_parameters=mlir.LoweringParameters(
+                override_lowering_rules=rules, hoist_constants_as_args=False
+            ),
             **({"out_avals": jaxpr.out_avals} if "out_avals" in taken else {}),
-        )
-    results = tuple(Spec(tuple(x.shape), str(x.dtype)) for x in jaxpr.out_avals)
-    return Lowered(*_as_functions(lowering.module), results, jax.tree.structure(shapes))
+        ).module
+
+    def sources(self, outputs: Sequence[int]) -> list[bool]:
+        """For each argument, whether these outputs depend on it."""
+        from jax._src.interpreters import partial_eval
+
+        used = [position in outputs for position in range(len(self.results))]
+        return list(partial_eval.dce_jaxpr(self._jaxpr.jaxpr, used)[1])
+
+    def pullback(self, learners: Sequence[int], outputs: Sequence[int]) -> "Trace":
+        """From the arguments and the gradients of some outputs, those of some arguments."""
+        import jax
+        from jax.extend.core import jaxpr_as_fun
+
+        count = len(self.arguments)
+
+        def backward(*values: Any) -> list[Any]:
+            def of_learners(*given: Any) -> list[Any]:
+                arguments = dict(enumerate(values[:count])) | dict(
+                    zip(learners, given, strict=True)
+                )
+                results = jaxpr_as_fun(self._jaxpr)(*arguments.values())
+                return [results[position] for position in outputs]
+
+            _, pull = jax.vjp(of_learners, *(values[position] for position in learners))
+            # JAX's gradient of a complex number is the conjugate of PyTorch's.
+            return [x.conj() for x in pull([x.conj() for x in values[count:]])]
+
+        return Trace(backward, [*self.arguments, *(self.results[i] for i in outputs)], self.x64)
 
 
-def _calls_the_host(jaxpr: Any) -> bool:
+def _primitives(jaxpr: Any) -> Iterator[str]:
     from jax._src import core
 
-    names = (equation.primitive.name for equation in jaxpr.eqns)
-    if any(name.endswith("_callback") or name == "debug_print" for name in names):
-        return True
-    return any(map(_calls_the_host, core.subjaxprs(jaxpr)))
+    yield from (equation.primitive.name for equation in jaxpr.eqns)
+    for inner in core.subjaxprs(jaxpr):
+        yield from _primitives(inner)
+
+
+def _interpreted_kernels() -> tuple[Any, Function]:
+    """Pallas's primitive, and a rule that lowers it to plain ops."""
+    from jax._src.interpreters import mlir
+    from jax._src.pallas.pallas_call import pallas_call_p
+
+    def lower(context: Any, *operands: Any, **parameters: Any) -> Any:
+        rule = mlir._lowerings[pallas_call_p].rule
+        return rule(context, *operands, **parameters | {"interpret": True})
+
+    return pallas_call_p, lower
 
 
 def _as_functions(module: Any) -> tuple[str, str]:
@@ -127,26 +193,6 @@ def _as_functions(module: Any) -> tuple[str, str]:
             if op.operation.name == "func.func":
                 ir.SymbolTable.set_visibility(op, "private")
     return f"{prefix}_main", text()
-
-
-@functools.lru_cache(maxsize=256)
-def pullback(
-    fn: Function, count: int, learners: tuple[int, ...], outputs: tuple[int, ...]
-) -> Function:
-    """From `fn`'s `count` arguments and the gradients of some outputs, those of some arguments."""
-    import jax
-
-    def backward(*values: Any) -> list[Any]:
-        def of_learners(*given: Any) -> list[Any]:
-            arguments = dict(enumerate(values[:count])) | dict(zip(learners, given, strict=True))
-            results = jax.tree.leaves(fn(*arguments.values()))
-            return [results[position] for position in outputs]
-
-        _, pull = jax.vjp(of_learners, *(values[position] for position in learners))
-        # JAX's gradient of a complex number is the conjugate of PyTorch's.
-        return [x.conj() for x in pull([x.conj() for x in values[count:]])]
-
-    return backward
 
 
 def flash_attention(q: Any, k: Any, v: Any, causal: bool, scale: str) -> Any:

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -96,6 +98,89 @@ def test_on_a_mesh_and_in_a_scanned_layer():
     assert_same(
         run(lazytpu.shard(x.to(DEVICE), lazytpu.Mesh({"data": 4}), ("data", None))), expected
     )
+
+
+GAIN = 2
+
+
+class Scale:
+    def __call__(self, x):
+        return x * x * self.gain
+
+
+def reading_a(kind):
+    """A function that squares and multiplies by a gain, and how to set that gain."""
+    cell, array, scale, options = 0, np.zeros(3, np.float32), Scale(), {}
+
+    def assign(gain):
+        nonlocal cell
+        globals()["GAIN"] = cell = array[:] = scale.gain = options["gain"] = gain
+
+    with_rule = jax.custom_vjp(lambda x: x * x * cell)
+    with_rule.defvjp(lambda x: (x * x * cell, x), lambda x, grad: (2 * x * grad * cell,))
+    functions = {
+        "closure": lambda x: x * x * cell,
+        "global": lambda x: x * x * GAIN,
+        "array": lambda x: x * x * array,
+        "item": jax.vmap(lambda x: x * x * options["gain"]),
+        "attribute": scale,
+        "rule": with_rule,
+    }
+    return functions[kind], assign
+
+
+@pytest.mark.parametrize("kind", ["closure", "global", "array", "item", "attribute", "rule"])
+def test_each_call_and_its_gradients_see_the_state_of_that_call(kind):
+    (fn, assign), x = reading_a(kind), torch.ones(3).to(DEVICE).requires_grad_()
+    outs = []
+    for gain in (2, 3, 2, 5):
+        assign(gain)
+        outs.append(call_jax(fn, x).sum())
+    assign(7)
+    firsts = [torch.autograd.grad(out, x, create_graph=True)[0].sum() for out in outs]
+    seconds = [torch.autograd.grad(first, x)[0].sum() for first in firsts]
+    found = torch.stack(outs + firsts + seconds).tolist()
+    assert found == [6, 9, 6, 15] + [12, 18, 12, 30] * 2
+
+
+def test_a_later_target_gets_the_function_as_it_was_called():
+    fn, assign = reading_a("closure")
+    assign(1234)
+    out = call_jax(fn, torch.ones(5).to(DEVICE))
+    assign(5678)
+    step = state.tape.take(False)
+    text = programs.build(step.recording, step.demand, Target("tpu")).artifact.code.text
+    assert "1.234000e+03" in text and out.tolist() == [1234] * 5
+
+
+def test_a_jitted_step_follows_a_closure_that_was_traced_before():
+    (fn, assign), x = reading_a("closure"), torch.ones(3).to(DEVICE)
+    step = lazytpu.jit(lambda x: call_jax(fn, x))
+    for gain in (2, 3):
+        assign(gain)
+        assert [each(x)[0].item() for each in [step.__wrapped__, *[step] * 5]] == [gain] * 6
+
+
+def test_only_a_function_whose_state_is_known_and_unchanged_is_not_traced_again(monkeypatch):
+    def traces(fn):
+        before = made.call_count
+        for _ in range(3):
+            call_jax(fn, x).sum().backward()
+        return made.call_count - before
+
+    monkeypatch.setattr(jax, "make_jaxpr", made := mock.Mock(wraps=jax.make_jaxpr))
+    x, calls = torch.ones(8, 128).to(DEVICE).requires_grad_(), []
+    assert traces(lambda x: pallas_kernel.gated(x, jax.nn.relu(x) * np.sqrt(2))) == 2
+    assert traces(jax.jit(lambda x: x + len(calls))) == 2
+    assert traces(lambda x: x + np.random.rand()) == 6
+    assert traces(lambda x: calls.append(1) or x) == 6 and len(calls) == 3
+
+
+def test_an_argument_that_an_output_does_not_use_gets_no_gradient():
+    def fn(x, y):
+        return x * 2, (y * 0) ** 0.5
+
+    assert_matches_cpu(lambda *args: either(fn, fn)(*args)[0], leaf(2), leaf(2))
 
 
 def test_bad_calls_leave_the_tensors_usable():
