@@ -54,9 +54,6 @@ class Scratch(Tape):
     def value_of(self, x: torch.Tensor) -> int:
         return self.read(arguments.on_device(x)._ref)
 
-    def is_written(self, placeholder: LazyTPUTensor) -> bool:
-        return placeholder._ref[0].history is not None
-
     def append(self, op: Op, operands: Sequence[int], numbers: Sequence[PyNumber] = ()) -> int:
         if op.random and not any(numbers[-2:]):
             # A checkpoint sets the stream back, and so repeats the label.
@@ -108,6 +105,7 @@ class Scratch(Tape):
 def scratch(with_gradients: bool = False) -> Iterator[Scratch]:
     """Call it with the lock held."""
     outer, place, stream = state.tape, state.source, vars(rng.stream).copy()
+    host_stream = torch.default_generator.get_state()
     tape = Scratch(tracing=True)
     tape.review_at = sys.maxsize
     try:
@@ -121,6 +119,19 @@ def scratch(with_gradients: bool = False) -> Iterator[Scratch]:
         gone = LazyTPUError(_NO_VALUE)
         for storage in tape.live_storages():
             storage.buffer, storage.epoch, storage.history = gone, None, None
+        if has_drawn := not torch.default_generator.get_state().equal(host_stream):
+            torch.default_generator.set_state(host_stream)
+    if has_drawn:
+        raise UntraceableError("it draws random numbers on the CPU")
+
+
+@contextlib.contextmanager
+def unwritten(operands: Sequence[LazyTPUTensor]) -> Iterator[None]:
+    """The block must not write to them, in place or by assigning to `.data`."""
+    refs = [x._ref for x in operands]
+    yield
+    if any(x._ref != ref or ref[0].history for x, ref in zip(operands, refs, strict=True)):
+        raise UntraceableError("it writes to an operand")
 
 
 def _own_saved_tensors() -> contextlib.AbstractContextManager[Any]:

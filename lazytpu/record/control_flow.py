@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 from torch.utils import _pytree as pytree
 
+from lazytpu.errors import LazyTPUError
 from lazytpu.ir import Layout, Op
 from lazytpu.ir.bodies import COND, WHILE, WHILE_BACKWARD, Body, Counts
 from lazytpu.ir.op import PyNumber
@@ -27,9 +27,8 @@ class _Branch:
     def __init__(self, fn: Function, args: Sequence[Any]) -> None:
         with bodies.scratch() as tape:
             inputs = [tape.placeholder(x) for x in _tensors(args)]
-            leaves, self.tree = pytree.tree_flatten(fn(*_with_tensors(args, inputs)))
-            if any(map(tape.is_written, inputs)):
-                raise UntraceableError("it writes to an operand")
+            with bodies.unwritten(inputs):
+                leaves, self.tree = pytree.tree_flatten(fn(*_with_tensors(args, inputs)))
             self.outputs = tuple(map(tape.value_of, _on_device(_tensors(leaves))))
         self.tape, self.count, self.leaves = tape, len(inputs), leaves
         self.results, self.numbers = loops.layouts(_tensors(leaves)), tape.passed_numbers()
@@ -63,13 +62,23 @@ def _can_be_operands(args: Sequence[Any]) -> bool:
     return all(is_ours) and not dispatch.interceptor
 
 
+def _can_be_traced(*functions: Function) -> bool:
+    """Python of the user's could do anything, at each turn. Dynamo's graphs have only ops."""
+    if not all(isinstance(fn, torch.fx.GraphModule) for fn in functions):
+        return False
+    modules = (x for fn in functions for x in fn.modules() if isinstance(x, torch.fx.GraphModule))  # type: ignore[attr-defined]
+    return not any(node.kwargs.get("generator") for x in modules for node in x.graph.nodes)
+
+
 def cond(pred: Any, if_true: Function, if_false: Function, operands: Sequence[Any]) -> Any:
     if not (isinstance(pred, LazyTPUTensor) and pred.numel() == 1 and _can_be_operands(operands)):
+        return NotImplemented
+    if not _can_be_traced(if_true, if_false):
         return NotImplemented
     with state.lock:
         try:
             first, second = (_Branch(fn, operands) for fn in (if_true, if_false))
-        except UntraceableError:
+        except Exception:  # it comes again if its branch is taken
             return NotImplemented
         if first.kinds() != second.kinds():
             return NotImplemented
@@ -88,7 +97,7 @@ def cond(pred: Any, if_true: Function, if_false: Function, operands: Sequence[An
 def while_loop(
     test: Function, body: Function, carried: Sequence[Any], extras: Sequence[Any], **options: Any
 ) -> Any:
-    if options or not _can_be_operands(extras):
+    if options or not (_can_be_operands(extras) and _can_be_traced(test, body)):
         return NotImplemented
     with state.lock:
         inputs = [*carried, *map(arguments.on_device, _tensors(extras))]
@@ -100,14 +109,14 @@ def while_loop(
         try:
             tested = _Branch(test, [*_on_device(carried), *extras])
             turn = loops.trace_turn(turn_of, inputs, counts, [x.requires_grad for x in inputs])
-        except UntraceableError:
+        except Exception:  # it comes again if the body runs
             return NotImplemented
         if [x.type for x in tested.results] != [((), torch.bool)]:
             return NotImplemented
         numbers = tested.numbers + turn.tape.passed_numbers()
         key = WHILE, tested.structure, turn.structure
         ops = bodies.interned(key, lambda: _WhileOps(tested, turn, inputs, numbers))
-        return _While.apply(ops, numbers, *inputs)
+        return _While.apply(ops, numbers, turn_of, *inputs)
 
 
 class _WhileOps:
@@ -132,16 +141,37 @@ class _WhileOps:
 
 class _While(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ops: _WhileOps, numbers: list[PyNumber], *inputs: torch.Tensor) -> Any:
+    def forward(
+        ctx: Any, ops: _WhileOps, numbers: list[PyNumber], turn: Function, *inputs: torch.Tensor
+    ) -> Any:
         *carried, turns, seed = bodies.record(ops.forward, inputs, numbers)
-        ctx.ops, ctx.numbers = ops, numbers
+        ctx.ops, ctx.numbers, ctx.turn = ops, numbers, turn
         ctx.save_for_backward(*inputs, turns, seed)
         return tuple(carried)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Any) -> Any:
+        if torch.is_grad_enabled():
+            return None, None, None, *_gradients_with_graph(ctx, grads)
         operands = [*ctx.saved_tensors, *loops.or_zeros(grads, ctx.ops.carried, DEVICE)]
         results = bodies.record(ctx.ops.backward, operands, ctx.numbers)
         found = dict(zip(ctx.ops.learners, results, strict=True))
-        return None, None, *map(found.get, range(len(ctx.needs_input_grad) - 2))
+        return None, None, None, *map(found.get, range(len(ctx.needs_input_grad) - 3))
+
+
+def _gradients_with_graph(ctx: Any, grads: Sequence[Any]) -> list[Any]:
+    """For a second derivative. It reads the number of turns, and runs them again one by one."""
+    if ctx.ops.forward.random:
+        raise LazyTPUError("a while_loop that draws random numbers has no second derivative")
+    *inputs, turns, _ = ctx.saved_tensors
+    inputs = [x.view_as(x) for x in inputs]  # so that a tensor which is passed twice is two
+    carried = inputs[: len(grads)]
+    for _ in range(int(turns)):
+        carried = list(ctx.turn([*carried, *inputs[len(grads) :]]))
+    pairs = [pair for pair in zip(carried, grads, strict=True) if pair[0].requires_grad]
+    learners = [x for x in inputs if x.requires_grad]
+    outputs, seeds = [x for x, _ in pairs], [grad for _, grad in pairs]
+    found = iter(
+        torch.autograd.grad(outputs, learners, seeds, create_graph=True, materialize_grads=True)
+    )
+    return [next(found) if x.requires_grad else None for x in inputs]

@@ -62,14 +62,13 @@ def trace_turn(
     with bodies.scratch(has_backward) as tape:
         inputs: list[LazyTPUTensor] = list(map(tape.placeholder, like, learns))
         # Clones, since a leaf cannot be written.
-        given_on: list[Any] = [x.clone() for x in inputs[: counts.carried]]
-        carried = fn(given_on + inputs[counts.carried :])
+        operands: list[Any] = [x.clone() for x in inputs[: counts.carried]]
+        with bodies.unwritten(operands := operands + inputs[counts.carried :]):
+            carried = fn(operands)
         taken, given = ([Layout.of(x).type for x in xs] for xs in (like[: counts.carried], carried))
         if taken != given:
             raise UntraceableError("it returns other types than it takes")
         outputs = tuple(map(tape.value_of, carried))
-        if any(map(tape.is_written, [*inputs, *given_on])):
-            raise UntraceableError("it writes to an operand")
         turn = Turn(tape, counts, outputs, len(tape.entries))
         if has_backward:
             ends = [x for x, can in zip(carried, can_learn, strict=True) if can]

@@ -94,3 +94,71 @@ def test_branches_of_other_shapes_read_the_condition():
 
     assert_matches_cpu(branch, -torch.ones(3))
     assert lazytpu.metrics().host_reads == 2
+
+
+def three_turns(body, x):
+    start = torch.zeros((), device=x.device), x
+    return torch.while_loop(lambda i, _: i < 3, lambda i, x: (i + 1, body(x)), start)[1]
+
+
+def noise_in_a_loop(x):
+    return three_turns(lambda x: x + torch.rand(3).to(x.device), x), torch.rand(1)
+
+
+def noise_in_both_branches(x):
+    def noisy(sign):
+        return lambda x: x + sign * torch.rand(3).to(x.device)
+
+    return torch.cond(x.sum() < 0, noisy(1), noisy(-1), (x,)), torch.rand(1)
+
+
+def assignment_to_data(x):
+    total = torch.zeros_like(x)
+
+    def body(x):
+        total.data = total + x
+        return x * 2
+
+    return three_turns(body, x), total
+
+
+def error_in_the_other_branch(x):
+    def bad(x):
+        return x + torch.ones(3)[torch.tensor([5])].to(x.device)
+
+    return torch.cond(x.sum() > 0, lambda x: x * 2, bad, (x,))
+
+
+def python_given_to_the_operators(x):
+    ops, seen = torch.ops.higher_order, []
+
+    def step(x):
+        seen.append(len(seen))
+        return (x * 2 * len(seen),)
+
+    return ops.while_loop(lambda x: x.sum() < 50, step, ops.cond(x[0] > 0, step, step, (x,)), ())
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(noise_in_a_loop, noise_in_both_branches, assignment_to_data),
+        *(error_in_the_other_branch, python_given_to_the_operators),
+    ],
+)
+def test_an_effect_on_the_host_happens_as_often_as_in_eager(program):
+    def run(device):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            return program(torch.ones(3).to(device))
+
+    assert_same(run(DEVICE), run("cpu"))
+
+
+def test_a_loop_has_a_second_derivative():
+    def second(loop, x):
+        (grad,) = torch.autograd.grad(loop(torch.sin, x).sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.sum() + x.sum(), x)
+
+    x = torch.randn(3, requires_grad=True)
+    assert_same(second(three_turns, to_device(x)), second(lambda f, x: f(f(f(x))), x))
