@@ -51,7 +51,7 @@ def call_jax(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _prepared(
     fn: Function, tree: Any, leaves: list[Any], tensors: Sequence[torch.Tensor], floats: int
 ) -> Any:
-    """The first `floats` arguments of its trace are the floats. `False` if `fn` needs their values."""
+    """Its trace takes the floats first, if `floats` counts any. `False` if `fn` needs values."""
     is_float = [bool(floats) and isinstance(x, float) for x in leaves]
     positions = [i for i, x in enumerate(is_float) if x]
     positions += [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor)]

@@ -9,7 +9,7 @@ from lazytpu.ir.bodies import CALL_JAX, COND, SCAN, WHILE, WHILE_BACKWARD
 from lazytpu.ir.op import PyNumber
 from lazytpu.tape.tape import Tape
 
-_new_tuple, _count = tuple.__new__, itertools.count
+_new_tuple = tuple.__new__
 _HOLD_CODE = (CALL_JAX, COND, SCAN, WHILE, WHILE_BACKWARD)
 
 
@@ -46,7 +46,7 @@ class Segment:
             self.reads.append(reads)
             results[value] = len(results)
             if len(op.results) > 1:
-                results.update(zip(range(value + 1, value + len(op.results)), _count(len(results))))
+                results.update({value + i: results[value] + i for i in range(len(op.results))})
 
     def numbers(self, value: int) -> Sequence[PyNumber]:
         entry: Any = self.tape.entries[value]
@@ -91,7 +91,7 @@ def match(template: Segment, other: Segment) -> Match | None:
 
 
 def _shared_results(ours: Op, theirs: Op) -> Sequence[int | None] | None:
-    """Which of their results each of ours is, if theirs is our op with fewer gradients asked of it."""
+    """Which of their results each of ours is, if theirs is our op but for fewer gradients."""
     if ours is theirs:
         return range(len(ours.results))
     schema = getattr(ours.target, "_schema", None)

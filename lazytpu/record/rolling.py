@@ -24,7 +24,7 @@ _STORES = (primitives.WRITE, primitives.CAST, primitives.SHARD)
 _KEY = Op(RANDOM_KEY, RANDOM_KEY, (), (Layout.contiguous((2,), torch.int32),), random=True)
 
 Column = tuple[Any, ...]
-"""One input of a loop's body: its value for each layer, or `None` where a layer has no use for it."""
+"""One input of a loop's body: its value for each layer, or `None` for one that does not use it."""
 
 
 class Roller:

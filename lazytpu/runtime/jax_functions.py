@@ -61,7 +61,7 @@ def _configured(x64: bool) -> Iterator[None]:
 
 
 class Trace:
-    """What a function did in one call. Its gradients and its code for any platform follow from that.
+    """What a function did in one call, from which its gradients and its code are made.
 
     So they do not depend on what the function's closure holds later.
     """
