@@ -17,6 +17,7 @@ from lazytpu.ir.collectives import COLLECTIVE
 from lazytpu.ir.op import PyNumber, passed_number
 from lazytpu.record import bodies, like_layers
 from lazytpu.record.like_layers import Match, Segment
+from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import Tape, state
 
 #: What hooks do with a finished gradient. It differs by layer, as the offset in DDP's bucket does.
@@ -99,6 +100,7 @@ class Roller:
         tape.checks[:checks] = [value for value in tape.checks[:checks] if value < first]
         for storage in storages:
             storage.value = self._now(storage.value)
+            _forget_writes(storage, first)
         return [run.layers for run in runs]
 
     def _unfenced(self, value: int) -> int:
@@ -285,12 +287,21 @@ class _Run:
     def results(self, first: int) -> dict[int, int]:
         """The new value of each old one, for an op whose first result is `first`."""
         carried, layers = [*self._carried.values()], len(self.layers)
-        new = {}
+        new: dict[tuple[int, int], int] = {}
         for i, index in enumerate(self._stacked):
             start = first + len(carried) + i * layers + (index in carried)
             new |= {(layer, index): start + layer for layer in range(layers)}
         new |= {(layers - 1, index): value for value, index in enumerate(carried, first)}
         return {value: new[place] for value, place in self._places.items() if place in new}
+
+
+def _forget_writes(storage: Storage, first: int) -> None:
+    """A failed step goes back to an earlier value, which must not be one of the unused."""
+    while storage.history is not None:
+        value, _, earlier = storage.history
+        if value is None or value == storage.input or value < first:
+            return
+        storage.history = earlier
 
 
 def _merged(column: Column, alike: list[Column]) -> Column:

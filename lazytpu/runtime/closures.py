@@ -72,7 +72,7 @@ class _Describer:
             found |= {key: self.describe(member) for key, member in members.items()}
         return tuple(found.items())
 
-    def describe(self, x: Any) -> Hashable:
+    def describe(self, x: Any) -> Any:
         if type(x) in _VALUES or isinstance(x, np.dtype):
             return type(x), x
         if type(x) in (float, complex):

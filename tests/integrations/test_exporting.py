@@ -35,9 +35,7 @@ def streams():
         torch.get_rng_state().tolist(),
         torch.get_device_module(DEVICE).get_rng_state().tolist(),
     )
-    return pickle.dumps(
-        (states, random.getstate(), np.random.get_state(), NOISE.bit_generator.state)
-    )
+    return states, random.getstate(), repr(np.random.get_state()), NOISE.bit_generator.state
 
 
 class Residual(nn.Module):

@@ -196,6 +196,14 @@ def test_a_bad_index_in_a_layer_is_raised():
         lazytpu.scan_layers(layers, index, torch.tensor([1, 9]).to(DEVICE)).item()
 
 
+def test_a_failed_step_leaves_the_layers_tensors_as_they_were():
+    layers = calling(lambda m, x: x + m.weight.data.mul_(0.5).add_(x.sum()))
+    table, index = to_device((torch.ones(2), torch.tensor([9])))
+    with pytest.raises(IndexError):
+        lazytpu.scan_layers(layers, table[index]).item()
+    assert [layer.weight.item() for layer in layers] == [1, 1, 1]
+
+
 def test_off_the_device_it_is_the_loop():
     layers, x = stack(2), torch.randn(3, 4)
     assert_same(lazytpu.scan_layers(layers, x, recompute=True), looped(layers, x))
