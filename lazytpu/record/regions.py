@@ -2,29 +2,40 @@
 
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
 
 from lazytpu.ir import Op, OperandRef
 from lazytpu.ir.source import capture
 from lazytpu.lowering.nodes import lower_on_trial
+from lazytpu.lowering.registry import rules
 from lazytpu.lru import LRU
 from lazytpu.record import bundles, dispatch, missing_barrier, recording
 from lazytpu.record.bundles import Contents, SavedView
-from lazytpu.record.tensor import LazyTPUTensor, whole
+from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, whole
 from lazytpu.record.tracing import trace
 from lazytpu.tape import precision
 from lazytpu.tape.storage import Ref, Storage
 from lazytpu.tape.tape import UntraceableError, covers, state
 
+_PURE_NAMESPACES = {"aten", "prims", "profiler", "torch_nn", "_c10d_functional", "_dtensor"}
+_ARITHMETIC_ON_SIZES = {"_operator", "builtins", "math", "torch"}
+_PURE_HIGHER_ORDER = {
+    *("cond", "while_loop", "while_loop_stack_output", "map_impl", "scan", "associative_scan"),
+    *("flex_attention", "flex_attention_backward", "invoke_subgraph", "invoke_quant"),
+    *("invoke_quant_packed", "foreach_map", "hints_wrapper", "out_dtype"),
+}
+
 
 @dataclass(frozen=True)
 class _Traced:
     op: Op | None
-    """None if the graph has to run op by op, because it reads values or falls back."""
+    """None if the graph has to run op by op, as when it reads values, falls back or has effects."""
     outputs: tuple[Any, ...] = ()
     """Each tensor is a window on an operand or, counting on from them, on a result."""
     saved: Contents | None = None
@@ -49,12 +60,19 @@ class _Call:
 
 
 class Region:
-    def __init__(self, name: str, module: torch.fx.GraphModule, saved_from: int | None) -> None:
-        """The outputs from `saved_from` on go only to the region of the backward pass."""
-        self.name, self.module, self.saved_from = name, module, saved_from
+    def __init__(
+        self,
+        name: str,
+        module: torch.fx.GraphModule,
+        run: Callable[..., Any],
+        saved_from: int | None,
+    ) -> None:
+        """`run` calls the module. The outputs from `saved_from` on go only to the backward pass."""
+        self.name, self.module, self.run, self.saved_from = name, module, run, saved_from
         self.signatures: LRU[_Traced] = LRU(capacity=64)
         #: Such ops see past a tensor into its storage, which a placeholder does not have.
-        self.addresses_storage = any("as_strided" in str(n.target) for n in module.graph.nodes)
+        self.addresses_storage = any("as_strided" in str(n.target) for n in _calls(module))
+        self.is_traceable = all(map(_is_traceable, _calls(module)))
         self.epoch: object = None
 
     def __call__(self, args: list[Any]) -> Any:
@@ -64,7 +82,7 @@ class Region:
             self._watch_for_missing_barrier()
             traced = self._signature(call)
             if traced.op is None:
-                return self.module(*call.with_operands(call.bundled, call.tensors))
+                return self.run(*call.with_operands(call.bundled, call.tensors))
             value = recording.append(traced.op, call.refs, [], (), {})
             new_storage, results = state.tape.new_storage, enumerate(traced.op.results, value)
             bases = call.refs + [(new_storage(layout, v), layout, 0) for v, layout in results]
@@ -86,7 +104,9 @@ class Region:
         others = [arg for arg in call.args if not isinstance(arg, LazyTPUTensor)]
         if (
             dispatch.interceptor
-            or any(isinstance(arg, torch.Tensor) for arg in others)
+            or not self.is_traceable
+            or forward_ad._current_level >= 0  # a gradient may have a tangent
+            or not all(isinstance(arg, int | float | None) for arg in others)
             or (self.addresses_storage and any(ref[1] is not ref[0].layout for ref in call.refs))
         ):
             return _Traced(None)
@@ -106,7 +126,7 @@ class Region:
 
         def body(placeholders: list[LazyTPUTensor]) -> list[LazyTPUTensor]:
             bundled = [x._ref for x in placeholders[: len(call.bundled)]]
-            returned = self.module(*call.with_operands(bundled, placeholders[len(bundled) :]))
+            returned = self.run(*call.with_operands(bundled, placeholders[len(bundled) :]))
             # A placeholder is packed, so only where the operand is too do their views agree.
             bases = {x._ref[0]: i for i, x in enumerate(placeholders) if x._ref[1] is refs[i][1]}
             results: list[LazyTPUTensor] = []
@@ -122,8 +142,6 @@ class Region:
                 outputs.append(output)
             return results
 
-        if any(_works_on_the_host(node) for node in self.module.graph.nodes):
-            raise UntraceableError("it computes on another device too")
         with torch.no_grad():
             traced = trace(body, [ref[1] for ref in refs])
         operands = tuple(ref[1].type for ref in refs)
@@ -155,8 +173,22 @@ def _saved_tensors_are_looked_at() -> bool:
     return hooks is not None or torch._dynamo.config.compiled_autograd
 
 
-def _works_on_the_host(node: torch.fx.Node) -> bool:
-    """A trace would run such a node once, and keep its result for good."""
-    value = node.meta.get("val")
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_random and isinstance(value, torch.Tensor) and value.device.type != "lazytpu"
+def _calls(module: torch.fx.GraphModule) -> Iterator[torch.fx.Node]:
+    """With those in the functions that it gives to higher-order operators."""
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            yield from (node for node in part.graph.nodes if node.op.startswith("call_"))
+
+
+def _is_traceable(node: torch.fx.Node) -> bool:
+    """A trace runs a call's Python once. So the call must only record ops, the same each time."""
+    target = node.target
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return target.name() in _PURE_HIGHER_ORDER
+    if not isinstance(target, torch._ops.OpOverload):
+        return getattr(target, "__module__", None) in _ARITHMETIC_ON_SIZES
+    if torch.Tag.nondeterministic_seeded in target.tags:
+        results = pytree.tree_leaves(node.meta.get("val"))
+        if any(isinstance(x, torch.Tensor) and x.device.type != DEVICE_TYPE for x in results):
+            return False
+    return target.namespace in _PURE_NAMESPACES or target in rules()

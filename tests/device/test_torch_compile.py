@@ -4,12 +4,15 @@ from contextlib import ExitStack, nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
+from torch.autograd import forward_ad
 
 import lazytpu
 from benchmarks.workloads import GPT
 from lazytpu.diagnostics import debug
-from tests.support import DEVICE, assert_same
+from tests.support import DEVICE, assert_same, temporary_bytes
+from tests.tape import test_recomputing
 
 
 @pytest.fixture(autouse=True)
@@ -87,6 +90,15 @@ def test_dropout_draws_anew_and_backward_reuses_its_mask():
     assert not torch.equal(first, second) and not torch.equal(first, again)
 
 
+def test_a_generator_on_the_device_draws_as_in_eager():
+    def draws(wrap):
+        generator = torch.Generator(DEVICE).manual_seed(1)
+        fn = wrap(lambda x: x + torch.rand(3, device=DEVICE, generator=generator))
+        return [fn(torch.ones(3, device=DEVICE)) for _ in range(2)]
+
+    assert_same(draws(compiled), draws(lambda fn: fn))
+
+
 def test_graph_breaks_barriers_and_host_reads():
     def fn(x):
         y = x.sin()
@@ -154,3 +166,69 @@ def test_saved_tensors_stand_beside_changing_sizes():
         x, w = torch.randn(rows, 3, requires_grad=True), torch.randn(4, 3, requires_grad=True)
         actual = torch.autograd.grad(fn(x.to(DEVICE), w.to(DEVICE)).sum(), [x, w])
         assert_same(actual, torch.autograd.grad(layered(x, w).sum(), [x, w]))
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_tangent_goes_through_a_function_that_was_compiled_without_one(learns):
+    def tangent(fn, device):
+        x, w = (torch.linspace(-1, 1, 6).view(2, 3).to(device) for _ in range(2))
+        fn(x, w.requires_grad_(learns))
+        with forward_ad.dual_level():
+            return tuple(forward_ad.unpack_dual(fn(forward_ad.make_dual(x, x + 1), w)))
+
+    assert_same(tangent(compiled(layered), DEVICE), tangent(layered, "cpu"))
+
+
+def test_a_gradient_keeps_its_tangent():
+    def tangent(fn, device):
+        x = torch.linspace(-1, 1, 4).view(2, 2).to(device).requires_grad_()
+        y, seed = fn(x, x), x.detach()
+        with forward_ad.dual_level():
+            (grad,) = torch.autograd.grad(y, x, forward_ad.make_dual(seed, seed + 1))
+            return tuple(forward_ad.unpack_dual(grad))
+
+    assert_same(tangent(compiled(layered), DEVICE), tangent(layered, "cpu"))
+
+
+def test_stock_gpt2_with_gradient_checkpointing_and_dropout():
+    config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2)
+    model, ids = transformers.GPT2LMHeadModel(config).to(DEVICE), torch.arange(6)[None].to(DEVICE)
+    model.gradient_checkpointing_enable()
+
+    def step(forward):
+        torch.manual_seed(1)
+        loss = forward(ids, labels=ids, use_cache=False).loss
+        return loss, torch.autograd.grad(loss, [*model.parameters()])
+
+    assert_same(step(torch.compile(model)), step(model), rtol=1e-4, atol=1e-5)
+
+
+def test_a_custom_op_runs_at_each_call():
+    factors = iter([2, 3])
+
+    @torch.library.custom_op("lazytpu_tests::next_factor", mutates_args=(), device_types=DEVICE)
+    def next_factor(x: torch.Tensor) -> torch.Tensor:
+        return x * next(factors)
+
+    next_factor.register_fake(torch.empty_like)
+    fn, x = compiled(lambda x: next_factor(x) + 1), torch.ones((), device=DEVICE)
+    assert [fn(x).item(), fn(x).item()] == [3, 4]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_a_checkpoint_inside_a_region_cuts_the_temporaries(dropout):
+    layers, x = test_recomputing.blocks(6, dropout=dropout), torch.randn(4096, 8).to(DEVICE)
+
+    def forward(x):
+        for layer in layers:
+            x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)
+        return x
+
+    def run(fn):
+        torch.manual_seed(0)
+        grads = torch.autograd.grad(fn(x).square().mean(), [*layers.parameters()])
+        return temporary_bytes(*grads), [grad.cpu() for grad in grads]
+
+    (plain, expected), (size, found) = run(nn.Sequential(*layers)), run(compiled(forward))
+    assert size < plain / 2
+    assert_same(found, expected)
