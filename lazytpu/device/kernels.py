@@ -7,7 +7,7 @@ import torch
 from torch._ops import OpOverload
 from torch.nn.parameter import is_lazy
 
-from lazytpu.device import torch_module
+from lazytpu.device import factories, torch_module
 from lazytpu.lowering.registry import aten, overloads
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
@@ -15,11 +15,6 @@ from lazytpu.record.dispatch import dispatch
 from lazytpu.record.tensor import LazyTPUTensor
 from lazytpu.untraced import untraced
 
-_FACTORIES = (
-    "empty.memory_format empty_strided _efficientzerotensor zeros.default ones.default "
-    "full.default scalar_tensor arange eye linspace.default logspace.default rand.default "
-    "rand.generator randn.default randn.generator randint randperm normal.float_float"
-)
 _COPIES = "_copy_from _local_scalar_dense set_.source_Storage"
 
 
@@ -45,7 +40,7 @@ def _kernels(names: str) -> changes.Change:
 patch(
     When.IMPORT,
     "Kernels for the device: factories, copies, `set_`, and a fallback",
-    _kernels(f"{_FACTORIES} {_COPIES}"),
+    _kernels(" ".join([*factories.overloads(), _COPIES])),
     changes.kernels("PrivateUse1", {"_to_copy": _to_copy}),
     changes.fallback("PrivateUse1", _kernel),
     why="A factory has no device tensor to dispatch on",

@@ -7,17 +7,9 @@ from typing import Any
 
 import torch
 
+from lazytpu.device import factories
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
-
-#: The functions of `torch` that make a tensor on a `device`, which may be `pin_memory`.
-FACTORIES = """
-    arange bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye full
-    full_like hamming_window hann_window kaiser_window linspace logspace normal ones ones_like rand
-    rand_like randint randint_like randn randn_like randperm range scalar_tensor tensor
-    tril_indices triu_indices zeros zeros_like fft.fftfreq fft.rfftfreq
-""".split()  # noqa: SIM905
-METHODS = ("new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
 
 
 def count_as_pinned(tensor: torch.Tensor) -> torch.Tensor:
@@ -54,7 +46,10 @@ patch(
 patch(
     When.FIRST_USE,
     "Factories, such as `torch.empty`. Each is wrapped in an object that equals it",
-    *(changes.wrap_builtin(f"torch:{name}", make) for name in FACTORIES),
+    *(
+        changes.wrap_builtin(f"torch:{name}", make)
+        for name in (*factories.functions("pin_memory"), "tensor")
+    ),
     why="With `pin_memory=True` they would raise",
     test="device/test_device_module.py::test_factories_pin",
 )

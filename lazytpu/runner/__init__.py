@@ -6,6 +6,7 @@ Importing this declares the patches. `install` applies them.
 from lazytpu.device import torch_module
 from lazytpu.patching import table
 from lazytpu.runner import (  # noqa: F401  each declares its patches
+    attention_choice,
     barriers,
     checkpoints,
     cuda_module,
@@ -14,6 +15,7 @@ from lazytpu.runner import (  # noqa: F401  each declares its patches
     frameworks,
     precision,
     processes,
+    torchscript,
 )
 
 

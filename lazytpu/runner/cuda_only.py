@@ -11,7 +11,7 @@ _KERNELS = "Use PyTorch's own ops, which XLA fuses, or a Pallas kernel through l
 _ATTENTION = "Use torch.nn.functional.scaled_dot_product_attention."
 _OTHER_DEVICE = 'If it takes a device, give it "lazytpu". Otherwise take it out.'
 #: What PyTorch says in a build without CUDA, and in one with it.
-_NO_CUDA = ("not linked with support for cuda", "CUDA error:")
+_NO_CUDA = ("not linked with support for cuda", "Cannot initialize CUDA", "CUDA error:")
 _INSTEAD_OF_PACKAGE = {
     "apex": "Use torch.autocast, and torch.optim with fused=True.",
     "bitsandbytes": "Use bfloat16 weights, and torch.optim.",

@@ -1,5 +1,6 @@
 """`"cuda"`, `"cuda:N"` and a bare index name this device, wherever a device is taken."""
 
+import functools
 import sys
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from lazytpu.device import pinning
+from lazytpu.device import factories, pinning
 from lazytpu.ir import source
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
@@ -141,11 +142,23 @@ def _data_parallel(
     return torch.nn.DataParallel(module)(*args, **module_kwargs or {})
 
 
-def _device(tensor: torch.Tensor) -> torch.device:
-    device = _true_device(tensor)
-    if source.is_users(sys._getframe(1).f_code) and device == DEVICE:
+def _as_told(device: torch.device) -> torch.device:
+    """To whoever called the caller."""
+    if device == DEVICE and source.is_users(sys._getframe(2).f_code):
         return torch.device("cuda", current_index)
     return device
+
+
+def _device(tensor: torch.Tensor) -> torch.device:
+    return _as_told(_true_device(tensor))
+
+
+def _device_of_others(owner: Any) -> torch.device:
+    return _as_told(DEVICE)
+
+
+def _default_device(original: Any) -> Any:
+    return functools.wraps(original)(lambda: _as_told(original()))
 
 
 def _is_cuda(tensor: torch.Tensor) -> bool:
@@ -158,9 +171,9 @@ patch(
     "device, and `torch.cuda.FloatTensor` and its kin",
     *(
         changes.wrap_builtin(f"torch:{name}", by_keyword)
-        for name in (*pinning.FACTORIES, "as_tensor", "asarray")
+        for name in (*factories.functions("device"), "asarray")
     ),
-    *(changes.wrap(f"torch:Tensor.{name}", _new) for name in (*pinning.METHODS, "new")),
+    *(changes.wrap(f"torch:Tensor.{name}", _new) for name in (*factories.methods(), "new")),
     changes.wrap("torch:Tensor.to", _after_self),
     changes.replace("torch:Tensor.cuda", _cuda),
     changes.wrap("torch:Tensor.type", _type),
@@ -183,12 +196,18 @@ patch(
 )
 patch(
     When.RUN,
-    "`device` and `is_cuda` of device tensors, in the user's own files",
+    "`is_cuda`, and the `device` of tensors, generators, storages and streams, in the user's own "
+    "files; `get_default_device`",
     *(
         changes.replace(f"{owner}.{name}", property(answer))
         for owner in ("lazytpu.record.tensor:LazyTPUTensor", "torch.distributed.tensor:DTensor")
         for name, answer in (("device", _device), ("is_cuda", _is_cuda))
     ),
+    *(
+        changes.replace(f"lazytpu.device.{owner}.device", property(_device_of_others))
+        for owner in ("randomness:DeviceGenerator", "storages:DeviceStorage", "streams:Stream")
+    ),
+    changes.derive("torch:get_default_device", _default_device),
     why="The script finds its tensors where it put them. Installed libraries do not, so they "
     "choose no CUDA kernel",
     test="runner/test_scripts.py::test_cuda_means_this_device",

@@ -69,15 +69,6 @@ def _lightning_changes() -> Iterator[changes.Change]:
         yield changes.wrap(f"{launcher}:_basic_subprocess_cmd", _through_the_runner)
 
 
-def _choose_attention(
-    original: Any, model: Any, attn_implementation: Any, *a: Any, **k: Any
-) -> Any:
-    """Flash attention computes what PyTorch's does, which is the default."""
-    return original(
-        model, None if "flash" in str(attn_implementation) else attn_implementation, *a, **k
-    )
-
-
 patch(
     When.RUN,
     "Lightning's `accelerator` and `devices`, and the command of the processes that it starts",
@@ -88,13 +79,9 @@ patch(
 )
 patch(
     When.RUN,
-    "transformers' flash attention, and its check for TF32",
-    changes.wrap(
-        "transformers.modeling_utils:PreTrainedModel._check_and_adjust_attn_implementation",
-        _choose_attention,
-    ),
+    "transformers' check for TF32",
     changes.replace("transformers.training_args:is_torch_tf32_available", lambda: True),
-    why="They would refuse to run without a GPU",
+    why="It would refuse to run without a GPU",
     test="runner/test_scripts.py::test_frameworks_on_two_hosts",
     waits_for_import=True,
 )

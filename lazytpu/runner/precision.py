@@ -12,8 +12,8 @@ from lazytpu.tape import precision
 
 
 def _autocast(init: Any, self: Any, device_type: str, dtype: Any = None, *a: Any, **k: Any) -> None:
-    if device_type == "cuda" and dtype is None and not torch.is_autocast_enabled(DEVICE_TYPE):
-        dtype = torch.float16
+    if device_type == "cuda" and dtype is None:
+        dtype = torch.get_autocast_dtype("cuda")
     init(self, translated_type(device_type), dtype, *a, **k)
 
 
@@ -31,7 +31,21 @@ def _ask(original: Any, device_type: str = "cuda") -> Any:
 
 def _set(original: Any, *args: Any) -> None:
     device_type, value = args if len(args) == 2 else ("cuda", *args)
+    if device_type == "cuda" and value and not torch.is_autocast_enabled(DEVICE_TYPE):
+        torch.set_autocast_dtype(DEVICE_TYPE, torch.get_autocast_dtype("cuda"))
     original(translated_type(device_type), value)
+
+
+def _dtype(original: Any, device_type: str = "cuda") -> Any:
+    """Outside an autocast CUDA has a default of its own."""
+    is_inside = torch.is_autocast_enabled(DEVICE_TYPE)
+    return original(translated_type(device_type) if is_inside else device_type)
+
+
+def _set_dtype(original: Any, device_type: str, dtype: torch.dtype) -> None:
+    original(device_type, dtype)
+    if torch.is_autocast_enabled(DEVICE_TYPE):
+        original(translated_type(device_type), dtype)
 
 
 patch(
@@ -42,12 +56,12 @@ patch(
     changes.wrap("torch:amp.custom_fwd", _decorator),
     changes.wrap("torch:amp.custom_bwd", _decorator),
     changes.wrap_builtin("torch:is_autocast_enabled", _ask),
-    changes.wrap_builtin("torch:get_autocast_dtype", _ask),
+    changes.wrap_builtin("torch:get_autocast_dtype", _dtype),
     changes.wrap_builtin(
         "torch:get_autocast_gpu_dtype", lambda _: torch.get_autocast_dtype("cuda")
     ),
     changes.wrap_builtin("torch:set_autocast_enabled", _set),
-    changes.wrap_builtin("torch:set_autocast_dtype", _set),
+    changes.wrap_builtin("torch:set_autocast_dtype", _set_dtype),
     why="They apply to this device, and the default is CUDA's float16",
     test="runner/test_scripts.py::test_cuda_means_this_device",
 )

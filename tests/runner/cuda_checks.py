@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import lazytpu
 from lazytpu.errors import LazyTPUError
+from tests.device import test_factories
 from tests.distributed.jobs import report
 
 
@@ -53,6 +54,36 @@ def every_way_to_name_a_gpu():
     assert is_ours(default) and not is_ours(torch.ones(1), x.to("cpu"))
 
 
+def every_factory_takes_a_gpu():
+    for name in test_factories.FUNCTIONS:
+        test_factories.check_function(name, "cuda")
+    test_factories.check_methods("cuda")
+    x = torch.ones(1).cuda()
+    assert is_ours(torch.ops.aten.zeros([2], device=x.device))
+
+
+class Shifts(nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.device = device
+
+    def forward(self, x, device: torch.device, word: str):
+        made = torch.ones(2, device="cuda") + torch.ones(2).to(self.device)
+        return x.to(device) + made + torch.zeros_like(x, device=device), x.device == device, word
+
+
+def torchscript_takes_a_gpu():
+    @torch.jit.script
+    def count(devices: list[torch.device]):
+        return torch.tensor([len(devices)], device=devices[0])
+
+    x = torch.ones(2).cuda()
+    module = torch.jit.script(Shifts(x.device))
+    for y, *rest in (module(x, x.device, "cuda"), module(x, word="cuda", device="cuda")):
+        assert is_ours(y) and y.tolist() == [3, 3] and rest == [True, "cuda"]
+    assert is_ours(count([x.device]))
+
+
 def data_parallel_moves_the_module_and_its_inputs():
     layer, x = nn.Linear(2, 2), torch.ones(3, 2)
     expected = layer(x)
@@ -75,6 +106,12 @@ def only_the_script_is_told_of_a_gpu():
         assert (
             x.device == torch.device("cuda", torch.cuda.current_device()) == torch.device("cuda:1")
         )
+    generator = torch.Generator(x.device)
+    owners = generator, generator.clone_state(), x.untyped_storage(), torch.cuda.current_stream()
+    with torch.device("cuda"):
+        assert {torch.get_default_device(), *(owner.device for owner in owners)} == {x.device}
+    assert torch.Generator().device == torch.get_default_device() == torch.device("cpu")
+    assert in_library("g.device == x.device", "diffusers", g=generator, x=x)
     question = "torch.cuda.is_available(), x.is_cuda, x.device.type"
     assert in_library(question, "transformers", x=x) == (False, False, "lazytpu")
     assert in_library(question, "any_other", x=x) == (True, False, "lazytpu")
@@ -118,6 +155,11 @@ def mixed_precision():
         assert torch.is_autocast_enabled() and torch.is_autocast_enabled("cuda")
         with torch.autocast(x.device.type, enabled=False):
             assert layer(x).dtype == torch.float32
+    assert torch.get_autocast_dtype("cuda") == torch.float16
+    torch.set_autocast_dtype("cuda", torch.bfloat16)
+    with torch.autocast("cuda"):
+        assert layer(x).dtype == torch.bfloat16
+    torch.set_autocast_dtype("cuda", torch.float16)
     with warnings.catch_warnings(action="ignore"):
         older, scaler = torch.cuda.amp.autocast(dtype=torch.bfloat16), torch.cuda.amp.GradScaler()
     with older:

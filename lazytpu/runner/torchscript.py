@@ -1,0 +1,53 @@
+"""A CUDA device that reaches C++, as through TorchScript, means this device too."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_any_only, tree_map_only
+
+from lazytpu.device import factories
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
+from lazytpu.record.tensor import DEVICE
+from lazytpu.runner import devices
+from lazytpu.untraced import untraced
+
+
+def _with_our_device(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if tree_any_only(torch.device, lambda device: device.type == "cuda", (args, kwargs)):
+        args, kwargs = tree_map_only(torch.device, devices.translated, (args, kwargs))
+    return original(*args, **kwargs)
+
+
+def _call(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """TorchScript also takes a string where it expects a device."""
+    if any(isinstance(x, str) for x in (*args, *kwargs.values())):
+        expected = function.schema.arguments[isinstance(function, torch.ScriptMethod) :]
+        names = [x.name for x in expected if "Device" in str(x.type)]
+        places = [i for i, x in enumerate(expected) if x.name in names]
+        args = tuple(devices.translated(x) if i in places else x for i, x in enumerate(args))
+        kwargs |= {name: devices.translated(kwargs[name]) for name in names if name in kwargs}
+    return _with_our_device(original, function, *args, **kwargs)
+
+
+@untraced
+def _make(name: str, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return changes.find(f"torch:ops.aten.{name}")(*args, **kwargs | {"device": DEVICE})
+
+
+def _kernels() -> changes.Kernels:
+    names = factories.overloads()
+    return {changes.find(f"torch:ops.aten.{x}"): functools.partial(_make, x) for x in names}
+
+
+patch(
+    When.RUN,
+    "The arguments and attributes of TorchScript code, and CUDA's kernels for factories",
+    changes.wrap("torch:_C.ScriptFunction.__call__", _call),
+    changes.wrap("torch:_C.ScriptMethod.__call__", _call),
+    changes.wrap("torch:_C.ScriptModule.setattr", _with_our_device),
+    changes.kernels("CUDA", _kernels, overrides=True),
+    why="`x.device` is CUDA to the script, and TorchScript calls no function of Python's",
+    test="runner/test_scripts.py::test_cuda_means_this_device",
+)
