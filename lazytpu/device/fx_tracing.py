@@ -47,6 +47,15 @@ patch(
 )
 patch(
     When.FIRST_USE,
+    "`FakeTensorMode.avoid_device_init` is true",
+    changes.replace("torch._subclasses.fake_tensor:FakeTensorMode.avoid_device_init", True),
+    why="In a trace, `torch.tensor` then makes a CPU constant and moves it. Fake mode refuses a "
+    "constant that is a subclass",
+    test="device/test_torch_compile.py::test_tensors_are_made_from_lists",
+    waits_for_import=True,
+)
+patch(
+    When.FIRST_USE,
     "The record of a device in a file of `torch.export`",
     changes.wrap("torch._export.serde.schema:Device.__init__", _saved_device),
     why="It names the CPU in place of this device, so the file loads without lazytpu",

@@ -99,6 +99,16 @@ def test_a_generator_on_the_device_draws_as_in_eager():
     assert_same(draws(compiled), draws(lambda fn: fn))
 
 
+def test_tensors_are_made_from_lists():
+    def fn(x):
+        made = torch.tensor([1.0, 2.0], device=x.device).add_(x)
+        return torch.cat([torch.tensor([], device=x.device), made * x.new_tensor(3), x[[1, 0]]])
+
+    ours = compiled(fn, fullgraph=True)
+    for x in torch.randn(2, 2):
+        assert_same(ours(x.to(DEVICE)), fn(x))
+
+
 def test_graph_breaks_barriers_and_host_reads():
     def fn(x):
         y = x.sin()
