@@ -149,6 +149,7 @@ CHANGED = {
     "counter": lambda x, y: (collections.Counter({3: 2}), collections.Counter({3: 1, 4: 1})),
     "default": lambda x, y: (collections.defaultdict(list, a=[x]), {}),
     "longer": lambda x, y: ({"a": x, "b": [y, x[:0]]}, {"a": x[:0].int(), "b": [x[:1] * 0]}),
+    "expanded": lambda x, y: (x, y[:1].expand(2)),
     "one tensor twice": lambda x, y: ([x, y, x], [x * 0] * 3),
     "one list twice": lambda x, y: ([[x], [y], [1], [2]], [[]] * 4),
 }

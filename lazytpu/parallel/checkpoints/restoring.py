@@ -239,13 +239,20 @@ class Restoration:
                 hint = "" if role is _Role.WEIGHT else ". Put None there to get it as it was saved."
                 raise LazyTPUError(misfit + hint)
             like = None if like.is_meta else like
-        room = self._rooms[node["name"]] = rooms.Room(stored, node, like, overwrites=not misfit)
+        overwrites = like is not None and not misfit and not _is_expanded(like)
+        room = self._rooms[node["name"]] = rooms.Room(stored, node, like, overwrites)
         return room.deliver
 
 
 def _if_tensor(value: Any) -> torch.Tensor | None:
-    """A lazy module's parameter has no shape yet, and does not count."""
-    return value if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value) else None
+    """A lazy module's parameter has no shape yet, and does not count. Nor does a sparse tensor."""
+    is_shaped = isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
+    return value if is_shaped and value.layout == torch.strided else None
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True) if tensor.numel() else ()
+    return any(size > 1 and not stride for size, stride in pairs)
 
 
 def _misfit(stored: Any, fresh: torch.Tensor, name: str, may_round: bool) -> str | None:
