@@ -101,10 +101,11 @@ class LazyTPUTensor(torch.Tensor):
         return super().__getstate__()
 
     def __repr__(self, *, tensor_contents: str | None = None) -> str:  # type: ignore[override]
-        if tensor_contents is None and self.numel():
-            indent = len(type(self).__name__) + 1
-            tensor_contents = torch._tensor_str._tensor_str(self.detach().cpu(), indent)
-        return torch._tensor_str._str(self, tensor_contents=tensor_contents)
+        with torch._C.DisableTorchFunctionSubclass():  # or each element would be a subclass's
+            if tensor_contents is None and self.numel():
+                indent = len(type(self).__name__) + 1
+                tensor_contents = torch._tensor_str._tensor_str(self.detach().cpu(), indent)
+            return torch._tensor_str._str(self, tensor_contents=tensor_contents)
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)

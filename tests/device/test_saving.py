@@ -165,3 +165,15 @@ def test_safe_open_takes_the_device(tmp_path):
         assert {x.device.type for x in read} == {DEVICE} and part.get_shape() == [4]
         assert [x.tolist() for x in read] == [[0, 1, 2, 3], [1, 2]]
     assert isinstance(safetensors.safe_open(path, "pt"), safetensors.safe_open)
+
+
+def test_pickles_that_name_lazytpus_own_functions_still_open():
+    """Earlier releases pickled generators and storages by these names."""
+
+    def load(module, name):
+        return pickle.loads(f"clazytpu.device.{module}\n{name}\n.".encode())
+
+    assert type(load("randomness", "Generator")(torch.device("cpu"))) is torch._C.Generator
+    assert load("randomness", "DeviceGenerator")().device.type == DEVICE
+    storage = load("storages", "from_host")(torch.tensor([1, 2], dtype=torch.uint8))
+    assert load("saving", "_typed")(storage, torch.uint8)._untyped_storage.tolist() == [1, 2]

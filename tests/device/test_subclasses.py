@@ -258,3 +258,8 @@ def test_subclasses_and_attributes_in_a_compiled_or_replayed_step(wrapper):
         return seen, weight.grad
 
     same_on_both(program)
+
+
+@each_kind
+def test_printing(make):
+    assert "[0., 1., 2.]" in repr(make(values(DEVICE)))
