@@ -39,11 +39,15 @@ class Flight:
         self._demand, self._sources = whole.demand, whole.recording.sources
         self._written = launch.written if whole is step else [*map(weakref.ref, whole.destinations)]
 
+    def has_passed(self) -> bool:
+        """For a step that is done. It is the quick way to `failed_at is None`."""
+        return self.failed_at is None if self.flag is None else not np.asarray(self.status)[-1]
+
     @functools.cached_property
     def _report(self) -> list[int]:
         """The status, which this waits for. A failure of the device is raised elsewhere."""
         with contextlib.suppress(RuntimeError):
-            if self.flag is not None or self.launch.interface.checks:
+            if self.flag is not None:
                 return np.asarray(self.status).tolist()
         return []
 
@@ -68,7 +72,7 @@ class Flight:
 
     def _failed_check(self) -> int:
         """The index of the first, or -1."""
-        flags = self._report[: 2 * len(self.launch.interface.checks) : 2]
+        flags = self._report[:-2:2]
         return flags.index(1) if 1 in flags else -1
 
     def error(self) -> Exception | None:

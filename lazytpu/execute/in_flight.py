@@ -107,7 +107,7 @@ def _finish_oldest() -> None:
             _steps.clear()  # the later steps took this one's results, and fail with it
             _errors.append(ExecutionError(text))
         return
-    if flight.failed_at is None and flight.error() is None:
+    if flight.has_passed():
         flight.causes = flight.transactions = ()  # a later flight may still refer to this one
         del _steps[0]
     else:

@@ -5,6 +5,7 @@ value if an earlier check has failed. The choice is made where the new value is,
 it into the same kernel and the buffer is still updated in place.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -26,7 +27,8 @@ class Gates:
     """Give it each node's results as they are lowered, and then call `insert`."""
 
     def __init__(self, b: Context, updates: Updates) -> None:
-        self.b, self._olds = b, {new: old for old, new in updates}
+        shares = Counter(new for _, new in updates)  # a copy made before any check may share one
+        self.b, self._olds = b, {new: old for old, new in updates if shares[new] == 1}
         #: An argument: whether a step that this one depends on has failed.
         self.inherited = b.fresh(TensorType((), torch.bool), "failed")
         #: For each update's value: the old value, and the index of its node's first instruction.

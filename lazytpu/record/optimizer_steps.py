@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -82,7 +82,7 @@ def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
 
 def _refs(optimizer: torch.optim.Optimizer) -> list[Ref | None]:
     """A step may assign to a parameter's `.data`."""
-    return [getattr(parameter, "_ref", None) for parameter in _parameters(optimizer)]
+    return list(map(getattr, _parameters(optimizer), repeat("_ref"), repeat(None)))
 
 
 def _entries(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """The pending work: a recording, and the storages and buffers that it touches."""
 
-import bisect
 import functools
 import threading
 import weakref
@@ -9,10 +8,9 @@ from typing import Any
 
 from lazytpu.errors import LazyTPUError
 from lazytpu.ir import Layout, Op, Recording, primitives
-from lazytpu.ir.graph import Updates
 from lazytpu.ir.op import PyNumber
 from lazytpu.ir.source import RawSource
-from lazytpu.tape import sharded
+from lazytpu.tape import sharded, updates
 from lazytpu.tape.step import Demand, Step, Transaction
 from lazytpu.tape.storage import Ref, Storage
 
@@ -206,9 +204,9 @@ class Tape(Recording):
         donors = tuple([storage.input for storage in storages])
         placement = sharded.placement_of(self.inputs, storages) if with_shardings else None
         is_checked = bool(checks) or self.reads_checked
-        updates = _updates(storages, checks) if is_checked else ()
+        gated = updates.find(storages, outputs, donors, checks) if is_checked else ()
         demand = Demand(
-            outputs, donors, tuple(checks), placement, updates if checks or updates else None
+            outputs, donors, tuple(checks), placement, gated if checks or gated else None
         )
         recording = Recording(self.entries, self.numbers, self.sources)
         inputs, owners = self.inputs, self.owners
@@ -222,26 +220,6 @@ class Tape(Recording):
             layout = (getattr(storage, "mark", None) or (storage.layout,))[0]
             if layout is not storage.layout and layout.type.nbytes == storage.nbytes:
                 self.rebind(storage, layout, self.read((storage, layout, 0)))
-
-
-def _updates(storages: Sequence[Storage], checks: Sequence[int]) -> Updates:
-    """All writes to what was there before the step, and to the rest those after a later check."""
-    found: list[tuple[int, int]] = []
-    for storage in storages:
-        if (history := storage.history) is None:
-            continue
-        start, new, layout = len(found), storage.value, storage.layout
-        while history is not None:
-            old, old_layout, history = history
-            if old is None:
-                break
-            if old_layout is layout and old < new:
-                found.append((old, new))
-            new, layout = old, old_layout
-        if storage.input is None:
-            later = checks[bisect.bisect_right(checks, new) :][:1]
-            found[start:] = [pair for pair in found[start:] if later and pair[1] >= later[0]]
-    return tuple(found)
 
 
 @functools.lru_cache(maxsize=4096)
