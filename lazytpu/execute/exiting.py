@@ -17,7 +17,6 @@ from lazytpu.ir.collectives import COLLECTIVE
 from lazytpu.runtime import client
 from lazytpu.tape.tape import state
 
-
 #: The checks that were pending when this process was forked. They are its parent's to report.
 _inherited: list[int] = []
 

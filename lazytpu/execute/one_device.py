@@ -59,7 +59,7 @@ class Run:
     def inputs(self) -> list[Any]:
         """Each input's buffer, with the padding that the program expects."""
         step, values = self.step, self.program.interface.inputs
-        held, padding = [step.inputs[value] for value in values], self.program.padding
+        held, padding = [*map(step.inputs.__getitem__, values)], self.program.padding
         if padding or not _MAYBE_PADDED.isdisjoint(map(type, held)):
             entries: list[Any] = step.recording.entries
             for i, value in enumerate(values):

@@ -1,6 +1,7 @@
 """The pending work: a recording, and the storages and buffers that it touches."""
 
 import functools
+import operator
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,7 @@ from lazytpu.tape.storage import Ref, Storage
 FIRST_REVIEW = 4096
 BYTES_BETWEEN_REVIEWS = 64 * 2**20
 _allocate = object.__new__
+_value_of, _input_of = operator.attrgetter("value"), operator.attrgetter("input")
 
 
 class UntraceableError(Exception):
@@ -183,14 +185,17 @@ class Tape(Recording):
     def live_storages(self) -> list[Storage]:
         """The storages on this tape that someone still holds, in the order of their first use."""
         epoch = self.epoch
-        alive = [s for ref in self.touched if (s := ref()) is not None and s.epoch is epoch]
-        return list(dict.fromkeys(alive))
+        return [storage for storage in self._touched_alive() if storage.epoch is epoch]
+
+    def _touched_alive(self) -> Iterable[Storage]:
+        return dict.fromkeys(filter(None, map(operator.call, self.touched)))
 
     def is_pending(self, storage: Storage) -> bool:
         return storage.epoch is self.epoch and storage.value != storage.input
 
     def pending_storages(self) -> list[Storage]:
-        return [storage for storage in self.live_storages() if storage.value != storage.input]
+        epoch = self.epoch
+        return [s for s in self._touched_alive() if s.epoch is epoch and s.value != s.input]
 
     def take(self, with_shardings: bool) -> Step:
         """All that is pending. It stays on the tape until the step is committed."""
@@ -200,8 +205,7 @@ class Tape(Recording):
         return self.step_for(pending, self.checks, with_shardings)
 
     def step_for(self, storages: list[Storage], checks: list[int], with_shardings: bool) -> Step:
-        outputs = tuple([storage.value for storage in storages])
-        donors = tuple([storage.input for storage in storages])
+        outputs, donors = (*map(_value_of, storages),), (*map(_input_of, storages),)
         placement = sharded.placement_of(self.inputs, storages) if with_shardings else None
         is_checked = bool(checks) or self.reads_checked
         gated = updates.find(storages, outputs, donors, checks) if is_checked else ()
@@ -260,8 +264,8 @@ class State:
         if not step.is_whole:
             tape.checks = [value for value in tape.checks if value not in step.demand.checks]
             return
-        for owner in tape.owners.values():  # what is still on the tape was only read
-            if (read := owner()) is not None and read.epoch is tape.epoch:
+        for read in filter(None, map(operator.call, tape.owners.values())):
+            if read.epoch is tape.epoch:  # what is still on the tape was only read
                 read.epoch = read.input = read.history = None
         self.tape = Tape()
 
