@@ -1,6 +1,8 @@
 """PyTorch on TPUs. Importing this registers the torch device `"lazytpu"`."""
 
 import importlib as _importlib
+import random as _random
+import sys as _sys
 import typing as _typing
 
 from lazytpu import requirements as _requirements
@@ -59,10 +61,21 @@ _HOMES = {
 }
 
 
+def _imported(name: str) -> _typing.Any:
+    """Importing rich draws a random number, and a first call must not move the user's stream."""
+    if name in _sys.modules:
+        return _importlib.import_module(name)
+    stream = _random.getstate()
+    try:
+        return _importlib.import_module(name)
+    finally:
+        _random.setstate(stream)
+
+
 def __getattr__(name: str) -> _typing.Any:
     for home, names in _HOMES.items():
         if name in names:
-            return getattr(_importlib.import_module(f"lazytpu.{home}"), name)
+            return getattr(_imported(f"lazytpu.{home}"), name)
     raise AttributeError(f"module 'lazytpu' has no attribute {name!r}")
 
 

@@ -86,13 +86,15 @@ class Loop:
 
 @dataclass(frozen=True, eq=False)
 class Scan:
-    """A body that runs once for each layer. It gives what is carried on, then what is kept.
+    """A body that runs once for each layer. Its first outputs are what is carried on.
 
-    The op takes each own input for every layer in turn, and gives each kept value in that way.
+    The op takes each own input for every layer in turn. It gives the `final` outputs of the last
+    layer, and then each other output for every layer in turn.
     """
 
     body: Body
     inputs: Counts
+    final: int
     layers: int
 
     def __repr__(self) -> str:

@@ -187,7 +187,9 @@ class _Run:
         self._uses: list[Column] = []
         #: For each layer's result, the layer and the index of that result in the first layer.
         self._places: dict[int, tuple[int, int]] = {}
-        #: The results that are kept of every layer.
+        #: The results and inputs that are kept of the last layer, starting with what is carried.
+        self._final: list[int] = []
+        #: Those that are kept of every layer.
         self._stacked: list[int] = []
 
     @property
@@ -222,8 +224,12 @@ class _Run:
     def select_results(self, needed: Container[int]) -> bool:
         """Says whether anything needs the loop."""
         wanted = [place for value, place in self._places.items() if value in needed]
-        final = [(len(self.layers) - 1, index) for index in self._carried.values()]
-        self._stacked = sorted({index for _, index in {*wanted}.difference(final)})
+        carried, last = [*self._carried.values()], len(self.layers) - 1
+        # A carried result of the layer before the last is an input of the last.
+        stacked = {index for layer, index in wanted if layer < last - (index in carried)}
+        rest = (x if i == last else ~carried.index(x) for i, x in wanted if x not in stacked)
+        self._final = carried + sorted({*rest}.difference(carried))
+        self._stacked = sorted(stacked)
         return bool(wanted)
 
     def operands(self) -> list[int]:
@@ -251,7 +257,7 @@ class _Run:
 
     def key(self) -> Any:
         code = tuple((x.op, x.operands, x.is_checked) for x in self._segments[0].code)
-        ends = (*self._carried.values(),), len(self._shared), (*self._stacked,)
+        ends = len(self._carried), len(self._shared), (*self._final,), (*self._stacked,)
         return SCAN, code, (*self._inputs(),), ends, len(self.layers)
 
     def op(self, operands: list[Any], numbers: list[PyNumber]) -> Op:
@@ -270,16 +276,17 @@ class _Run:
         # What is carried is stacked as each layer takes it, which is how backward will need it.
         rows = [~carried.index(x) if x in carried else x for x in self._stacked]
         given = [~i for i in range(count + len(keys))]
-        body = Body.cut(nodes, given, [*carried, *rows], checks, keys=keys)
+        body = Body.cut(nodes, given, [*self._final, *rows], checks, keys=keys)
         counts = Counts(len(carried), len(self._shared), len(self._own) + len(keys))
         layouts = [layout for each in template.code for layout in each.op.results]
-        results = [*carried, *(x for x in self._stacked for _ in self.layers)]
+        results = [x if x >= 0 else carried[~x] for x in self._final]
+        results += [x for x in self._stacked for _ in self.layers]
         return bodies.holder(
             SCAN,
             [Layout.contiguous(*type_) for type_ in operands],
             numbers,
             [Layout.contiguous(*layouts[x].type) for x in results],
-            Scan(body, counts, len(self.layers)),
+            Scan(body, counts, len(self._final), len(self.layers)),
             runs=[body],
             draws=False,
         )
@@ -289,9 +296,10 @@ class _Run:
         carried, layers = [*self._carried.values()], len(self.layers)
         new: dict[tuple[int, int], int] = {}
         for i, index in enumerate(self._stacked):
-            start = first + len(carried) + i * layers + (index in carried)
+            start = first + len(self._final) + i * layers + (index in carried)
             new |= {(layer, index): start + layer for layer in range(layers)}
-        new |= {(layers - 1, index): value for value, index in enumerate(carried, first)}
+        for value, x in enumerate(self._final, first):
+            new[(layers - 1, x) if x >= 0 else (layers - 2, carried[~x])] = value
         return {value: new[place] for value, place in self._places.items() if place in new}
 
 

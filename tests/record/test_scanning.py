@@ -181,6 +181,14 @@ def test_recomputing_saves_memory(compiled):
     assert needed(True) < needed(False) / 2
 
 
+def test_only_inputs_and_the_weights_gradients_are_stacked():
+    layers = calling(lambda m, x: x + (x * x).sin() * m.weight, count=5)
+    x = torch.ones(7).to(DEVICE).requires_grad_()
+    lazytpu.scan_layers(layers, x * 2, recompute=True).sum().backward()
+    text = lazytpu.graph().stablehlo()
+    assert len(re.findall("dynamic_update_slice.*-> tensor<5x7xf32>", text)) == 1
+
+
 def test_fully_sharded():
     mesh, layers, x = lazytpu.Mesh({"data": 4}), stack(3), torch.randn(8, 4)
     moved = fully_shard(copy.deepcopy(layers), mesh)

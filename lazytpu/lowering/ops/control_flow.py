@@ -177,15 +177,15 @@ def _unstacked(b: Context, stacks: Values, firsts: Sequence[Value | None], layer
 @rule(bodies.SCAN)
 def scan(b: Context, operands: Values, numbers: Numbers, loop: Scan) -> Values:
     runner, (carried, shared, own) = Runner(b, numbers), parts(operands, *loop.inputs[:2])
-    body, count, layers = loop.body, len(carried), loop.layers
+    body, count, layers = loop.body, loop.final, loop.layers
     pick = _picker(b, parts(own, *[layers] * loop.inputs.own)[:-1])
 
-    def layer(i: Value, carried: Values, stacks: Values, failure: Values) -> Groups:
-        outputs, failure = runner.run(body, carried + shared + pick(i), i, failure)
+    def layer(i: Value, latest: Values, stacks: Values, failure: Values) -> Groups:
+        outputs, failure = runner.run(body, latest[: len(carried)] + shared + pick(i), i, failure)
         return outputs[:count], _with_rows(stacks, i, outputs[count:]), failure
 
     stacks = [b.full((layers, *x.shape), 0, x.dtype) for x in b.results[count::layers]]
-    start = [carried, stacks, runner.no_failure]
+    start = [carried + _zeros(b, len(carried), count - len(carried)), stacks, runner.no_failure]
     last, stacks, failure = _loop(b.constant(0, torch.int32), layers, layer, start)
     runner.finish(failure)
     initial = dict(zip(body.inputs, carried, strict=False))
