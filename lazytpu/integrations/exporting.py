@@ -101,7 +101,9 @@ def _serialized(module: Any, args: Any, kwargs: Any) -> bytearray:
 def _on_device(module: Any) -> Iterator[None]:
     """Lends the module a copy of each of its CPU tensors, and then puts back all of its state."""
     parts = module.modules() if isinstance(module, nn.Module) else ()
-    holders = [x for part in parts for x in (part._parameters, part._buffers, vars(part))]
+    holders: list[Any] = [
+        x for part in parts for x in (part._parameters, part._buffers, vars(part))
+    ]
     slots = [(each, name, x) for each in holders for name, x in each.items() if torch.is_tensor(x)]
     if any(nn.parameter.is_lazy(x) for _, _, x in slots):
         raise LazyTPUError("export() needs a lazy module's weights. Call the module once first.")
