@@ -28,7 +28,7 @@ _ARITHMETIC_ON_SIZES = {"_operator", "builtins", "math", "torch"}
 _PURE_HIGHER_ORDER = {
     *("cond", "while_loop", "while_loop_stack_output", "map_impl", "scan", "associative_scan"),
     *("flex_attention", "flex_attention_backward", "invoke_subgraph", "invoke_quant"),
-    *("invoke_quant_packed", "foreach_map", "hints_wrapper", "out_dtype"),
+    *("invoke_quant_packed", "foreach_map", "hints_wrapper", "out_dtype", "flex_gemm"),
 }
 
 

@@ -104,6 +104,7 @@ PROGRAMS = {
     "cond": lambda x: torch.cond(x.sum() > 0, wave, lambda x: (x @ x).cos(), (x,)),
     "custom_function_call": lambda x: torch.vmap(Cube.apply)(x),
     "flex_attention": attention,
+    "flex_gemm": lambda x: hops.flex_gemm(torch.mm, (x.detach(), x.detach() + 1), torch.sin),
     "foreach_map": lambda x: hops.foreach_map(
         torch.mul, [x.detach(), x[0].detach()], [x.detach() + 1, 2.0]
     ),
@@ -115,6 +116,7 @@ PROGRAMS = {
     "out_dtype": quantized,
     "register_hook": hooked,
     "scan": lambda x: hops.scan(lambda y, row: (y.sin() + row, y * row), x[0].clone(), x),
+    "switch": lambda x: hops.switch(x[0].argmin(), [wave, torch.cos, torch.exp], (x,)),
     "tag_activation_checkpoint": lambda x: checkpoint(wave, x, use_reentrant=False),
     "while_loop": lambda x: loop(ops.while_loop, x),
     "while_loop_stack_output": lambda x: loop(ops.while_loop_stack_output, x.detach()),
@@ -177,6 +179,8 @@ def present(table):
 
 @pytest.mark.parametrize("name", present(PROGRAMS))
 def test_a_program_matches_the_cpu_compiled_or_not(name):
+    if name == "custom_function_call" and torch.__version__ >= "2.14":
+        pytest.skip("Dynamo ignores a function's own backward under vmap, on the CPU too")
     program, compiled = PROGRAMS[name], torch.compile(PROGRAMS[name])
 
     def both(x):
