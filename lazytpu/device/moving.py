@@ -7,6 +7,7 @@ import torch
 from lazytpu.device import subclasses
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
+from lazytpu.record import assignments
 from lazytpu.record.handlers.assigning import can_assign_data
 from lazytpu.record.tensor import LazyTPUTensor, ref_of, set_ref, swap_impls
 
@@ -20,6 +21,8 @@ def _set_data(tensor: torch.Tensor, source: Any) -> None:
         with torch._C.DisableTorchFunctionSubclass():
             _move(tensor, source)
         return
+    if isinstance(tensor, LazyTPUTensor) and isinstance(source, LazyTPUTensor):
+        assignments.note(tensor, source)
     _data.__set__(tensor, source)
     if isinstance(tensor, LazyTPUTensor):
         set_ref(tensor, ref_of(source))

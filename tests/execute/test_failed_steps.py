@@ -36,6 +36,7 @@ class ByHand:
     def __init__(self, params):
         self.params = list(params)
         self.averages = [p.detach().clone() for p in self.params]
+        self.decayed = torch.zeros(3).to(self.params[0].device)
         self.last = [torch.zeros_like(p) for p in self.params]
 
     def zero_grad(self):
@@ -50,9 +51,10 @@ class ByHand:
             p[0] += 0.01
             average.mul_(0.5).add_(p, alpha=0.5)
             last.copy_(p)
+        self.decayed.data = 0.5 * self.decayed + self.params[-1]
 
     def state_dict(self):
-        return [self.averages, self.last]
+        return [self.averages, self.last, self.decayed]
 
 
 OPTIMIZERS = {
