@@ -7,7 +7,7 @@ import torch
 from lazytpu.device.randomness import DeviceGenerator
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
-from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
+from lazytpu.record.tensor import DEVICE_TYPE, PLAIN_CLASSES, LazyTPUTensor
 
 
 def _add_types(variables: Any) -> None:
@@ -24,7 +24,7 @@ def _remove_types(variables: Any) -> None:
 
 
 def _infer_subclass_type(infer: Any, value: Any) -> Any:
-    return None if type(value) is LazyTPUTensor else infer(value)
+    return None if type(value) in PLAIN_CLASSES else infer(value)
 
 
 def _compile_graph(

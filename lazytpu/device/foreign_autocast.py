@@ -25,7 +25,8 @@ def _remember_request(
 ) -> None:
     init(self, device_type, dtype, enabled, *args, **kwargs)
     # Not by `_enabled`, which PyTorch clears where there is no CUDA.
-    self._is_foreign = enabled and device_type not in ("cpu", DEVICE_TYPE)
+    if enabled and device_type not in ("cpu", DEVICE_TYPE):
+        self._is_foreign = True
 
 
 def _warn_and_enter(enter: Any, self: Any) -> Any:

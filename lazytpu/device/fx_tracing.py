@@ -7,11 +7,11 @@ from typing import Any
 
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
-from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
+from lazytpu.record.tensor import DEVICE_TYPE, PLAIN_CLASSES, LazyTPUTensor
 
 
 def _is_another_subclass(is_subclass: Any, value: Any) -> bool:
-    return type(value) is not LazyTPUTensor and is_subclass(value)
+    return type(value) not in PLAIN_CLASSES and is_subclass(value)
 
 
 def _set_constant(fake: Any, value: Any) -> None:

@@ -123,10 +123,6 @@ def _new_parameter(original: Any, cls: Any, data: Any = None, requires_grad: boo
     return original(cls, data, requires_grad)
 
 
-def _unless_parameter(answer: Any, original: Any, value: Any) -> Any:
-    return answer if type(value) is DeviceParameter else original(value)
-
-
 patch(
     When.FIRST_USE,
     "`Tensor.__new__`, `as_subclass`, `_make_subclass` and `Parameter.__new__`",
@@ -136,19 +132,4 @@ patch(
     changes.wrap("torch.nn:Parameter.__new__", _new_parameter),
     why="On the device, a parameter or a subclass needs a class that is also a `LazyTPUTensor`",
     test="device/test_subclasses.py::test_parameter_subclass",
-)
-patch(
-    When.FIRST_USE,
-    "Dynamo's and fake mode's test for a subclass, for parameters",
-    changes.wrap(
-        "torch._dynamo:variables.builder.infer_subclass_type",
-        functools.partial(_unless_parameter, None),
-    ),
-    changes.wrap(
-        "torch._subclasses.fake_tensor:_check_for_subclass_arg",
-        functools.partial(_unless_parameter, False),
-    ),
-    why="A parameter on the device is as plain as any other tensor there",
-    test="device/test_tracing.py::test_fake_mode_takes_real_parameters",
-    waits_for_import=True,
 )

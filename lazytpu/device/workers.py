@@ -23,8 +23,7 @@ def _after_fork() -> None:
         state.lock.release()
     else:
         state.lock._at_fork_reinit()  # type: ignore[attr-defined]
-    if not was_idle or client._lock.locked():
-        client._forked = True
+        client.mark_bad_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -24,12 +24,13 @@ from lazytpu.record import (
     transfers,
 )
 from lazytpu.record.routes import Args, Kwargs, Route, Runner, handlers, load_handlers
-from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.record.tensor import DeviceParameter, LazyTPUTensor
 from lazytpu.tape.tape import state
 from lazytpu.untraced import untraced
 
 _routes: dict[int, Route] = {}  # by id, because an overload hashes in Python
 _NO_KWARGS: Kwargs = {}
+_OURS = (DeviceParameter, LazyTPUTensor)  # the usual pair, in the order that PyTorch gives it
 _clock = counters.clock
 #: The debug mode's, which is then called in place of each route's own runner.
 interceptor: Runner | None = None
@@ -42,7 +43,11 @@ def dispatch(
     route = _routes.get(id(func)) or route_for(func)
     if route.is_view:
         return route.run(route, args, kwargs or _NO_KWARGS)
-    if len(types) > 1 and not all(issubclass(kind, LazyTPUTensor) for kind in types):
+    if (
+        len(types) > 1
+        and types != _OURS
+        and not all(issubclass(kind, LazyTPUTensor) for kind in types)
+    ):
         return NotImplemented  # another subclass wraps us, and goes first
     with state.lock:
         start = perf_counter() - _clock.accounted

@@ -90,9 +90,14 @@ def _check_hosts(backend: Any) -> None:
     )
 
 
-def _after_fork() -> None:
+def mark_bad_fork() -> None:
     global _forked
-    _forked = _client is not None
+    _forked = True
+
+
+def _after_fork() -> None:
+    if _client is not None or _lock.locked():
+        mark_bad_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)
