@@ -1,6 +1,5 @@
 """Sends the usual step of `Adam` and `AdamW` to the one op that does all of it."""
 
-from itertools import chain
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
 from lazytpu.record.dispatch import call
 from lazytpu.record.handlers.adam import Tensors, adam_step
+from lazytpu.record.step_counts import count_step
 from lazytpu.record.tensor import LazyTPUTensor
 
 _UNUSUAL = ("fused", "capturable", "differentiable", "has_complex")
@@ -17,19 +17,20 @@ _UNUSUAL = ("fused", "capturable", "differentiable", "has_complex")
 def _adam(stock: Any, *lists: Any, **options: Any) -> None:
     if torch.compiler.is_compiling() or not _is_usual(lists, options):
         return stock(*lists, **options)
-    counts = {step.item() for step in lists[5]}
-    if len(counts) > 1:  # some parameters have missed steps, and each has its own corrections
+    if (
+        count := count_step(lists[5])
+    ) is None:  # some have missed steps, and have other corrections
         return stock(*lists, **options)
-    return _step(*lists, **options)
+    return _step(count, *lists[:5], **options)
 
 
 def _is_usual(lists: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    if len(lists) != 6 or {*map(type, chain(*lists[:5]))} != {LazyTPUTensor}:
+    if len(lists) != 6 or not lists[0] or any({*map(type, x)} - {LazyTPUTensor} for x in lists[:5]):
         return False
     numbers = [options.get(name) for name in ("lr", "beta1", "beta2", "eps", "weight_decay")]
     return (
         options.get("foreach") is not False
-        and not any(map(options.get, _UNUSUAL))
+        and not any(options.get(name) for name in _UNUSUAL)
         and options.get("grad_scale") is options.get("found_inf") is None
         and all(isinstance(number, int | float) for number in numbers)
         and {*map(type, lists[5])} == {torch.Tensor}
@@ -38,12 +39,12 @@ def _is_usual(lists: tuple[Any, ...], options: dict[str, Any]) -> bool:
 
 
 def _step(
+    count: float,
     params: Tensors,
     grads: Tensors,
     means: Tensors,
     squares: Tensors,
     peaks: Tensors,
-    steps: list[torch.Tensor],
     *,
     amsgrad: bool,
     maximize: bool,
@@ -53,9 +54,6 @@ def _step(
     lr, beta1, beta2, eps, decay = (
         float(options[name]) for name in ("lr", "beta1", "beta2", "eps", "weight_decay")
     )
-    # With a Python number, PyTorch would wrap it in a tensor anew for each count.
-    torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1)
-    count = steps[0].item()
     call(
         adam_step,
         params,

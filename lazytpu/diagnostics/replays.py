@@ -23,14 +23,14 @@ class Runs:
     advice: str = ""
     count: int = 0
     seconds: float = 0.0
+    is_kept: bool = True
+    """False once the counters have been reset."""
 
 
 runs: dict[Hashable, Runs] = {}
-#: The counters and logs that replays have left alone, and their functions' callers.
-skipped: dict[str, RawSource | None] = {}
 
 
-def note_run(reason: str, advice: str, site: RawSource | None, seconds: float) -> None:
+def note_run(reason: str, advice: str, site: RawSource | None, seconds: float) -> Runs:
     key = locations.users_key_of(site), reason.partition(" changed from ")[0]
     if key not in runs and len(runs) >= MOST_REASONS:
         key, site, reason, advice = None, None, "other causes", ""  # type: ignore[assignment]
@@ -38,8 +38,10 @@ def note_run(reason: str, advice: str, site: RawSource | None, seconds: float) -
     tally.reason, tally.advice = reason, advice
     tally.count += 1
     tally.seconds += seconds
+    return tally
 
 
 def reset() -> None:
+    for tally in runs.values():
+        tally.is_kept = False
     runs.clear()
-    skipped.clear()

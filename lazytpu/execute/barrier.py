@@ -8,6 +8,7 @@ from lazytpu.execute import in_flight, recovery
 from lazytpu.execute.executor import Executor, Peeked
 from lazytpu.execute.meshes import OnMeshes
 from lazytpu.execute.one_device import OneDevice
+from lazytpu.tape.step import Step
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import UntraceableError, state
 from lazytpu.untraced import untraced
@@ -58,6 +59,12 @@ def flush(cause: str, reading: Sequence[Storage] = ()) -> Peeked:
         raise failure
     in_flight.finish_old()
     return {}
+
+
+def launch_beside_tape(step: Step) -> None:
+    """For a step that is not on the tape, which must be empty. A launch begins a new one."""
+    with contextlib.suppress(*recovery.REFUSALS):
+        executor.run(step, journal.BARRIER)
 
 
 def use_meshes() -> None:

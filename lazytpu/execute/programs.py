@@ -17,7 +17,7 @@ from lazytpu.lowering.program import Interface, lower
 from lazytpu.lowering.target import Target
 from lazytpu.lru import LRU
 from lazytpu.passes import pipeline
-from lazytpu.runtime import executables
+from lazytpu.runtime import buffers, executables
 from lazytpu.tape.step import Demand, Output, Step
 
 _PROGRAMS_PER_RECORDING = 16
@@ -57,10 +57,11 @@ _were_padded: deque[bool] = deque(maxlen=8)
 def find(step: Step, target: Target, may_pad: bool = True) -> tuple[Program, Sequence[int]]:
     """The program, and the position among its results of each output asked for."""
     recording, demand = step.recording, step.demand
-    key = (target, *recording.entries)
-    entry = _cache.get(key)
-    if entry is None:
+    entry = step.memo.get(target) if step.memo else None
+    if entry is None and (entry := _cache.get(key := (target, *recording.entries))) is None:
         _cache.put(key, entry := _Entry())
+    if step.memo is not None:
+        step.memo[target] = entry
     found = _best(entry.programs, recording, demand)
     program = None
     if found is not None:
@@ -81,7 +82,12 @@ def find(step: Step, target: Target, may_pad: bool = True) -> tuple[Program, Seq
 def _reviewed(cached: Program, entry: _Entry, step: Step, target: Target) -> Program | None:
     """The cached program, a better one, or None if the choice must be made again."""
     if cached.padding is None:
-        if entry.stays_exact or not any(map(resizing.padded_to, step.inputs.values())):
+        held = (
+            ()
+            if entry.stays_exact or buffers.are_plain(step.inputs.values())
+            else step.inputs.values()
+        )
+        if not any(map(resizing.padded_to, held)):
             return cached
         entry.stays_exact = True
         return policy.existing_program_for(step, target) or cached
@@ -115,7 +121,8 @@ def _best(
     spare = None
     for program in programs:
         if program.interface.assumptions.hold(recording.numbers):
-            if program.demand == demand:
+            if program.demand is demand or program.demand == demand:
+                program.demand = demand  # a replay passes the same one each time
                 return program, range(len(demand.outputs))
             positions = _positions_within(program.demand, demand, recording)
             spare = spare or (None if positions is None else (program, positions))

@@ -173,10 +173,6 @@ def _findings_of_jit() -> Iterator[Finding]:
     for runs in replays.runs.values():
         fix = runs.advice * (runs.count >= replays.RUNS_TO_ADVISE)
         yield _finding(tally(_PLAIN_CALL, runs.site, runs.count, runs.seconds), [runs.reason], fix)
-    if names := list(replays.skipped):
-        cause = f"only the calls that are not replayed change {', '.join(names)}"
-        site = replays.skipped[names[0]]
-        yield _finding(tally("skipped side effect", site, len(names), 0.0), [cause], "")
 
 
 def _finding(tally: journal.Tally, causes: list[str], fix: str) -> Finding:

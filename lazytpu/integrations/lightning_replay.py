@@ -1,12 +1,15 @@
 """Replays what Lightning gives the optimizer as a closure: `training_step`, and backward."""
 
+import dis
+import functools
 import weakref
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from lazytpu.patching import changes
 from lazytpu.replay import live
-from lazytpu.replay.function import Replayer, unused_arguments
+from lazytpu.replay.function import Replayer
 
 _replayers: weakref.WeakKeyDictionary[Any, Replayer] = weakref.WeakKeyDictionary()
 
@@ -14,8 +17,6 @@ _replayers: weakref.WeakKeyDictionary[Any, Replayer] = weakref.WeakKeyDictionary
 def change(package: str) -> changes.Change:
     live.declare_method(changes.find(f"{package}:LightningModule"), "log")
     loop = f"{package}.loops.optimization.automatic:_AutomaticOptimization"
-    for name in ("_on_before_zero_grad", "_optimizer_zero_grad"):  # they count Lightning's progress
-        live.declare_method(changes.find(loop), name)
     return changes.wrap(f"{loop}._make_closure", _make_closure)
 
 
@@ -29,7 +30,7 @@ def _make_closure(
     if loop not in _replayers:
         _replayers[loop] = Replayer(_run)
     # An index that differs on each call would keep it from being replayed, even if it is unread.
-    if "batch_idx" in kwargs and 1 in unused_arguments(module.training_step):
+    if "batch_idx" in kwargs and _ignores_index(getattr(module.training_step, "__code__", None)):
         kwargs = kwargs | {"batch_idx": 0}
     if module.optimizer_zero_grad.__module__.endswith(".core.module"):
         batch_idx = min(batch_idx % trainer.accumulate_grad_batches, 1)
@@ -37,6 +38,17 @@ def _make_closure(
         original, loop, kwargs, optimizer, batch_idx
     )
     return closure
+
+
+@functools.lru_cache(maxsize=64)
+def _ignores_index(code: CodeType | None) -> bool:
+    """Whether `training_step` never names the parameter that follows `self` and the batch."""
+    if code is None or code.co_argcount < 3 or {"locals", "vars"} & {*code.co_names}:
+        return False
+    used = (
+        x.argval for x in dis.get_instructions(code) if x.opcode in (*dis.haslocal, *dis.hasfree)
+    )
+    return not any(code.co_varnames[2] in (x if type(x) is tuple else (x,)) for x in used)
 
 
 def _run(make: Callable[..., Any], loop: Any, kwargs: Any, optimizer: Any, batch_idx: int) -> Any:

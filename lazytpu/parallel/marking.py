@@ -14,6 +14,7 @@ from lazytpu.execute import barrier
 from lazytpu.ir import primitives, source
 from lazytpu.ir.sharding import Axes, Sharding, describe_mesh, split_alike
 from lazytpu.parallel.mesh import Mesh, usable_axes
+from lazytpu.record import scanning
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of
 from lazytpu.replay import live
 from lazytpu.tape import sharded
@@ -170,6 +171,15 @@ def _watch_gradient(leaf: torch.Tensor) -> None:
 
 
 def _place_gradient(leaf: torch.Tensor) -> None:
+    if scanning.awaiting_backward and torch._C._current_graph_task_id() != -1:
+        # `_place` is a live call of `jit`, and would cut its trace inside the ops of one loop.
+        engine: Any = torch.autograd.Variable._execution_engine
+        engine.queue_callback(functools.partial(_place_gradient_now, leaf))
+    else:
+        _place_gradient_now(leaf)
+
+
+def _place_gradient_now(leaf: torch.Tensor) -> None:
     sharding = sharding_of(leaf)
     if sharding and isinstance(leaf.grad, LazyTPUTensor):
         _place(leaf.grad, sharding)

@@ -3,6 +3,7 @@
 Each returns `NotImplemented` for what only the host can run. It then reads the condition.
 """
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 from lazytpu.tape.tape import UntraceableError, state
 
 Function = Callable[..., Any]
+#: Whether `jit` has turned Dynamo off, which would have refused a function that has effects.
+without_dynamo = contextvars.ContextVar("without_dynamo", default=False)
 _TURNS = Layout.contiguous((), torch.int32)
 
 
@@ -65,7 +68,7 @@ def _can_be_operands(args: Sequence[Any]) -> bool:
 def _can_be_traced(*functions: Function) -> bool:
     """Python of the user's could do anything, at each turn. Dynamo's graphs have only ops."""
     if not all(isinstance(fn, torch.fx.GraphModule) for fn in functions):
-        return False
+        return without_dynamo.get()
     modules = (x for fn in functions for x in fn.modules() if isinstance(x, torch.fx.GraphModule))  # type: ignore[attr-defined]
     return not any(node.kwargs.get("generator") for x in modules for node in x.graph.nodes)
 

@@ -6,6 +6,7 @@ the ops that they record are then rolled into a loop.
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,6 +22,8 @@ from lazytpu.tape.tape import state
 from lazytpu.untraced import untraced
 
 _next_sequence_nr = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+#: The calls whose backward pass has yet to be rolled.
+awaiting_backward: "weakref.WeakSet[_Backward]" = weakref.WeakSet()
 
 
 @untraced
@@ -151,6 +154,7 @@ class _Backward:
     def watch(self, layers: list[list[Any]], first_nr: int) -> None:
         if len(layers) < 2:
             return
+        awaiting_backward.add(self)
         for index, nodes in enumerate(layers):
             for node in nodes:
                 is_last = index == len(layers) - 1
@@ -170,6 +174,7 @@ class _Backward:
         return grads if is_last else None
 
     def _end(self, *_: Any) -> None:
+        awaiting_backward.discard(self)
         self._cuts.add()
         self._cuts.roll()
 

@@ -1,12 +1,15 @@
 """The state that PyTorch keeps in C++, where no survey of Python objects finds it."""
 
+import abc
 import contextlib
-from collections.abc import Hashable, Iterator
+import warnings
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
+from torch.utils.hooks import RemovableHandle
 
 from lazytpu.execute import barrier
 from lazytpu.record import dispatch
@@ -47,20 +50,30 @@ def local() -> Local:
     return Local(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), tuple(autocast))
 
 
-@contextlib.contextmanager
-def applied(modes: Local) -> Iterator[None]:
+def call_under(modes: Local, function: Callable[[], Any]) -> Any:
+    now = local()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(modes.inference))
+        if modes.inference != now.inference:
+            stack.enter_context(torch.inference_mode(modes.inference))
         stack.enter_context(torch.set_grad_enabled(modes.grad))
-        for device, dtype in zip(_AUTOCAST_DEVICES, modes.autocast, strict=True):
-            stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
-        yield
+        for device, dtype, other in zip(
+            _AUTOCAST_DEVICES, modes.autocast, now.autocast, strict=True
+        ):
+            if dtype != other:
+                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+        return function()
 
 
-def current() -> Hashable:
+def current() -> tuple[Any, ...]:
     devices = [getattr(mode, "device", None) for mode in _function_modes()]
     flags = [flag() for flag in _FLAGS]
-    return local(), precision.settings(), barrier.executor.shards, *flags, *devices
+    settings = precision.settings(), barrier.executor.shards, torch.get_default_dtype()
+    return local(), *settings, *flags, *devices, tuple(warnings.filters)
+
+
+def registrations() -> Hashable:
+    """It changes with each new hook, kernel or virtual subclass. C++ keeps some out of sight."""
+    return RemovableHandle.next_id, len(torch.library._impls), abc.get_cache_token()
 
 
 def _function_modes() -> list[Any]:

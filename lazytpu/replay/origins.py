@@ -1,8 +1,11 @@
-"""Whose code a file holds, which decides how closely it is watched."""
+"""Whose code a file holds, which decides whether the tracer follows it."""
 
 import enum
 import functools
 import os
+import sysconfig
+import traceback
+from types import FrameType
 
 import torch
 
@@ -11,51 +14,81 @@ from lazytpu.ir import installed
 
 _OWN = os.path.dirname(lazytpu.errors.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
 
 #: What these do shows on the tape, or is looked for where it happens.
-_RUNTIME = "counters diagnostics execute hlo interrupts ir lowering passes record runtime tape"
-_OWN_WRAPPERS = ("device", "patching", "replay")
-_TORCH_WRAPPERS = (
-    "_dynamo",
-    "_compile",
-    "_library",
-    "_ops",
-    "profiler",
-    "autograd/profiler",
-    "utils/hooks",
+_RUNTIME = (
+    *("counters", "diagnostics", "execute", "hlo", "inspection", "interrupts", "ir", "lowering"),
+    *("passes", "record", "runtime", "settings", "tape"),
 )
-#: Their state is caches and output, on which no result depends.
-_INERT = ("importlib", "jax", "jaxlib", "linecache", "logging", "re", "typing", "warnings")
+JAX = ("jax", "jaxlib")
 
 
 class Origin(enum.Enum):
     USER = enum.auto()
     LIBRARY = enum.auto()
-    WRAPPER = enum.auto()
-    """It is not watched, but what it calls is."""
-    MUTED = enum.auto()
-    """Neither it nor any library that it calls is watched."""
+    """It is followed like the user's, whoever calls it."""
+    SUPPORT = enum.auto()
+    """PyTorch's, NumPy's or Python's own. It is not followed where the runtime calls it."""
+    PATCH = enum.auto()
+    """lazytpu's. It is followed only where it stands in for a function that Python calls."""
+    RUNTIME = enum.auto()
+    """It is never followed."""
 
 
-@functools.lru_cache(maxsize=4096)
+FOLLOWED_ANYWHERE = (Origin.USER, Origin.LIBRARY)
+
+
+def of_frame(frame: FrameType) -> Origin:
+    """Generated code, such as a dataclass's, is its module's."""
+    filename = frame.f_code.co_filename
+    if filename == "<string>":
+        if str(frame.f_globals.get("__name__")).startswith("namedtuple_"):
+            return Origin.SUPPORT
+        filename = frame.f_globals.get("__file__") or filename
+    origin = of_file(filename)
+    if origin is Origin.RUNTIME and frame.f_code.co_qualname.startswith("LazyTPUTensor."):
+        return Origin.PATCH
+    return origin
+
+
+@functools.lru_cache(maxsize=8192)
 def of_file(filename: str) -> Origin:
     if filename.startswith(_OWN):
         part = filename.removeprefix(_OWN).partition(os.sep)[0].removesuffix(".py")
-        if part in _RUNTIME.split():
-            return Origin.MUTED
-        if part in _OWN_WRAPPERS:
-            return Origin.WRAPPER
-        return Origin.USER if part == "demo" else Origin.LIBRARY
+        if part in _RUNTIME:
+            return Origin.RUNTIME
+        return Origin.USER if part == "demo" else Origin.PATCH
     if filename.startswith(_TORCH):
-        path = filename.removeprefix(_TORCH).replace(os.sep, "/")
-        return Origin.WRAPPER if path.startswith(_TORCH_WRAPPERS) else Origin.LIBRARY
+        if filename.removeprefix(_TORCH).startswith(("_higher_order_ops", "_ops.py")):
+            return Origin.RUNTIME
+        is_layer = filename.startswith(os.path.join(_TORCH, "nn", "modules", ""))
+        return Origin.LIBRARY if is_layer else Origin.SUPPORT
+    if filename.startswith("<lazytpu"):
+        return Origin.RUNTIME
     if filename.startswith("<frozen "):
-        return Origin.MUTED if "importlib" in filename else Origin.LIBRARY
+        return Origin.RUNTIME if "importlib" in filename else Origin.SUPPORT
     package = installed.package_of(filename)
-    return Origin.MUTED if package in _INERT else Origin.LIBRARY if package else Origin.USER
+    if package is None:
+        return Origin.USER
+    is_standard = filename.removeprefix(_STANDARD).startswith(package)
+    if package in JAX or package == "importlib":
+        return Origin.RUNTIME
+    return Origin.SUPPORT if is_standard or package in ("numpy", "ml_dtypes") else Origin.LIBRARY
 
 
-def is_muted(module: object) -> bool:
-    """For the name of a module."""
-    top, _, rest = str(module).partition(".")
-    return top in _INERT or (top == "lazytpu" and rest.partition(".")[0] in _RUNTIME.split())
+def is_runtime_class(cls: type) -> bool:
+    """Its instances hold nothing of the function's. Dynamo's stance is ours while we observe."""
+    is_jax = cls.__module__.partition(".")[0] in JAX
+    return is_runtime_module(cls.__module__) or is_jax or cls.__name__ == "DynamoStance"
+
+
+def is_in_call_jax() -> bool:
+    """There JAX only traces. Elsewhere it would run programs, which may have effects."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals.get("__name__") == "lazytpu.record.jax_calls" for frame in frames)
+
+
+def is_runtime_module(name: object) -> bool:
+    top, _, rest = str(name).partition(".")
+    return top == "lazytpu" and rest.partition(".")[0] in _RUNTIME

@@ -10,3 +10,7 @@ class NotReplayableError(Exception):
     def __init__(self, reason: str, advice: str = "", site: RawSource | None = None) -> None:
         super().__init__(reason)
         self.reason, self.advice, self.site = reason, advice, site or source.here()
+
+    def bare(self) -> "NotReplayableError":
+        """A copy to keep. Frames would keep tensors alive, and make them outputs of the step."""
+        return NotReplayableError(self.reason, self.advice, self.site)

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,19 @@ def upload(array: np.ndarray) -> Buffer:
     with counters.timed("upload"):
         counters.count_upload(array.nbytes)
         return put(array)
+
+
+def are_plain(held: Iterable[Any]) -> bool:
+    """Whether each is a `Buffer`, and not what stands for one that is padded, sharded or lost."""
+    return all(kind.__module__.startswith("jax") for kind in set(map(type, held)))
+
+
+def copies(arrays: list[Any]) -> list[Any]:
+    """On the same devices. An array that is still on the host is never written, and so stays."""
+    import jax
+
+    with jax.enable_x64(True):
+        return [x if type(x) is np.ndarray else jax.device_put(x, may_alias=False) for x in arrays]
 
 
 def wait(buffer: Buffer) -> None:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,16 @@ class ShardedBuffer:
 
     def distinct_parts(self) -> dict[meshes.Corner, buffers.Buffer]:
         return dict(zip(self.corners(), self.parts, strict=True))
+
+
+def copies(held: Sequence[Any]) -> list[Any]:
+    """Of storages' buffers, of any kind. They stay when the originals are donated."""
+    is_wrapped = [type(each) in (ShardedBuffer, PaddedBuffer) for each in held]
+    arrays = buffers.copies(
+        [x.array if wraps else x for x, wraps in zip(held, is_wrapped, strict=True)]
+    )
+    triples = zip(held, is_wrapped, arrays, strict=True)
+    return [replace(x, array=array) if wraps else array for x, wraps, array in triples]
 
 
 def mark_of(storage: Storage) -> Sharding | None:

@@ -89,6 +89,8 @@ class Step:
     """For a piece with a recording of its own, the step that it was cut from."""
     is_continued: bool = False
     """Whether another piece of that step has just been launched."""
+    memo: dict[Any, Any] | None = None
+    """Shared by steps with the same entries, which then find their program with no hashing."""
 
     def graph(self) -> Graph:
         return self.recording.graph(self.demand.outputs, self.demand.checks, self.demand.updates)

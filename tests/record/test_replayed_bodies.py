@@ -37,3 +37,41 @@ def test_a_jitted_step_trains_alike(name):
 
     assert_same(losses(lazytpu.jit), losses(lambda step: step))
     assert lazytpu.metrics().replays
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_scanned_layers_follow_their_own_numbers(recompute):
+    class Scaling(nn.Module):
+        gain = 2.0
+
+        def forward(self, x):
+            with torch.no_grad():
+                shift = x * self.gain
+            return (x + shift).sin()
+
+    def results(wrap):
+        layers = [Scaling() for _ in range(3)]
+        x = torch.ones(2).to(DEVICE).requires_grad_()
+
+        @wrap
+        def step():
+            y = lazytpu.scan_layers(layers, x, recompute=recompute).sum()
+            return y.detach(), torch.autograd.grad(y, x)
+
+        found = []
+        for i in range(12):
+            for k, layer in enumerate(layers):
+                layer.gain = 1.5 + i / 8 + k * (i > 7)
+            found.append(step())
+        return found
+
+    assert_same(results(lazytpu.jit), results(lambda step: step))
+    assert lazytpu.metrics().replays
+
+
+def test_a_branch_stays_one_op():
+    step = lazytpu.jit(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+    inputs = [torch.ones(2) * (-1) ** i for i in range(8)]
+    results = [step(x.to(DEVICE)) for x in inputs]
+    assert (lazytpu.metrics().replays, lazytpu.metrics().host_reads) == (5, 0)
+    assert_same(results, [x.sin() if x[0] > 0 else x.cos() for x in inputs])

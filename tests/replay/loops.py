@@ -80,6 +80,6 @@ def compare(loop, most_runs=STEPS // 2, is_exact=True):
         lazytpu.mark_step()
     compiles = lazytpu.metrics().compiles
     assert_same(seen[1], seen[0], **({"rtol": 0, "atol": 0} if is_exact else {}))
-    assert "observing it failed" not in reasons() and "surveyed" not in reasons()
+    assert "observing it failed" not in reasons(), reasons()
     assert most_runs is None or runs() <= most_runs, reasons()
     assert compiles == 0 or not is_exact, reasons()

@@ -266,13 +266,25 @@ def an_index_that_is_not_used():
     return lambda x, index: x + 1, lambda i: (torch.ones(3).to(DEVICE) * i, i)
 
 
-@plain("after it has updated a tensor")
-def a_branch_after_an_update():
+@replayed
+def a_branch_after_a_small_update():
     w = weights().detach()
     return lambda x: w * 1 if w.add_(x).sum() < 100 else w.zero_() + 1
 
 
-@plain("`count` changed")
+@plain("after an optimizer's step")
+def a_branch_after_an_optimizers_step():
+    optimizer = torch.optim.SGD([w := weights()], lr=0.1)
+
+    def fn(x):
+        (w * x).sum().backward()
+        optimizer.step()
+        return x + 1 if w.sum() < -20 else x
+
+    return fn, None, lambda: w
+
+
+@replayed
 def a_counter_that_is_read():
     count = 0
 
@@ -290,7 +302,7 @@ def an_int_that_indexes():
     return lambda x, i: x * table[i], lambda i: (torch.ones(3).to(DEVICE), i)
 
 
-@plain("random.random")
+@plain("Random.random")
 def pythons_generator():
     return lambda x: x * 2 if random.random() < 0.2 else x + 1
 
@@ -322,7 +334,7 @@ def a_generator():
     return lambda x: x * next(batches)
 
 
-@plain("seed")
+@plain("it ")
 def seeding():
     def fn(x):
         torch.manual_seed(3)
@@ -343,7 +355,7 @@ def a_backward_pass_alone():
     return lambda y: y.sum().backward(), lambda i: (w * float(i),), lambda: w.grad
 
 
-@plain("reads the learning rate")
+@replayed
 def a_rate_that_a_scheduler_has_just_set():
     optimizer = torch.optim.SGD([weights()], lr=1.0)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, CHANGE)
@@ -355,7 +367,7 @@ def a_rate_that_a_scheduler_has_just_set():
     return fn
 
 
-@plain("new function")
+@replayed
 def an_optimizer_with_a_closure():
     optimizer = torch.optim.SGD([w := weights()], lr=0.1)
     return lambda x: optimizer.step(lambda: (w * x).sum().backward()), None, lambda: w

@@ -1,6 +1,5 @@
 """What `jit` says of itself, and what it keeps of lazytpu's other promises."""
 
-import ctypes
 import gc
 import signal
 import sys
@@ -14,6 +13,7 @@ import lazytpu
 from lazytpu.errors import LazyTPUError
 from lazytpu.parallel import fully_shard, shard_batch
 from lazytpu.replay import memory
+from lazytpu.replay.tracing import natives
 from tests.replay.loops import MIDDLE, STEPS, batch, compare, runs, state_of, training
 from tests.support import DEVICE
 
@@ -22,7 +22,7 @@ def ones():
     return torch.ones(3).to(DEVICE)
 
 
-def test_counters_logs_and_prints_happen_only_when_it_runs(capsys):
+def test_counters_logs_and_prints_happen_on_each_call(capsys):
     calls, log, counts = 0, [], {"a": 0}
 
     class Doubler:
@@ -40,10 +40,9 @@ def test_counters_logs_and_prints_happen_only_when_it_runs(capsys):
 
     doubler = Doubler()
     assert [doubler.step(ones() * i).sum().item() for i in range(12)] == [6 * i for i in range(12)]
-    assert calls == len(log) == counts["a"] == doubler.runs == runs() == 3
-    assert capsys.readouterr().out == "ran\n" * 3
-    assert lazytpu.metrics().replays == 9
-    assert "`calls`" in str(lazytpu.explain()) and "`log`" in str(lazytpu.explain())
+    assert calls == len(log) == counts["a"] == doubler.runs == 12
+    assert capsys.readouterr().out == "ran\n" * 12
+    assert (runs(), lazytpu.metrics().replays) == (3, 9)
 
 
 def test_explain_counts_replays_and_names_the_line():
@@ -55,22 +54,22 @@ def test_explain_counts_replays_and_names_the_line():
     told = lazytpu.explain()
     assert "8 of 12 calls replayed" in str(told) and "replayed" in told._repr_html_()
     (change,) = [finding for finding in told.findings if "gain" in "".join(finding.causes)]
-    assert change.causes == ("`t.model.gain` changed from 1 to 2",)
+    assert change.causes == ("it depends on `t.model.gain`, which changed",)
     assert (change.file, change.line, change.count) == (__file__, line, 1)
 
 
 @pytest.mark.parametrize("hidden", [lambda x, n: x * n, lambda x, n: x.sin() if n > 1 else x + 1])
-def test_state_that_no_guard_sees_is_an_error_that_names_the_line(hidden, monkeypatch):
+def test_the_periodic_check_finds_a_gap_in_the_guards(hidden, monkeypatch):
     monkeypatch.setattr(memory, "FIRST_AUDIT", 4)
-    cell = ctypes.c_int(1)
-    step = lazytpu.jit(lambda x: hidden(x, pointer[0]))
-    pointer = ctypes.pointer(cell)
+    monkeypatch.setattr(natives, "_INERT", (*natives._INERT, bytearray))  # the gap
+    cell = bytearray([1])
+    step = lazytpu.jit(lambda x: hidden(x, cell[0]))
     for _ in range(9):
         step(ones())
     assert runs() == 4  # one of them was a check
-    cell.value = 2
+    cell[0] = 2
     with pytest.raises(LazyTPUError, match=rf"test_promises.py:{hidden.__code__.co_firstlineno}"):
-        for _ in range(12):
+        for _ in range(24):
             step(ones())
     assert step(ones()).tolist() == hidden(ones(), 2).tolist()
 
@@ -95,7 +94,7 @@ def test_an_error_in_the_function_is_its_own_and_leaves_nothing_behind():
     with pytest.raises(ZeroDivisionError):
         step(ones(), 0.0)
     assert (sys.gettrace(), sys.getprofile()) == hooks and gc.isenabled()
-    assert step(ones(), 16.0)[0].item() == 1 / 16 and runs() == 4
+    assert step(ones(), 16.0)[0].item() == 1 / 16 and runs() == 3
     with pytest.raises(TypeError, match="takes a function"):
         lazytpu.jit(3)
 
@@ -129,7 +128,7 @@ def test_ctrl_c_waits_for_the_whole_step(usual_ctrl_c):
             t.step(*batch(i))
         lazytpu.mark_step()
     torch.testing.assert_close(state_of(t.model), state_of(expected.model), rtol=0, atol=0)
-    assert runs() == 3
+    assert runs() == 4
 
 
 def test_replays_keep_nothing():

@@ -4,11 +4,9 @@ import contextlib
 import functools
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-from lazytpu.record.tensor import LazyTPUTensor, ref_of
 
 
 class _Missing:
@@ -17,7 +15,7 @@ class _Missing:
 
 
 MISSING: Any = _Missing()
-CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+_BASES = (OrderedDict, dict, list, tuple, set, frozenset, deque)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +37,9 @@ def base_of(container: Any) -> Any:
     return _base_of_class(cls)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _base_of_class(cls: type) -> Any:
-    return next((kind for kind in (OrderedDict, *CONTAINERS) if issubclass(cls, kind)), None)
+    return next((kind for kind in _BASES if issubclass(cls, kind)), None)
 
 
 def contents_of(container: Any) -> list[Any]:
@@ -52,7 +50,7 @@ def contents_of(container: Any) -> list[Any]:
     return list(base.__iter__(container))
 
 
-def fill(container: Any, contents: list[Any]) -> None:
+def fill(container: Any, contents: Sequence[Any]) -> None:
     base = base_of(container)
     base.clear(container)
     if issubclass(base, dict):
@@ -63,9 +61,9 @@ def fill(container: Any, contents: list[Any]) -> None:
 
 
 def _read_item(holder: Any, key: Any) -> Any:
-    if isinstance(holder, dict):
+    if issubclass(type(holder), dict):
         return dict.get(holder, key, MISSING)
-    return list.__getitem__(holder, key) if -len(holder) <= key < len(holder) else MISSING
+    return list.__getitem__(holder, key) if key < list.__len__(holder) else MISSING
 
 
 def _write_item(holder: Any, key: Any, value: Any) -> None:
@@ -106,23 +104,18 @@ IN_CLASS = Place(lambda cls, name: vars(cls).get(name, MISSING), _write_in_class
 CONTENTS = Place(lambda holder, _: contents_of(holder), lambda holder, _, new: fill(holder, new))
 #: The end of a list.
 TAIL = Place(
-    lambda holder, _: len(holder),
+    lambda holder, _: list.__len__(holder),
     lambda holder, _, new: list.extend(holder, new),
-    lambda holder, _, length: operator.delitem(holder, slice(length, None)),
+    lambda holder, _, length: list.__delitem__(holder, slice(length, None)),
+)
+#: The end of a deque, which may drop items from its other end.
+DEQUE_TAIL = Place(CONTENTS.read, lambda holder, _, new: deque.extend(holder, new), CONTENTS.write)
+IN_CONTEXT = Place(
+    lambda variable, _: variable.get(MISSING), lambda variable, _, new: variable.set(new)
 )
 #: The window that a device tensor has on a storage.
 DATA = Place(lambda tensor, _: tensor.detach(), lambda tensor, _, new: setattr(tensor, "data", new))
 
 
-@functools.cache
-def sum_in(place: Place) -> Place:
-    """The same place, where a write adds to what it holds."""
-
-    def add(holder: Any, key: Any, amount: int) -> None:
-        place.write(holder, key, place.read(holder, key) + amount)
-
-    return Place(place.read, add, place.write)
-
-
-def window_of(tensor: Any) -> Any:
-    return ref_of(tensor) if isinstance(tensor, LazyTPUTensor) else None
+def are_identical(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))

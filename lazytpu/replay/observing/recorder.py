@@ -1,269 +1,166 @@
-"""Writes the transcript of one run, from what the hooks tell it."""
+"""Writes the trace of one run, from what the tracer tells it."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
-
-import torch
+from collections.abc import Sequence
+from types import CodeType
+from typing import TYPE_CHECKING, Any
 
 from lazytpu.ir import source
-from lazytpu.record.tensor import LazyTPUTensor, ref_of
+from lazytpu.record.optimizer_steps import HostState
 from lazytpu.replay import modes
-from lazytpu.replay.guards import opaque
-from lazytpu.replay.guards.checks import describe
-from lazytpu.replay.guards.mentions import Mentions
-from lazytpu.replay.guards.survey import Survey
-from lazytpu.replay.live import Invocation, Role
-from lazytpu.replay.observing import cutting, floats
-from lazytpu.replay.observing.autograd import Graphs
-from lazytpu.replay.observing.changes import Changes
-from lazytpu.replay.observing.floats import Tracked
+from lazytpu.replay.guards import places
+from lazytpu.replay.guards.builder import GuardBuilder
+from lazytpu.replay.observing import cutting
+from lazytpu.replay.observing.autograd import Graphs, check_spent
+from lazytpu.replay.observing.live_calls import LiveCall
+from lazytpu.replay.observing.python_state import PythonState
 from lazytpu.replay.observing.randomness import Randomness
 from lazytpu.replay.observing.registry import Registry
-from lazytpu.replay.plans import events
-from lazytpu.replay.plans.events import Bound, Call, Expected
-from lazytpu.replay.plans.templates import Constant, Register, Template, registers_in
-from lazytpu.replay.plans.transcript import Event, Transcript, Variable
+from lazytpu.replay.observing.tensor_calls import TensorCalls
+from lazytpu.replay.observing.variables import Tracked, Variables
+from lazytpu.replay.plans.code import Code, Register, Statement, call
+from lazytpu.replay.plans.trace import Event, Trace
 from lazytpu.replay.refusal import NotReplayableError
+from lazytpu.replay.tracing.attributes import Attributes
+from lazytpu.replay.tracing.calls import Calls
+from lazytpu.replay.tracing.items import Items
+from lazytpu.replay.tracing.natives import Natives
 from lazytpu.tape.tape import state
 
-_RATES = ("lr", "momentum", "betas", "_last_lr", "best", "num_bad_epochs")
-_USE_WHERE = "Use torch.where in place of a branch, and read values after the call."
+if TYPE_CHECKING:
+    from lazytpu.replay.tracing.watches import FrameWatch
 
-
-class Begun(NamedTuple):
-    call: Call
-    role: Role
-    tape: Any
-    alive: frozenset[int]
+#: A replay that may be given up first copies what it overwrites, such as batch norm's statistics.
+MOST_COPIED_BYTES = 2**24
 
 
 class Recorder:
-    """Once it has a `refusal`, it only lets the run go on."""
+    """Once it has a `refusal`, the run goes on unobserved."""
 
-    def __init__(self, survey: Survey, mentions: Mentions) -> None:
-        self.registry, self._survey = Registry(survey), survey
+    #: The frame whose instruction is being looked at.
+    frame: FrameWatch
+
+    def __init__(self, given: Sequence[Any]) -> None:
         self.refusal: NotReplayableError | None = None
-        self.is_open = True
-        #: While it does its own work, or a live function runs, nothing is noted.
-        self.is_busy = False
-        self._thread, self._modes = threading.get_ident(), modes.local()
-        self._arithmetic: list[Call] = []
-        self._events: list[Event] = []
-        self._variables: dict[int, tuple[Hashable, Variable]] = {}
+        self.is_tracing = True
+        self.live_call: LiveCall | None = None
+        self.made_functions: weakref.WeakSet[Any] = weakref.WeakSet()
+        #: The function's result, if that is a variable.
+        self.returned: Tracked | None = None
+        #: A live method whose effects the run went on to read.
+        self.unsafe_call: CodeType | None = None
         #: Whether it has done something that a replay could not take back.
         self.is_committed = False
+        self.modes, self._overwritten = modes.local(), 0
+        self._prologue: list[Statement] = []
+        self._events: list[Event] = []
+        self._transactions: dict[int, tuple[Register, object, int, list[Any]]] = {}
+        self.guards = GuardBuilder(given)
+        self.variables, self.registry = Variables(self), Registry(self)
+        self.state, self.natives, self.tensors = PythonState(self), Natives(self), TensorCalls(self)
+        self.calls, self.items = Calls(self), Items(self)
+        self.attributes = Attributes(self)
         self.cutter = cutting.Cutter(self.registry)
-        self.randomness = Randomness(survey, self.registry, self.cutter)
-        self.graphs = Graphs(survey)
-        self._substitutions = floats.Substitutions()
-        self._track_given_floats()
-        self._changes = Changes(survey, mentions, self.registry)
+        self.randomness = Randomness(self.registry, self.cutter)
+        self.graphs = Graphs(self.guards, self.state)
 
-    @property
-    def is_listening(self) -> bool:
-        is_free = self.is_open and not self.is_busy and self.refusal is None
-        return is_free and threading.get_ident() == self._thread
+    def refuse(self, error: Exception) -> None:
+        """No fault of the observer's may reach the function, which must run as it would alone."""
+        if not isinstance(error, NotReplayableError):
+            error = NotReplayableError(f"observing it failed: {error!r}")
+        self.refusal, self.is_tracing = self.refusal or error.bare(), False
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """No fault in here may reach the function, which must run as it would alone."""
-        before, self.is_busy = self.is_busy, True
-        try:
-            yield
-        except NotReplayableError as refusal:
-            self.refusal = self.refusal or refusal.with_traceback(None)
-        except Exception as error:
-            self.refusal = self.refusal or cutting.DisturbedError(f"observing it failed: {error!r}")
-        finally:
-            self.is_busy = before
-
-    def _track_given_floats(self) -> None:
-        survey = self._survey
-        for node in (*survey.floats, *survey.offsets):
-            is_offset = type(node.value) is int
-            variable = Variable(node.index, node.value, describe(node.path), True, False, is_offset)
-            self._variables[node.index] = node.path, variable
-        for node in survey.floats:
-            number = Tracked.of(node.value, Register(node.index), False, self)
-            if not self._substitutions.put(node, number):
-                self.pin(number)
-        for node in survey.nodes:
-            if type(node.value) is type(len) and node.value.__module__ in ("math", "cmath"):
-                self._substitutions.put(node, floats.following(node.value))
-
-    def computed(self, function: Callable[..., Any], args: Sequence[Any], result: Any) -> Any:
-        if not self.is_listening:
-            return result
-        with self.working():
-            is_late = any(type(arg) is Tracked and arg.is_late for arg in args)
-            call = Call(function, tuple(map(self.registry.template, args)), site=source.here())
-            result = self._bind(call, result, is_late, may_track=True)
-            self._add(call) if is_late else self._arithmetic.append(call)
-        return result
-
-    def pin(self, number: Tracked) -> None:
-        self.computed(float.hex, [number], float.hex(number))
-
-    def passed(self, number: Tracked) -> None:
-        if number.is_late:
-            self.pin(number)
-        elif self.is_listening and number.follower is self:
-            name, variable = self._variables[number.register.index]
-            self._variables[variable.register] = name, variable._replace(is_passed=True)
-
-    def pin_contents(self, tensor: torch.Tensor, may_differ: bool) -> None:
-        """For a CPU tensor whose values go where they cannot be followed."""
-        outcome = (Expected(events.bytes_of(tensor)),)
-        call = Call(events.bytes_of, (self.registry.template(tensor),), outcome=outcome)
-        call.site, call.may_differ = source.here(), may_differ
-        self._add(call)
-
-    def begin(self, invocation: Invocation, follows_modes: bool = True) -> Begun:
-        """Call it just before a live function runs."""
-        function, args, kwargs, role = invocation
-        if role is not Role.UPLOAD:
-            self._cut(with_writes=role is not Role.PLACE)
-        template = self.registry.argument
-        call = Call(function, tuple(map(template, args)), site=source.here())
-        call.kwargs = tuple((name, template(value)) for name, value in kwargs.items())
-        if follows_modes and modes.local() != self._modes:
-            call.modes = modes.local()
-        if role is Role.UPDATE and args and self._reads_what_it_sets(args[0]):
+    def add(self, statement: Statement, is_in_order: bool) -> None:
+        """What is not in order goes into the prologue."""
+        statement.site, statement.place = source.here(), len(self._events)
+        if statement.may_differ and self.is_committed:
             raise NotReplayableError(
-                "it steps a scheduler, and also reads the learning rate",
-                "Do one of the two outside the function.",
+                "it depends on a value that it reads after an optimizer's step, or another update "
+                "that cannot be taken back",
+                "Use torch.where in place of a branch, and read values after the call.",
             )
-        may_launch = role not in (Role.UPLOAD, Role.PLACE)
-        return Begun(
-            call, role, state.tape, self.registry.live_storages() if may_launch else frozenset()
+        (self._events if is_in_order else self._prologue).append(statement)
+
+    def begin_transaction(self, optimizer: Any) -> None:
+        """The snapshot also takes back the prologue's writes to the optimizer's counts."""
+        snapshot = self.registry.allocate()
+        taking = Code("{} = {}", snapshot, call(HostState, self.registry.code_for(optimizer)))
+        self.add(Statement(taking, undo=Code("[lambda: {}.restore()]", snapshot)), False)
+        self.tensors.note_snapshot(optimizer)
+        groups = list(map(places.contents_of, optimizer.param_groups))
+        self._transactions[id(optimizer)] = (
+            snapshot,
+            state.tape.epoch,
+            len(state.tape.entries),
+            groups,
         )
 
-    def _reads_what_it_sets(self, schedule: Any) -> bool:
-        """The guards hold as the call begins, and say nothing of a rate that is set later."""
-        if not isinstance(schedule, torch.optim.lr_scheduler.LRScheduler):
-            return False
-        return self._survey.reads_any([vars(schedule), *schedule.optimizer.param_groups], _RATES)
-
-    def end(self, begun: Begun, result: Any, varies: bool, may_track: bool = False) -> Any:
-        """`varies` says that the result may hold other values the next time."""
-        call, role = begun.call, begun.role
-        result = self._bind(call, result, varies, may_track)
-        call.alive = begun.alive if state.tape is not begun.tape else None
-        self._add(call)
-        if role is Role.UPDATE:
-            self.is_committed = True
-            self._changes.pass_over()
-            self.randomness.pass_over()
-        if role is not Role.UPLOAD:
+    def end_transaction(self, optimizer: Any) -> None:
+        if id(optimizer) not in self._transactions:
+            return
+        snapshot, epoch, start, before = self._transactions.pop(id(optimizer))
+        self.cutter.note_transaction(snapshot, start if epoch is state.tape.epoch else 0)
+        groups = map(places.contents_of, optimizer.param_groups)
+        if not all(map(places.are_identical, before, groups)):
+            self.cut(with_writes=True)
+            noting = call(HostState.note_settings, snapshot, self.registry.code_for(optimizer))
+            self.add(Statement(noting), is_in_order=True)
             self.cutter.begin()
-        return result
 
-    def _bind(self, call: Call, result: Any, varies: bool, may_track: bool) -> Any:
-        if may_track and isinstance(result, float):
-            register = self.registry.allocate()
-            call.outcome = (Bound(type(result), register),)
-            label = "a float that it computes"
-            if not varies:
-                variable = Variable(register.index, result, label, False, False)
-                self._variables[register.index] = len(self._arithmetic), variable
-            return Tracked.of(result, register, varies, self)
-        call.outcome = tuple(map(self._outcome, events.leaves_of(result)))
-        is_flat = len(call.outcome) == 1
-        values = call.outcome if is_flat else call.outcome[1:]
-        call.may_differ |= varies and any(
-            type(x) is Expected and x.value is not None for x in values
-        )
-        return result
-
-    def _outcome(self, leaf: Any) -> Expected | Bound:
-        registry = self.registry
-        if opaque.is_constant(leaf) or opaque.is_value(leaf):
-            return Expected(leaf)
-        if not isinstance(leaf, torch.Tensor | torch._C.Generator):
-            raise NotReplayableError(
-                f"it takes a {type(leaf).__name__} from a tensor or a live call"
-            )
-        register, storage = None if registry.find(leaf) else registry.add(leaf), None
-        if isinstance(leaf, LazyTPUTensor) and not registry.find_storage(
-            weakref.ref(ref_of(leaf)[0])
-        ):
-            storage = registry.add_storage(ref_of(leaf)[0])
-        return Bound(events.form_of(leaf), register, storage)
-
-    def _add(self, call: Call) -> None:
-        if call.may_differ and self.is_committed:
-            raise NotReplayableError(
-                "it depends on a value that it reads after it has updated a tensor", _USE_WHERE
-            )
-        self._events.append(call)
-
-    def _cut(self, with_writes: bool) -> None:
+    def cut(self, with_writes: bool) -> None:
         with state.lock:
             segment = self.cutter.cut()
         if segment is not None:
             self._events.append(segment)
-            written = {
-                x.storage.index for x in segment.results if x.storage.index < self.registry.given
-            }
-            self.graphs.written |= written
-            self.is_committed |= bool(written)
-        if with_writes and (writes := self._changes.collect()):
+            written = [x for x in segment.results if x.storage.is_given]
+            self.graphs.written.update(x.storage.index for x in written)
+            self._overwritten += sum(x.layout.type.nbytes for x in written)
+            self.is_committed |= self._overwritten > MOST_COPIED_BYTES or bool(segment.transactions)
+        if with_writes and (writes := self.state.collect()):
             self._events.append(writes)
 
-    def finish(self, result: Any) -> Transcript:
-        """Call `close` first if the function raised, and in any case afterwards."""
-        template: Template = Constant(None)
-        if self.refusal is None:
-            with self.working():
-                self._cut(with_writes=True)
-                template = self.registry.template(result)
-                self._check_the_rest()
-        self.close()
-        registry = self.registry
-        survivors = registry.live_storages()
-        with self.working():
-            self.graphs.check_spent(registry.attached)
-        launches = (x.alive or () for x in self._events if type(x) is Call)
-        used = set(registers_in(template))
-        cutting.trim(self._events, used, set(survivors.union(*launches)), registry.given)
-        return Transcript(
-            self._arithmetic,
-            self._events,
-            template,
-            dict(self._variables.values()),
-            registry.given,
-            registry.size,
-            sorted(survivors),
-            self.randomness.used,
-            self._skipped,
+    def finish(self, returned: Any) -> Trace:
+        self.cut(with_writes=True)
+        registry, variables, result = self.registry, self.variables, self.registry.allocate()
+        self._events += [
+            Statement(Code("{} = {}", result, registry.code_for(self.returned or returned)))
+        ]
+        self._events += self.graphs.bumps()
+        self.cutter.check_unambiguous()
+        self.tensors.check()
+        self.natives.check_arrays()
+        for node in self.guards.offsets:
+            variables.note_passed(variables.of(node), is_exact=False, is_offset=True)
+        given = {index: each.value for index, each in variables.given.items()}
+        generators = [x.index for x in registry.generators().values() if x.is_given]
+        prologue, events, guards = self._prologue, self._events, self.guards.finish()
+        trace = Trace(
+            guards, prologue, events, result, variables.passed, given, registry.size, [], generators
         )
-
-    def _check_the_rest(self) -> None:
-        if self.cutter.is_ambiguous:
-            raise cutting.DisturbedError("two of its tensors were pending copies of each other")
-        self.randomness.check()
-        if bumped := self.graphs.bumped():
-            self._events.append(bumped)
-        for node in self._survey.probes:
-            assert node.parent is not None
-            if not events.same_value(node.reader(node.parent.value), node.value):
-                raise NotReplayableError(
-                    f"it changes {describe(node.path)}, which a replay cannot do",
-                    "Do that outside the function, and pass the result as a tensor.",
-                )
+        storages, attached, spent = registry.storages.values(), registry.attached, self.graphs.spent
+        self.close()  # what is alive after that, the caller holds
+        check_spent(attached, spent)
+        trace.survivors += sorted(register.index for reference, register in storages if reference())
+        cutting.trim(events, set(trace.survivors).union(*(x.alive or () for x in events)))
+        return trace
 
     def close(self) -> None:
-        """Puts back what it replaced, and lets go of the run's objects."""
-        if self.is_open:
-            self.is_open = False
-            self._substitutions.undo()
-            self._changes.untrack()
-            self._skipped = list(self._changes.skipped)
-            self.registry.let_go()
-            self.graphs.let_go()
-            del self._changes, self._survey
+        """Lets go of the run's objects. The parts refer to each other, and are emptied."""
+        for part in list(vars(self).values()):
+            if type(part) in _PARTS:
+                vars(part).clear()
+        self.is_tracing, self.live_call = False, None
+
+
+_PARTS = (
+    GuardBuilder,
+    Variables,
+    Registry,
+    PythonState,
+    Natives,
+    TensorCalls,
+    Graphs,
+    cutting.Cutter,
+)

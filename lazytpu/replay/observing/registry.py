@@ -1,30 +1,25 @@
-"""Gives a register to each object that a run's events refer to, and makes templates of the rest."""
+"""Gives a register to each object that a run's events refer to, and code that makes the rest."""
+
+from __future__ import annotations
 
 import collections
-import functools
 import types
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
-from lazytpu.record.tensor import LazyTPUTensor, has_attributes, ref_of
-from lazytpu.replay.guards import opaque, places
-from lazytpu.replay.guards.survey import Survey
-from lazytpu.replay.observing.floats import Tracked
-from lazytpu.replay.plans.templates import (
-    Constant,
-    Frozen,
-    HostCopy,
-    NewLeaf,
-    NewObject,
-    NewTensor,
-    Register,
-    Template,
-)
+from lazytpu.record.tensor import LazyTPUTensor, has_attributes, ref_of, wrap
+from lazytpu.replay.guards import kinds, places
+from lazytpu.replay.observing.variables import Tracked
+from lazytpu.replay.plans.code import Code, Register, as_tuple, call, kept_in
 from lazytpu.replay.refusal import NotReplayableError
 from lazytpu.tape.storage import Storage
+
+if TYPE_CHECKING:
+    from lazytpu.replay.observing.recorder import Recorder
 
 _FACTORY = vars(collections.defaultdict)["default_factory"]
 _REBUILT: tuple[type, ...] = (
@@ -36,48 +31,47 @@ _REBUILT: tuple[type, ...] = (
 class Registry:
     """It keeps no new tensor alive, as that would change the outputs of the step."""
 
-    def __init__(self, survey: Survey) -> None:
-        self.given = self.size = survey.guards.size
-        self._known: dict[int, tuple[Callable[[], Any], Register]] = {
-            key: (functools.partial(getattr, node, "value"), Register(node.index))
-            for key, node in survey.objects.items()
-        }
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._guards = recorder, recorder.guards
+        self.size = 0
+        self._made: dict[int, tuple[Callable[[], Any], Register]] = {}
         #: By the id of a storage's weak reference, which outlasts the storage on the tape.
-        self._storages: dict[int, tuple[weakref.ref[Storage], Register]] = {}
-        for node in survey.objects.values():
-            if type(node.value) is Storage:
-                self.add_storage(node.value, Register(node.index))
-        #: The new containers that templates have been made of.
-        self.containers: list[Any] = []
+        self.storages: dict[int, tuple[weakref.ref[Storage], Register]] = {}
+        #: The new objects that code has been made for, until they are watched.
+        self.new_objects: list[Any] = []
         #: The new tensors of which a replay makes copies that have no history.
         self.attached: list[weakref.ref[torch.Tensor]] = []
 
     def allocate(self) -> Register:
         self.size += 1
-        return Register(self.size - 1)
+        return Register(-self.size)
 
     def add(self, value: Any) -> Register:
         hold = weakref.ref(value) if isinstance(value, torch.Tensor) else lambda: value
-        self._known[id(value)] = hold, (register := self.allocate())
+        self._made[id(value)] = hold, (register := self.allocate())
         return register
 
     def find(self, value: Any) -> Register | None:
-        hold, register = self._known.get(id(value), (None, None))
+        if node := self._guards.objects.get(id(value)):
+            return node.register
+        hold, register = self._made.get(id(value), (None, None))
         return register if hold is not None and hold() is value else None
 
-    def find_generator(self, generator: Any) -> Register | None:
-        """An op gets another Python object for the same generator."""
-        held = ((hold(), register) for hold, register in self._known.values())
-        same = (r for x, r in held if is_generator(x) and x._cdata == generator._cdata)
-        return next(same, None)
+    def generators(self) -> dict[int, Register]:
+        """By the address in C++, since an op gets another Python object for the same one."""
+        given = ((node.value, node.register) for node in self._guards.objects.values())
+        made = ((hold(), register) for hold, register in self._made.values())
+        return {x._cdata: register for x, register in (*given, *made) if is_generator(x)}
 
-    def add_storage(self, storage: Storage, register: Register | None = None) -> Register:
+    def add_storage(self, storage: Storage) -> Register:
         reference = weakref.ref(storage)
-        self._storages[id(reference)] = reference, (register := register or self.allocate())
+        self.storages[id(reference)] = reference, (register := self.allocate())
         return register
 
     def find_storage(self, reference: weakref.ref[Storage]) -> Register | None:
-        return self._storages.get(id(reference), (None, None))[1]
+        if node := self._guards.storages.get(id(reference)):
+            return node.register
+        return self.storages.get(id(reference), (None, None))[1]
 
     def storage(self, reference: weakref.ref[Storage]) -> Register:
         if (register := self.find_storage(reference)) is None:
@@ -86,89 +80,87 @@ class Registry:
 
     def live_storages(self) -> frozenset[int]:
         """Of those that the run has made."""
-        made = (x for x in self._storages.values() if x[1].index >= self.given)
-        return frozenset(register.index for reference, register in made if reference())
+        return frozenset(x.index for reference, x in self.storages.values() if reference())
 
-    def let_go(self) -> None:
-        self._known.clear()
-        self.containers.clear()
-
-    def argument(self, value: Any) -> Template:
+    def argument(self, value: Any) -> Any:
         """For a live call. A container is taken as it is now, since the run may yet change it."""
-        kind, known = type(value), len(self.containers)
-        if kind in (list, tuple, dict):
-            items = tuple(map(self.argument, places.contents_of(value)))
-            if kind is tuple:
-                return Frozen(kind, items)
-            return NewObject(self.allocate(), kind, items, (), (), None)
-        size, template = self.size, self.template(value)
-        if len(self.containers) > known:
-            del self.containers[known:]
-            self._known = {
-                key: (hold, register)
-                for key, (hold, register) in self._known.items()
-                if register.index < size or isinstance(hold, weakref.ref)
-            }
-        return template
+        if (kind := type(value)) in (list, tuple, dict):
+            self._recorder.state.guard_whole(value)
+            items = as_tuple(map(self.argument, places.contents_of(value)))
+            return call(_filled, call(dict), items) if kind is dict else call(kind, items)
+        known, made = len(self.new_objects), self.code_for(value)
+        while len(self.new_objects) > known:
+            del self._made[id(self.new_objects.pop())]
+        return made
 
-    def template(self, value: Any) -> Template:
+    def code_for(self, value: Any) -> Any:
+        value = self._recorder.variables.find(value)
         kind: Any = type(value)
         if kind is Tracked:
-            return value.register if value.is_open else Constant(value.raw)
-        if opaque.is_constant(value) or opaque.is_value(value):
-            return Constant(value)
-        if issubclass(kind, type | types.ModuleType):
-            return Constant(value)
+            return value.register
+        if kinds.is_constant(value) or kinds.is_value(value):
+            return value
         if kind is Storage:
             return self.storage(weakref.ref(value))
-        if register := self.find(value):
+        if kind is not tuple and (register := self.find(value)):
             return register
+        if kind is np.ndarray and not value.dtype.hasobject:
+            return call(np.copy, np.copy(value))
         if issubclass(kind, torch.Tensor):
             return self._tensor(value)
         if kind is slice:
-            return Frozen(kind, tuple(map(self.template, (value.start, value.stop, value.step))))
+            return call(slice, *map(self.code_for, (value.start, value.stop, value.step)))
+        native = kinds.native_base(kind)
         if issubclass(kind, tuple | frozenset) and not getattr(value, "__dict__", None):
-            return Frozen(kind, tuple(map(self.template, places.contents_of(value))))
-        if opaque.native_base(kind) in _REBUILT and not getattr(value, "maxlen", None):
-            return self._object(value)
+            self._recorder.state.guard_whole(value)
+            return call(
+                native.__new__, kind, as_tuple(map(self.code_for, places.contents_of(value)))
+            )
+        if native in _REBUILT and not getattr(value, "maxlen", None):
+            return self._object(value, kept_in(self.add(value), call(native.__new__, kind)))
         raise NotReplayableError(
             f"it passes on a new {kind.__name__}, which a replay cannot make again"
         )
 
-    def _tensor(self, tensor: torch.Tensor) -> Template:
-        if type(tensor) is torch.Tensor and not tensor.requires_grad:
-            return HostCopy(self.add(tensor), tensor.clone())
+    def _tensor(self, tensor: torch.Tensor) -> Code:
+        if type(tensor) is torch.Tensor and not (tensor.requires_grad or vars(tensor)):
+            return kept_in(self.add(tensor), call(torch.clone, tensor.clone()))
         if type(tensor) is not LazyTPUTensor or has_attributes(tensor):
             raise NotReplayableError(
                 "it passes on a new tensor that has a subclass, attributes or gradients on the CPU"
             )
-        storage, layout, offset = ref_of(tensor)
-        made = NewTensor(self.add(tensor), self.storage(weakref.ref(storage)), layout, offset)
+        made = kept_in(self.add(tensor), call(wrap, as_tuple(map(self.code_for, ref_of(tensor)))))
         if not tensor.is_leaf:
             self.attached.append(weakref.ref(tensor))
         elif tensor.requires_grad:
-            return NewLeaf(made, self.template(tensor.grad))
+            return call(_with_gradient, made, self.code_for(tensor.grad))
         return made
 
-    def _object(self, value: Any) -> Template:
-        kind: Any = type(value)
-        register = self.add(value)
-        descriptors = opaque.fields_of(kind) + [_FACTORY] * issubclass(
-            kind, collections.defaultdict
-        )
-        fields = tuple(
-            (each, self.template(places.FIELD.read(value, each))) for each in descriptors
-        )
-        contents: tuple[Template, ...] = ()
-        if places.base_of(value):
-            self.containers.append(value)
-            contents = tuple(map(self.template, places.contents_of(value)))
-        if (reader := opaque.namespace_reader(value)) is None:
-            return NewObject(register, kind, contents, (), fields, None)
-        self.containers.append(namespace := reader(value))
-        home = self.add(namespace)
-        attributes = tuple((name, self.template(each)) for name, each in namespace.items())
-        return NewObject(register, kind, contents, attributes, fields, home)
+    def _object(self, value: Any, made: Code) -> Code:
+        """A container, or an instance of a class that is written in Python. No `__init__` runs."""
+        self.new_objects.append(value)
+        kind, namespace = type(value), kinds.namespace_of(value)
+        descriptors = kinds.fields_of(kind) + [_FACTORY] * issubclass(kind, collections.defaultdict)
+        contents = places.contents_of(value) if places.base_of(value) else ()
+        parts = [made, as_tuple(map(self.code_for, contents))]
+        parts += [as_tuple((x, self.code_for(places.FIELD.read(value, x)))) for x in descriptors]
+        if namespace is None:
+            return call(_filled, *parts)
+        home = kept_in(self.add(namespace), call(kinds.namespace_of, self.find(value)))
+        return Code("({}, {})[0]", call(_filled, *parts), self._object(namespace, home))
+
+
+def _filled(made: Any, contents: Sequence[Any], *fields: tuple[Any, Any]) -> Any:
+    for descriptor, value in fields:
+        places.FIELD.write(made, descriptor, value)
+    if contents:
+        places.fill(made, contents)
+    return made
+
+
+def _with_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
+    tensor.requires_grad_().grad = gradient
+    return tensor
 
 
 def unknown_tensor(site: Any = None) -> NotReplayableError:

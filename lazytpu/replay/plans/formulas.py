@@ -1,48 +1,43 @@
 """Works out, from several runs, which of the ops' numbers follow which variables.
 
-PyTorch hands an op a plain copy of its number, so only equal values show where it came from.
+Autograd saves copies of an op's numbers, and C++ derives others, so only equal values show where
+those came from.
 """
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lazytpu.ir.source import RawSource
 from lazytpu.record.ranges import range_of
-from lazytpu.replay.plans.events import same_value
-from lazytpu.replay.plans.templates import Registers
-from lazytpu.replay.plans.transcript import Transcript, Variable
+from lazytpu.replay.plans.code import Code, Register, Statement, call, same_value
+from lazytpu.replay.plans.segments import Formula
+from lazytpu.replay.plans.trace import Trace, Variable
 
 Compute = Callable[[Any], Any]
 
 #: A float as it is, and what PyTorch's C++ makes of it for dropout, smoothing and powers.
 _OF_A_FLOAT: tuple[Compute, ...] = (
     float,
-    operator.neg,
-    lambda x: 1.0 - x,
-    lambda x: x - 1.0,
-    lambda x: 1.0 / x if x else None,
-    lambda x: 1.0 / (1.0 - x) if x != 1 else None,
+    lambda x: -float(x),
+    lambda x: 1.0 - float(x),
+    lambda x: float(x) - 1.0,
+    lambda x: 1.0 / float(x) if x else None,
+    lambda x: 1.0 / (1.0 - float(x)) if x != 1 else None,
 )
 
 
 class Sample(NamedTuple):
     """One run's numbers."""
 
-    variables: dict[Hashable, Any]
+    variables: dict[int, Any]
     numbers: list[Any]
 
     @classmethod
-    def of(cls, transcript: Transcript) -> "Sample":
-        variables = {name: each.value for name, each in transcript.variables.items()}
-        return cls(variables, [site.number for site in transcript.number_sites()])
-
-
-class Condition(NamedTuple):
-    holds: Callable[[Registers], bool]
-    otherwise: str
+    def of(cls, trace: Trace) -> "Sample":
+        variables = {register: each.value for register, each in trace.variables.items()}
+        return cls(variables, [number for *_, number in trace.numbers()])
 
 
 class UnexplainedError(Exception):
@@ -53,49 +48,52 @@ class UnexplainedError(Exception):
         self.site = site
 
 
-@dataclass
-class Solution:
-    #: By the position of a number among all, its variable and how it is computed from that.
-    formulas: dict[int, tuple[Hashable, Compute]] = field(default_factory=dict)
-    conditions: list[Condition] = field(default_factory=list)
-    """No run has shown what happens where these do not hold."""
+def solve(trace: Trace, samples: Sequence[Sample]) -> list[Statement]:
+    """Gives the segments their formulas, and returns the checks that keep to what runs have shown.
 
-    def first_miss(self, known: Sample, actual: Sample) -> int | None:
-        """The position of a number that is not what the formulas make of these variables."""
-        for i, (expected, number) in enumerate(zip(known.numbers, actual.numbers, strict=True)):
-            if i in self.formulas:
-                name, compute = self.formulas[i]
-                expected = compute(actual.variables[name])
-            if not same_value(expected, number):
-                return i
-        return None
-
-
-def solve(transcript: Transcript, samples: Sequence[Sample]) -> Solution:
-    """The last sample is the transcript's own."""
-    variables, solution = transcript.variables, Solution()
-    series = {name: [sample.variables[name] for sample in samples] for name in variables}
-    moving = {name: values for name, values in series.items() if not _is_constant(values)}
+    The last sample is the trace's own.
+    """
+    # The runtime copies ops, as for a checkpoint, so an equal number may be a variable's too.
+    others = set(samples[-1].numbers)
+    variables = {
+        x: each._replace(is_exact=False) if each.value in others else each
+        for x, each in trace.variables.items()
+    }
+    checks, followed = [], set[int]()
+    series = {x: [sample.variables[x] for sample in samples] for x in variables}
+    moving = {
+        x: each for x, each in series.items() if not (variables[x].is_exact or _is_constant(each))
+    }
+    formulas = {id(segment): list(segment.exact) for segment in trace.segments}
     columns = zip(*(sample.numbers for sample in samples), strict=True)
-    followed: dict[Hashable, list[Any]] = {}
-    for position, (site, column) in enumerate(zip(transcript.number_sites(), columns, strict=True)):
+    for (segment, value, position, _), column in zip(trace.numbers(), columns, strict=True):
         if _is_constant(column):
             continue
-        fits = _fits(column, moving, variables)
-        if not fits:
-            raise UnexplainedError(site.source)
-        solution.formulas[position] = fits[0]
-        if any(name not in followed for name, _ in fits):
-            solution.conditions += [_agree(fits[0], other, variables) for other in fits[1:]]
-        followed |= {name: moving[name] for name, _ in fits}
-    for name, variable in variables.items():
-        if name not in moving and (variable.is_given or variable.is_passed):
-            solution.conditions.append(_pinned(variable))
-        elif variable.is_passed and name not in followed:
+        if not (fits := _fits(column, moving, variables)):
+            raise UnexplainedError(segment.source_near(value))
+        formulas[id(segment)].append(Formula(value, position, Register(fits[0][0]), fits[0][1]))
+        if not followed.issuperset(dict(fits)):
+            first, *rivals = (call(compute, Register(x)) for x, compute in fits)
+            subject = f"whether {variables[fits[0][0]].label} equals another number"
+            checks += [_check(Code("{} == {}", first, other), subject) for other in rivals]
+        followed.update(dict(fits))
+    for x, variable in variables.items():
+        if not variable.is_exact and x not in moving:
+            checks.append(_check(call(same_value, Register(x), variable.value), variable.label))
+        elif not (variable.is_offset or trace.variables[x].is_exact or x in followed):
             raise UnexplainedError(None)
-        elif name in followed and not variable.is_offset:
-            solution.conditions.append(_in_known_range(variable, moving[name]))
-    return solution
+        elif not variable.is_offset:  # PyTorch's own code branches on a sign, and on 0 and 1
+            known = Code("{} in {}", call(range_of, Register(x)), set(map(range_of, series[x])))
+            checks.append(
+                _check(known, f"where {variable.label} lies among 0, 1 and dtypes' limits")
+            )
+    for segment in trace.segments:
+        segment.formulas = formulas[id(segment)]
+    return checks
+
+
+def _check(condition: Code, subject: str) -> Statement:
+    return Statement(Code("pass"), condition, subject=subject)
 
 
 def _is_constant(values: Sequence[Any]) -> bool:
@@ -103,53 +101,29 @@ def _is_constant(values: Sequence[Any]) -> bool:
 
 
 def _fits(
-    column: Sequence[Any], moving: dict[Hashable, list[Any]], variables: dict[Hashable, Variable]
-) -> list[tuple[Hashable, Compute]]:
+    column: Sequence[Any], moving: dict[int, list[Any]], variables: dict[int, Variable]
+) -> list[tuple[int, Compute]]:
     """The simplest formulas that give these numbers."""
 
-    def fitting(name: Hashable, compute: Compute) -> Iterator[tuple[Hashable, Compute]]:
-        if all(map(same_value, map(compute, moving[name]), column)):
-            yield name, compute
+    def fitting(form: Compute | None) -> Iterator[tuple[int, Compute]]:
+        for x, values in moving.items():
+            shift = column[0] - values[0] if variables[x].is_offset else 0
+            compute = form or functools.partial(operator.add, shift)
+            if all(map(same_value, map(compute, values), column)):
+                yield x, compute
 
-    if type(column[0]) is int:
-        offsets = [name for name in moving if variables[name].is_offset]
-        shifts = {
-            name: functools.partial(operator.add, column[0] - moving[name][0]) for name in offsets
-        }
-        return [fit for name in offsets for fit in fitting(name, shifts[name])]
-    passed = [name for name in moving if variables[name].is_passed]
-    fits = ([fit for name in passed for fit in fitting(name, form)] for form in _as_floats())
-    return next(filter(None, fits), [])
+    forms = (None,) if type(column[0]) is int else _OF_A_FLOAT
+    return next(filter(None, map(list, map(fitting, forms))), [])
 
 
-@functools.cache
-def _as_floats() -> list[Compute]:
-    return [lambda x, form=form: form(float(x)) for form in _OF_A_FLOAT]  # type: ignore[misc]
-
-
-def _agree(
-    first: tuple[Hashable, Compute],
-    second: tuple[Hashable, Compute],
-    variables: dict[Hashable, Variable],
-) -> Condition:
-    (a, of_a), (b, of_b) = ((variables[name], compute) for name, compute in (first, second))
-    return Condition(
-        lambda registers: of_a(registers[a.register]) == of_b(registers[b.register]),
-        f"{a.label} and {b.label} moved apart for the first time",
-    )
-
-
-def _pinned(variable: Variable) -> Condition:
-    return Condition(
-        lambda registers: same_value(registers[variable.register], variable.value),
-        f"{variable.label} changed",
-    )
-
-
-def _in_known_range(variable: Variable, values: Sequence[Any]) -> Condition:
-    """PyTorch's own code branches on a number's sign, and on 0 and 1."""
-    ranges = set(map(range_of, values))
-    return Condition(
-        lambda registers: range_of(registers[variable.register]) in ranges,
-        f"{variable.label} reached or passed 0, 1 or a dtype's limit",
-    )
+def first_miss(plan: Trace, actual: Trace) -> tuple[RawSource | None] | None:
+    """The place of a number that is not what the formulas of a run with the same events give."""
+    known = {(id(s), x.value, x.position): x for s in plan.segments for x in s.formulas}
+    for (segment, value, i, expected), (*_, number) in zip(
+        plan.numbers(), actual.numbers(), strict=True
+    ):
+        if (formula := known.get((id(segment), value, i))) and formula.compute:
+            expected = formula.compute(actual.variables[formula.register.index].value)
+        if not same_value(expected, number):
+            return (segment.source_near(value),)
+    return None

@@ -1,0 +1,139 @@
+"""The Python that a replay runs, as templates.
+
+A replay keeps its objects in a list of registers. Those from the start hold what the guards found,
+and those from the end what the replay makes. Any other operand is a constant. No value is ever
+spelled into the text.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lazytpu.ir.source import RawSource
+from lazytpu.replay.guards import kinds
+
+Registers = list[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Register:
+    index: int
+
+    @property
+    def is_given(self) -> bool:
+        return self.index >= 0
+
+
+class Code:
+    """An expression, or lines. `source` has a pair of braces for each operand."""
+
+    __slots__ = ("operands", "source")
+
+    def __init__(self, source: str, *operands: Any) -> None:
+        self.source, self.operands = source, operands
+
+
+def as_tuple(items: Iterable[Any]) -> Code:
+    listed = list(items)
+    return Code(f"({'{}, ' * len(listed)})", *listed)
+
+
+def call(function: Any, *args: Any) -> Code:
+    return Code("{}{}", function, as_tuple(args))
+
+
+def lines(parts: Iterable[Code]) -> Code:
+    listed = list(parts)
+    return Code("; ".join(["{}"] * len(listed)), *listed)
+
+
+def kept_in(register: Register, value: Any) -> Code:
+    return Code("(r.__setitem__({}, {}) or {})", register.index, value, register)
+
+
+def registers_in(operand: Any) -> Iterator[int]:
+    if type(operand) is Register:
+        yield operand.index
+    elif type(operand) is Code:
+        for each in operand.operands:
+            yield from registers_in(each)
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """It tells 1 from 1.0 and 0.0 from -0.0, and takes NaN for itself."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if type(a) is Code:
+        return a.source == b.source and all(map(same_value, a.operands, b.operands))
+    if type(a) is tuple:
+        return len(a) == len(b) and all(map(same_value, a, b))
+    if isinstance(a, torch.Tensor | np.ndarray):
+        return kinds.form_of(a) == kinds.form_of(b) and kinds.packed(a) == kinds.packed(b)
+    is_special = isinstance(a, float | complex) and (not a or a != a)
+    return repr(a) == repr(b) if is_special else bool(a == b)
+
+
+class Module:
+    """Defines functions, whose constants are its globals."""
+
+    def __init__(self, register: str, names: dict[str, Any] | None = None) -> None:
+        self._register, self._globals = register, dict(names or ())
+
+    def spell(self, operand: Any) -> str:
+        if type(operand) is Code:
+            return operand.source.format(*map(self.spell, operand.operands))
+        if type(operand) is Register:
+            return self._register.format(operand.index)
+        self._globals[name := f"c{id(operand)}"] = operand
+        return name
+
+    def define(self, parameters: str, body: Iterable[str]) -> Callable[..., Any]:
+        text = "\n ".join([f"def f({parameters}):", *body])
+        exec(compile(text, "<lazytpu replay>", "exec"), self._globals)
+        return self._globals.pop("f")
+
+
+@dataclass(eq=False)
+class Statement:
+    """What a call does besides recording ops: a live call, arithmetic, a check or writes."""
+
+    code: Code
+    check: Any = True
+    """What must be true afterwards, for the rest of the function to be what it was."""
+    site: RawSource | None = None
+    subject: str = "a result on the CPU"
+    """What `check` is about."""
+    undo: Code | None = None
+    """It comes before `code`, and gives the functions that take that back."""
+    may_differ: bool = False
+    """Whether `check` is likely to fail. Nothing that cannot be taken back comes before."""
+    is_output: bool = False
+    needs_tape: bool = False
+    alive: frozenset[int] | None = None
+    """If it launches the pending work, the registers of the storages that are alive then."""
+    place: int = 0
+    """For one in the prologue, how many other events come before it in the function."""
+
+    @functools.cached_property
+    def perform(self) -> Callable[[Registers], bool]:
+        module = Module("r[{}]")
+        return module.define("r", [module.spell(self.code), f"return {module.spell(self.check)}"])
+
+    @functools.cached_property
+    def undoing(self) -> Callable[[Registers], Iterable[Callable[[], Any]]]:
+        module = Module("r[{}]")
+        return module.define("r", [f"return {module.spell(self.undo or ())}"])
+
+    def registers(self) -> Iterator[int]:
+        return registers_in(Code("", self.code, self.check, self.undo))
+
+    def is_like(self, other: Any) -> bool:
+        return type(other) is Statement and same_value(
+            (self.code, self.check), (other.code, other.check)
+        )

@@ -1,0 +1,1 @@
+"""Follows a run of Python, instruction by instruction, and reports what each one reads and does."""
