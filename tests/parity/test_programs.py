@@ -1,11 +1,15 @@
 import pytest
 
 import lazytpu
-from tests.parity import faults, programs, steady_loops
+from tests.parity import faults, programs, stale_replays, steady_loops, wrong_results
 from tests.support import DEVICE, assert_same, public_functions
 
 pytestmark = pytest.mark.usefixtures("relowering", "tpu_lint")
-PROGRAMS = public_functions(programs) | public_functions(faults)
+PROGRAMS = {
+    name: program
+    for module in (programs, faults, stale_replays, wrong_results)
+    for name, program in public_functions(module).items()
+}
 LOOPS = public_functions(steady_loops)
 
 
