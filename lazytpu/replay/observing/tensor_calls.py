@@ -142,8 +142,9 @@ class TensorCalls:
         if (getter, *args) not in self._asked:
             self._asked.add((getter, *args))
             node = self._guards.root(getter, getter.__name__)
+            asking = functools.partial(_answer, args)
             self._guards.check_value(
-                self._guards.step(node, "{0}(*{1})", getter(*args), "()", args)
+                self._guards.step(node, "{1}({0})", asking(getter), "()", asking)
             )
 
     def assign_data(self, tensor: torch.Tensor, value: Any) -> None:
@@ -333,6 +334,14 @@ class TensorCalls:
             self._recorder.add(
                 Statement(Code("pass"), check, subject=subject, may_differ=is_late), is_late
             )
+
+
+def _answer(args: Args, getter: Any) -> Any:
+    """One about CUDA raises where there is no driver, and its caller expects that."""
+    try:
+        return getter(*args)
+    except RuntimeError as error:
+        return type(error)
 
 
 def _restoring(tensors: tuple[torch.Tensor, ...], draws: bool) -> list[Callable[[], Any]]:

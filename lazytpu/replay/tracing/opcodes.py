@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from lazytpu.replay.guards import places
+from lazytpu.replay.guards import kinds, places
 from lazytpu.replay.guards.guard_set import VARIABLE
 from lazytpu.replay.guards.places import FIELD, ITEM, MISSING
 from lazytpu.replay.observing.python_state import CELL
@@ -217,12 +217,16 @@ def _store_slice(r: Recorder, f: FrameWatch, x: Instruction) -> Any:
 
 @_handles("BINARY_OP COMPARE_OP")
 def _binary(r: Recorder, f: FrameWatch, x: Instruction) -> Any:
-    sign = x.value if x.name == "COMPARE_OP" else x.text
-    return (
-        _load_item(r, f, x)
-        if sign == "[]"
-        else r.calls.arithmetic(_OPERATORS[sign], f.take(x, 2), {})
-    )
+    if (sign := x.value if x.name == "COMPARE_OP" else x.text) == "[]":
+        return _load_item(r, f, x)
+    function, operands = _OPERATORS[sign], f.take(x, 2)
+    if x.text.startswith("bool(") and any(map(kinds.is_host_tensor, operands)):  # from Python 3.13
+        return r.tensors.call(_is_true, "compare", [function, *operands], {})
+    return r.calls.arithmetic(function, operands, {})
+
+
+def _is_true(comparison: Callable[..., Any], *operands: Any) -> bool:
+    return bool(comparison(*operands))
 
 
 @_handles("UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT")
