@@ -17,7 +17,6 @@ from lazytpu.execute import in_flight
 from lazytpu.execute.barrier import mark_step
 from lazytpu.record.control_flow import without_dynamo
 from lazytpu.replay import modes
-from lazytpu.replay.guards.guard_set import Failure
 from lazytpu.replay.memory import Candidate, Known, Memory
 from lazytpu.replay.observing.run import observe
 from lazytpu.replay.plans.plan import Replayed, Undoings, undo
@@ -155,11 +154,11 @@ class Replayer:
     ) -> Replayed | NotReplayableError:
         """It adds to `candidates` the plans whose guards hold, and that it does not replay."""
         memory, start = self._memory, time.perf_counter() - counters.clock.accounted
-        failures: list[tuple[Known, Failure]] = []
+        failed: list[Known] = []
         why, attempts = None, 0 if memory.has_seen_all_hooks() else _MOST_ATTEMPTS
         for known in memory.plans_for(key):
-            if isinstance(registers := known.plan.find(given), Failure):
-                failures.append((known, registers))
+            if (registers := known.plan.find(given)) is None:
+                failed.append(known)
                 continue
             try:
                 undoings = known.plan.prepare(registers)
@@ -171,17 +170,19 @@ class Replayer:
             except NotReplayableError as refusal:
                 why = why or refusal.bare()
                 candidates.append(Candidate.of(known, registers, is_prepared=False))
-        return why or self._why_not(key, candidates, failures)
+        if why is None and failed and not candidates and memory.may_observe():
+            guards = [known.plan.trace.guards for known in failed[:_MOST_ATTEMPTS]]
+            pairs = [(each, each.first_failure(given)) for each in guards]
+            nearest, failure = max(pairs, key=lambda pair: pair[1].guard)
+            return memory.note_change(nearest.explain(failure))
+        return why or (
+            memory.last_obstacle if failed and not candidates else self._why_not(key, candidates)
+        )
 
-    def _why_not(
-        self, key: Any, candidates: list[Candidate], failures: list[tuple[Known, Failure]]
-    ) -> NotReplayableError:
+    def _why_not(self, key: Any, candidates: list[Candidate]) -> NotReplayableError:
         """Why this call runs, as far as that shows beforehand."""
         if any(candidate.known.is_due for candidate in candidates):
             return NotReplayableError(replays.AUDIT)
-        if failures and not candidates:
-            known, failure = max(failures, key=lambda pair: pair[1].guard)
-            return self._memory.note_change(known.plan.trace.guards.explain(failure))
         if not candidates and self._key is not None and key != self._key:
             is_mode = key[0] != self._key[0]
             what = (

@@ -51,7 +51,7 @@ class GuardBuilder:
         self._paths: list[str] = []
         self._distinct: list[int] = []
         self._reads: dict[Any, Node] = {}
-        self._references: list[weakref.ref[Storage]] = []
+        self._owners: dict[weakref.ref[Storage], Node] = {}
         self._classes: set[type] = set()
         #: By id. Constants and plain values are among them only once something is read from them.
         self.objects: dict[int, Node] = {}
@@ -66,7 +66,7 @@ class GuardBuilder:
         self._identify(roots[2])
 
     def finish(self) -> GuardSet:
-        return GuardSet(self._guards, self._paths, self._distinct)
+        return GuardSet(self._guards, self._paths, [*dict.fromkeys(self._distinct)])
 
     def hold(self, value: Any, if_known: bool = False) -> None:
         """For what a cache or the runtime may know by its identity."""
@@ -146,7 +146,7 @@ class GuardBuilder:
             self.check_value(node)
             if not kind.__dictoffset__:
                 return None
-        elif kind not in _TRANSIENT:
+        elif kind not in _TRANSIENT and not issubclass(kind, LazyTPUTensor):  # see `_storage`
             self._distinct.append(node.index)
         self.objects[id(value)] = node
         self.guard_class(kind)
@@ -196,15 +196,20 @@ class GuardBuilder:
         self.tensors.append(GivenTensor(node, window, version, tensor.grad_fn))
         ref = self.step(node, f"{{0}}.{REF_ATTRIBUTE}", window)
         self.check(ref, "{0}[1] is not {1}", layout)
-        self._storage(self.step(ref, "{0}[0]", storage, ".untyped_storage()"), storage)
+        self._storage(self.step(ref, "{0}[0]", storage, ".untyped_storage()"), node)
         if layout is not storage.layout:
             self.offsets.append(self.step(ref, "{0}[2]", offset, ".storage_offset()"))
 
-    def _storage(self, node: Node, storage: Storage) -> None:
-        if (first := self.storages.setdefault(id(weak := weakref.ref(storage)), node)) is not node:
+    def _storage(self, node: Node, tensor: Node) -> None:
+        """Tensors are distinct if their storages are, so only those that share one are compared."""
+        storage = node.value
+        reference = weakref.ref(storage)
+        first = self.storages.setdefault(id(reference), node)
+        owner = self._owners.setdefault(reference, tensor)
+        if first is not node:
+            self._distinct += [x.index for x in (owner, tensor)]
             return self.check(node, _IS, first.register)
         self._distinct.append(node.index)
-        self._references.append(weak)
         self.check(node, "{0}.layout is not {1}", storage.layout)
         if not storage.is_checked:  # or the tape would keep what the step overwrites
             self.check(node, "{0}.is_checked")

@@ -1,10 +1,11 @@
 """A run's guards as one flat function, which follows the run's reads again from a new call."""
 
+import collections
 import functools
 import gc
 import re
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -52,31 +53,61 @@ class GuardSet:
     ) -> None:
         self._guards, self.paths, self._distinct = guards, paths, distinct
         #: The nodes whose objects `check` returns.
-        self.wanted: Container[int] = ()
+        self.wanted: set[int] = set()
 
-    def check(self, given: Sequence[Any]) -> list[Any] | Failure:
+    def check(self, given: Sequence[Any]) -> list[Any] | None:
+        """The wanted objects, each at its node's index, if all guards hold."""
         try:
             with torch._C.DisableTorchFunctionSubclass():  # or each getter would look for it
                 return self._function(*given)
-        except Exception as error:  # an object of another kind is on a path
-            assert error.__traceback__ and error.__traceback__.tb_next
-            return Failure(error.__traceback__.tb_next.tb_lineno - 2, _UNREACHED)
+        except Exception:  # an object of another kind is on a path
+            return None
 
     @functools.cached_property
     def _function(self) -> Callable[..., Any]:
-        module, lines = Module("n{}", HELPERS | {"Failure": Failure}), []
-        for i, (source, node, operand, target) in enumerate(self._guards):
-            text = source.format(f"n{node}", module.spell(operand))
-            lines.append(
-                f"if {text}: return Failure({i}, n{node})"
-                if target is None
-                else f"n{target} = {text}"
-            )
-        distinct = f"(distinct := ({''.join(f'n{node}, ' for node in self._distinct)}))"
-        failure = f"Failure({len(lines)}, distinct)"
-        lines.append(f"if len({{*map(id, {distinct})}}) < len(distinct): return {failure}")
+        """A read that only one guard uses is written into that guard."""
+        module, lines, inlined = Module("n{}", HELPERS), [], dict[int, str]()
+        tables = self._hook_tables()
+        guards = [x for x in self._guards if x.node not in tables or x.source == "{0}"]
+        distinct = [node for node in self._distinct if node not in tables]
+        uses = collections.Counter(x.node for x in guards for _ in range(x.source.count("{0}")))
+        named = {*self.wanted, *distinct, *self._operands()}
+        for source, node, operand, target in guards:
+            text = source.format(inlined.get(node, f"n{node}"), module.spell(operand))
+            if target is None:
+                lines.append(f"if {text}: return")
+            elif uses[target] == 1 and target not in named and len(text) < _LONGEST_INLINED:
+                inlined[target] = text
+            else:
+                lines.append(f"n{target} = {text}")
+        ids = f"{{*map(id, ({''.join(f'n{node}, ' for node in distinct)}))}}"
         found = (f"n{i}" if i in self.wanted else "None" for i in range(len(self.paths)))
-        return module.define("n0, n1, n2", [*lines, f"return [{', '.join(found)}]"])
+        lines += [f"if len({ids}) < {len(distinct)}: return", f"return [{', '.join(found)}]"]
+        return module.define("n0, n1, n2", lines)
+
+    def _operands(self) -> set[int]:
+        return {x.operand.index for x in self._guards if type(x.operand) is Register}
+
+    def _hook_tables(self) -> set[int]:
+        """Half of a model's objects are tables of hooks, of which a run asks only if they are empty."""
+        tables = {x.node for x in self._guards if x.operand is collections.OrderedDict}
+        tables &= {x.node for x in self._guards if x.source == "{0}"}
+        others = {x.node for x in self._guards if x.source not in ("{0}", "type({0}) is not {1}")}
+        return tables - others - self.wanted - self._operands()
+
+    def first_failure(self, given: Sequence[Any]) -> Failure:
+        """By the guards one at a time, in the order of the run's reads."""
+        found = dict(enumerate(given))
+        for i, (source, node, operand, target) in enumerate(self._guards):
+            try:
+                other = found[operand.index] if type(operand) is Register else operand
+                value = _evaluator(source)(found.get(node), other)
+                if target is None and value:
+                    return Failure(i, found[node])
+            except Exception:
+                return Failure(i, _UNREACHED)
+            found[target] = value
+        return Failure(len(self._guards), [found[node] for node in self._distinct])
 
     def explain(self, failure: Failure) -> str:
         if failure.guard == len(self._guards):
@@ -102,7 +133,13 @@ class GuardSet:
 
 
 _UNREACHED: Any = object()
+_LONGEST_INLINED = 200
 _IN_MODULE = re.compile(r"(?:\._\w+s|\['_\w+s'\])\['(\w+)'\]")
+
+
+@functools.cache
+def _evaluator(source: str) -> Callable[[Any, Any], Any]:
+    return Module("", HELPERS).define("a, b", [f"return {source.format('a', 'b')}"])
 
 
 def describe(path: str) -> str:

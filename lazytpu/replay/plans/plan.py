@@ -9,7 +9,6 @@ from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier, in_flight
 from lazytpu.ir import source
 from lazytpu.record import rng
-from lazytpu.replay.guards.guard_set import Failure
 from lazytpu.replay.plans import formulas
 from lazytpu.replay.plans.code import Registers, Statement
 from lazytpu.replay.plans.kept_steps import KeptStep
@@ -47,9 +46,9 @@ class Plan:
         used = (x for event in (*self._prologue, *self._events) for x in event.registers())
         self.wanted = trace.guards.wanted = {*used, *trace.generators}
 
-    def find(self, given: Sequence[Any]) -> Registers | Failure:
+    def find(self, given: Sequence[Any]) -> Registers | None:
         found = self.trace.guards.check(given)
-        return found + [None] * self.trace.size if type(found) is list else found
+        return None if found is None else found + [None] * self.trace.size
 
     def prepare(self, registers: Registers) -> Undoings:
         """Does the prologue, and gives what takes it back. It raises if that leads elsewhere."""
