@@ -2,11 +2,13 @@
 
 import torch
 
+#: With a Python number, PyTorch would wrap it in a tensor anew for each count.
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
 
 def count_step(counts: list[torch.Tensor]) -> float | None:
     """Adds one to each and gives the new count, if they are all equal."""
     if len(set(map(torch.Tensor.item, counts))) > 1:
         return None
-    # With a Python number, PyTorch would wrap it in a tensor anew for each count.
-    torch._foreach_add_(counts, torch.ones((), device="cpu"), alpha=1)
+    torch._foreach_add_(counts, _ONE, alpha=1)
     return counts[0].item()

@@ -20,6 +20,8 @@ from lazytpu.tape.tape import state
 _C: Any = torch._C
 _FLAGS = (
     torch.is_anomaly_enabled,
+    torch.is_autocast_cache_enabled,
+    torch.is_autocast_enabled,  # for CUDA
     _C._get_deterministic_algorithms,
     _C._get_deterministic_fill_uninitialized_memory,
     _C._get_flash_sdp_enabled,
@@ -67,7 +69,8 @@ def call_under(modes: Local, function: Callable[[], Any]) -> Any:
 def current() -> tuple[Any, ...]:
     devices = [getattr(mode, "device", None) for mode in _function_modes()]
     flags = [flag() for flag in _FLAGS]
-    settings = precision.settings(), barrier.executor.shards, torch.get_default_dtype()
+    dtypes = torch.get_default_dtype(), *map(torch.get_autocast_dtype, _AUTOCAST_DEVICES)
+    settings = precision.settings(), barrier.executor.shards, dtypes
     return local(), *settings, *flags, *devices, tuple(warnings.filters)
 
 

@@ -261,6 +261,80 @@ def state_in_arrays_and_the_environment():
     return fn, before, lambda: os.environ.pop("_TEST_SCALE")
 
 
+def learner(norm=nn.Identity):
+    model = nn.Sequential(nn.Linear(1, 2), norm(2)).to(DEVICE)
+    return model, torch.optim.Adam(model.parameters(), 0.1)
+
+
+@replayed
+def a_loss_scaler_that_skips_a_step():
+    (model, optimizer), scaler = learner(nn.BatchNorm1d), torch.amp.GradScaler(DEVICE, 4.0)
+
+    def fn(x):
+        optimizer.zero_grad()
+        scaler.scale((model(x[:, None]) / (x[0] - CHANGE)).square().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    return fn, None, lambda: (dict(model.state_dict()), optimizer.state_dict(), scaler.get_scale())
+
+
+@replayed
+def an_average_of_weights_that_warms_up():
+    model, optimizer = learner()
+    ema = types.SimpleNamespace(
+        steps=0, values={k: v.clone() for k, v in model.state_dict().items()}
+    )
+
+    def fn(x):
+        model(x[:, None]).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+        ema.steps += 1
+        decay = min(0.5, ema.steps / (10 + ema.steps))
+        for name, value in model.state_dict().items():
+            ema.values[name].mul_(decay).add_(value, alpha=1 - decay)
+        return {"step": ema.steps, "decay": float(decay)}
+
+    return fn, None, lambda: vars(ema)
+
+
+@replayed
+def a_running_mean_on_the_device():
+    mean, count = torch.zeros(3).to(DEVICE), [0]
+
+    def fn(x):
+        count[0] += 1
+        mean.add_((x - mean) / count[0])
+
+    return fn, None, lambda: (mean, count)
+
+
+@replayed
+def an_optimizer_of_ones_own():
+    class Damped(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                group["steps"] += 1
+                for p in group["params"]:
+                    self.state[p]["count"] = self.state[p].get("count", 0) + 1
+                    p.add_(p.grad, alpha=-0.1 / (1 - 0.5 ** self.state[p]["count"]))
+
+    optimizer = Damped([w := weights()], {"steps": 0})
+
+    def fn(x):
+        (w * x).sum().backward()
+        optimizer.step()
+
+    return fn, None, lambda: (w, optimizer.state_dict())
+
+
+@replayed
+def batches_as_arrays():
+    return lambda x: torch.from_numpy(x).to(DEVICE) + 1, lambda i: (np.full(3, i, np.float32),)
+
+
 @replayed
 def an_index_that_is_not_used():
     return lambda x, index: x + 1, lambda i: (torch.ones(3).to(DEVICE) * i, i)

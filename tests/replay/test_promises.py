@@ -1,6 +1,7 @@
 """What `jit` says of itself, and what it keeps of lazytpu's other promises."""
 
 import gc
+import itertools
 import signal
 import sys
 
@@ -12,7 +13,8 @@ from torch import nn
 import lazytpu
 from lazytpu.errors import LazyTPUError
 from lazytpu.parallel import fully_shard, shard_batch
-from lazytpu.replay import memory
+from lazytpu.replay import function, memory
+from lazytpu.replay.observing.run import observe
 from lazytpu.replay.tracing import natives
 from tests.replay.loops import MIDDLE, STEPS, batch, compare, runs, state_of, training
 from tests.support import DEVICE
@@ -108,6 +110,58 @@ def test_a_graph_made_before_a_replay_sees_its_writes():
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     assert runs() == 3
+
+
+@pytest.mark.parametrize("keep", [lambda g: g, lambda g: g.detach(), lambda g: g[:]])
+def test_a_gradient_that_the_caller_keeps_stays_as_it_was(keep):
+    w, kept = ones().requires_grad_(), []
+
+    @lazytpu.jit
+    def step(x):
+        w.grad = None
+        (w * x).sum().backward()
+
+    for i in range(12):
+        step(ones() * i)
+        kept += [keep(w.grad)] if i % 3 == 0 else []
+    assert [each[0].item() for each in kept] == [0, 3, 6, 9] and w.grad[0].item() == 11
+    assert runs() == 3
+
+
+def test_a_function_that_cannot_replay_is_seldom_traced(monkeypatch):
+    clock, log, traced = itertools.count(), [0], []
+    monkeypatch.setattr(memory, "perf_counter", lambda: next(clock) * 1e-6)
+    monkeypatch.setattr(function, "observe", lambda *args: traced.append(1) or observe(*args))
+    step = lazytpu.jit(lambda x: log.append(log[-1] + 1) or x + sum(log) % 2)
+    for _ in range(300):
+        step(ones())
+    assert log == list(range(301)) and runs() == 300 and len(traced) <= 32
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_bad_label_leaves_what_the_plain_function_does(reads_first):
+    def loop(wrap):
+        t, seen = training(lambda fn: fn), []
+        t.model.eval()
+
+        @wrap
+        def step(x, y):
+            t.optimizer.zero_grad()
+            loss = F.cross_entropy(t.model(x), y)
+            seen.append(reads_first and loss.item())
+            loss.backward()
+            t.optimizer.step()
+
+        for i in range(10):
+            x, y = batch(i, device="cpu")
+            try:
+                step(x.to(DEVICE), (y + 9 * (i == 7)).to(DEVICE))
+                lazytpu.mark_step(wait=True)
+            except IndexError:
+                seen.append("error")
+        return seen, dict(t.model.state_dict()), t.optimizer.state_dict()
+
+    compare(loop, most_runs=4)
 
 
 def test_ctrl_c_waits_for_the_whole_step(usual_ctrl_c):

@@ -140,6 +140,13 @@ o.a = 0.0 | o.a = max(o.a, x.sum().item()) | o.a = 1e3
  | l.append(i); k = len(l) | l.clear()
  | l.append(f"step {i}: {x.sum().item():.1f}") | l.clear()
  | l.append({"loss": x.sum().item(), "kind": "train"}) | l.clear()
+ | n += 1; l.append({"step": n, "loss": x.sum().item()}); l.append((n, "train")) | l.clear()
+ | r = [i, 0]; l.append(r); y = x.sum().item(); l.append(r) | l.clear()
+ | r = {"step": i % 2}; l.append(r); r["loss"] = x.sum().item(); r["step"] = 7 | l.clear()
+ | l.append([i % 2, *d]); l.append({"a": i % 2, **d}); l.append((i % 2, *d, 1)) | d["c"] = 1
+ | f = lambda by=i % 2, *, plus=n: by + plus; k = f() | n = 5
+ | try:;  l.append((i % 2, 1 // (i % 2)));except ZeroDivisionError as e:;  l.append(e.args) | n = 1
+ | l.append(i % 2); x.sum().item(); k = l.pop() | n = 1
  | l.extend([1, 2]); l += [3] | l = []
 l = collections.deque([0.0] * 2, 2) | l.append(x.sum().item()); o.a = sum(l) / len(l) | l[0] = 9.0
  | o.a, o.b = o.b, o.a; k = o.a | o.a = 7
@@ -197,6 +204,7 @@ p = torch.zeros(2); seen = p.tolist | p.numpy()[0] += 1 | n = 1 | NumPy
  | heapq.heappush(l, i) | n = 1 | `
  | n += 1; k = len(range(n)) | n = 50 | `n`
  | k = datetime.timedelta(seconds=i / 9).seconds | n = 1 | timedelta
+ | torch.cov(x[:1]) | n = 1 | warning
  | k = eval("n") | n = 5 | eval
  | k = locals()["i"] // 8 | n = 1 | locals
  | k = sys._getframe().f_globals["n"] | n = 5 | _getframe

@@ -89,7 +89,7 @@ class GuardSet:
         return {x.operand.index for x in self._guards if type(x.operand) is Register}
 
     def _hook_tables(self) -> set[int]:
-        """Half of a model's objects are tables of hooks, of which a run asks only if they are empty."""
+        """Half of a model's objects are tables of hooks, and a run only finds them empty."""
         tables = {x.node for x in self._guards if x.operand is collections.OrderedDict}
         tables &= {x.node for x in self._guards if x.source == "{0}"}
         others = {x.node for x in self._guards if x.source not in ("{0}", "type({0}) is not {1}")}

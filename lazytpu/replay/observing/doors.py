@@ -1,6 +1,7 @@
 """What the runtime does off the tape, found by the code that does it."""
 
 import os
+import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -40,6 +41,7 @@ _BY_FUNCTION: dict[Any, Handler] = {
     in_flight.latest: _refusing("it asks how far the device has got"),
     optimizer_steps.begin: lambda r, f: r.begin_transaction(f.f_locals["optimizer"]),
     optimizer_steps.end: lambda r, f: r.end_transaction(f.f_locals["optimizer"]),
+    vars(warnings)["_showwarnmsg"]: _refusing("PyTorch or lazytpu gives a warning in it"),
     fallback.run_on_cpu: _refusing("one of its ops runs on the CPU"),
     collective.plain: _refusing("it calls a collective of torch.distributed"),
     offers.on_host: _refusing("it waits for other ranks"),

@@ -32,15 +32,18 @@ class LiveCall:
         function, args, kwargs, role = invocation
         self._recorder, self.role, self.code = recorder, role, getattr(function, "__code__", None)
         if role is Role.UPDATE:
-            recorder.tensors.check()
+            recorder.host.check()
         if role not in (Role.UPLOAD, Role.OUTPUT):
             recorder.cut(with_writes=role is not Role.PLACE)
         self._call = Code(
             "{}(*{}, **{})", function, *map(recorder.registry.argument, (args, kwargs))
         )
-        if is_direct and modes.local() != recorder.modes:
-            self._call = Code("{}({}, lambda: {})", modes.call_under, modes.local(), self._call)
         leaves = [recorder.variables.find(x) for x in leaves_of((args, kwargs))]
+        now = modes.local()
+        if role is Role.UPLOAD and not any(torch.is_tensor(x) and x.requires_grad for x in leaves):
+            now = now._replace(grad=recorder.modes.grad)  # it then makes no difference
+        if is_direct and now != recorder.modes:
+            self._call = Code("{}({}, lambda: {})", modes.call_under, now, self._call)
         #: Whether an argument keeps it out of the prologue.
         self.is_late = any(
             getattr(x, "is_late", 0) is True or isinstance(x, torch.Generator) for x in leaves
@@ -74,17 +77,17 @@ class LiveCall:
 
     def end_function(self, result: Any) -> None:
         """For a function that is declared to be live."""
-        recorder, tensors = self._recorder, self._recorder.tensors
+        recorder, host = self._recorder, self._recorder.host
         is_foreign, self._foreign = self._foreign is not None and self.role is Role.UPDATE, None
         self.end(result, is_late=False, is_in_order=True, may_track=False)
         made = list(filter(kinds.is_host_tensor, leaves_of(result)))
-        tensors.note_in_order(self._hosts, made)
+        host.note_in_order(self._hosts, made)
         for tensor in made if self.role is Role.READ else ():
-            tensors.pin_contents(tensor)
+            host.pin_contents(tensor)
         if self.role is Role.UPDATE:
             recorder.is_committed = True
             recorder.state.pass_over(self._changed, is_foreign, self.code)
-            tensors.after_update(is_foreign)
+            host.after_update(is_foreign)
 
     def end(
         self, result: Any, is_late: bool, is_in_order: bool, may_track: bool = True

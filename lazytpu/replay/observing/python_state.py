@@ -5,9 +5,9 @@ Equal reads give equal writes, so a replay needs only the difference that the ru
 
 from __future__ import annotations
 
-import collections
 import operator
 import types
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,7 @@ from lazytpu.replay.guards.guard_set import describe
 from lazytpu.replay.guards.places import FIELD, IN_CLASS, ITEM, MISSING, Place
 from lazytpu.replay.observing.variables import Tracked, raw
 from lazytpu.replay.plans.code import Register, Statement, as_tuple, call, lines
+from lazytpu.replay.plans.gradients import set_gradient
 from lazytpu.replay.refusal import NotReplayableError
 
 if TYPE_CHECKING:
@@ -44,9 +45,11 @@ class _Watch:
     place: Place
     #: What each key that has been read or written holds.
     seen: dict[Any, Any] = field(default_factory=dict)
-    #: What has been written and appended since the last `collect`.
+    #: The keys that have been written since the last `collect`.
     stored: dict[Any, None] = field(default_factory=dict)
+    #: All that has been appended, and how much of that has been collected.
     appended: list[Any] = field(default_factory=list)
+    collected: int = 0
     #: A container's contents before the run's first write.
     first: list[Any] | None = None
     #: Once it is guarded whole, its contents at the last `collect`.
@@ -85,12 +88,19 @@ class PythonState:
         if watch is None or watch.last is not None:
             return place.read(holder, key)
         if key not in watch.seen:
-            if watch.first is not None and type(key) is int and isinstance(holder, list):
-                self.guard_whole(holder) if key >= len(watch.first) else None
-            if watch.last is not None or (operand := self._operand(watch, key)) is MISSING:
+            if (
+                place is ITEM
+                and isinstance(holder, list)
+                and watch.first is not None
+                and key >= len(watch.first)
+            ):
+                self.guard_whole(holder)
+            is_open = watch.node is not None and watch.last is None
+            if not is_open or (operand := self._operand(watch, key)) is MISSING:
                 return place.read(holder, key)
             watch.seen[key] = self._guard(watch, key, operand, label or _label(key))
         watch.may_change |= may_change
+        # A scheduler sets a group's rates, and leaves its parameters.
         if self._volatile and watch.seen[key] is not MISSING and key != "params":
             self._refuse_if_volatile(watch, watch.seen[key])
         return watch.seen[key]
@@ -112,7 +122,7 @@ class PythonState:
             return value
         else:
             base = "dict" if isinstance(watch.holder, dict) else "list"
-            is_direct = type(watch.holder) in (dict, list, collections.OrderedDict)
+            is_direct = type(watch.holder) in (dict, list, OrderedDict)
             source = "{0}[{1}]" if is_direct else f"{base}.__getitem__({{0}}, {{1}})"
         found = guards.read(node, source, value, label, operand)
         is_variable = type(value) in kinds.VARIABLE and key is not REQUIRES_GRAD
@@ -174,11 +184,13 @@ class PythonState:
         watch = self._watch(holder, place)
         if watch is not None and watch.last is None:
             self._before_change(watch)
-            is_past_end = isinstance(holder, list) and key >= len(watch.first or ())
+            is_past_end = (
+                place is ITEM and isinstance(holder, list) and key >= len(watch.first or ())
+            )
             if place is ITEM and (is_past_end or value is MISSING):
                 self.guard_whole(holder)
             elif self._operand(watch, key) is not MISSING:
-                if isinstance(holder, list):
+                if place is ITEM and isinstance(holder, list):
                     self._guards.check(watch.node, "list.__len__({0}) <= {1}", key)  # type: ignore[arg-type]
                 watch.seen[key], watch.stored[key] = value, None
                 return
@@ -207,10 +219,10 @@ class PythonState:
         guards, base = self._guards, places.base_of(container)
         first = places.contents_of(container) if watch.first is None else watch.first
         # A write that is still to be collected may have stored what was there, and must be made.
-        watch.last = [MISSING] if watch.stored or watch.appended else places.contents_of(container)
+        is_written = watch.stored or watch.appended[watch.collected :]
+        watch.last = [MISSING] if is_written else places.contents_of(container)
         self._variables.release_all((*watch.seen.values(), *watch.appended))
-        watch.stored.clear(), watch.appended.clear()  # type: ignore[func-returns-value]
-        if base is collections.deque:
+        if base is deque:
             guards.check(node, "{0}.maxlen != {1}", container.maxlen)
         if len(first) > _LONGEST_UNPACKED and {*map(type, first)} <= {float, int, str, bool}:
             if len(packed := kinds.packed(first)) > MOST_BYTES:
@@ -268,13 +280,16 @@ class PythonState:
         """The writes since the last time."""
         registry, writes, undoings, has_data = self._registry, [], [], False
         for home, place, key, value in self._changes():
-            is_many = place in (places.CONTENTS, places.TAIL, places.DEQUE_TAIL)
-            made = as_tuple(map(registry.code_for, value)) if is_many else registry.code_for(value)
             if not _is_plain_key(key) and id(key) in self._guards.objects:
                 key = self._guards.objects[id(key)].register
-            has_data |= place is places.DATA  # that assignment is a transaction on the tape
-            writes.append(call(place.write, home, key, made))
             undoings += [call(place.undoing, home, key)] * home.is_given
+            has_data |= place is places.DATA  # that assignment is a transaction on the tape
+            if key is GRAD and registry.is_plain_and_new(value):
+                writes.append(registry.window_for(value, set_gradient, home))
+            elif place in (places.CONTENTS, places.TAIL, places.DEQUE_TAIL):
+                writes.append(call(place.write, home, key, as_tuple(map(registry.code_for, value))))
+            else:
+                writes.append(call(place.write, home, key, registry.code_for(value)))
         while registry.new_objects:
             self._watch_new(registry.new_objects.pop())
         return (
@@ -307,8 +322,8 @@ class PythonState:
                 if key in watch.stored or now is not raw(before):
                     yield home, watch.place, key, watch.seen[key]
             watch.stored.clear()
-            if appended := watch.appended:
-                watch.appended = []
+            if appended := watch.appended[watch.collected :]:
+                watch.collected = len(watch.appended)
                 tail = places.TAIL if isinstance(holder, list) else places.DEQUE_TAIL
                 yield home, tail, None, appended
         yield from self._changes_of_tensors()
@@ -327,14 +342,7 @@ class PythonState:
 
 _HAS_KEY = "dict.__contains__({0}, {1})"
 _DIFFERS = "{0} is not {1} and (type({0}) is not type({1}) or {0} != {1})"
-_STOCK = {
-    dict,
-    list,
-    tuple,
-    set,
-    frozenset,
-    *(getattr(collections, x) for x in ("OrderedDict", "defaultdict", "deque")),
-}
+_STOCK = (dict, list, tuple, set, frozenset, OrderedDict, defaultdict, deque)
 
 
 def _is_stock(watch: _Watch) -> bool:

@@ -14,6 +14,7 @@ from lazytpu.replay.guards import places
 from lazytpu.replay.guards.builder import GuardBuilder
 from lazytpu.replay.observing import cutting
 from lazytpu.replay.observing.autograd import Graphs, check_spent
+from lazytpu.replay.observing.host_calls import HostCalls
 from lazytpu.replay.observing.live_calls import LiveCall
 from lazytpu.replay.observing.python_state import PythonState
 from lazytpu.replay.observing.randomness import Randomness
@@ -59,7 +60,8 @@ class Recorder:
         self._transactions: dict[int, tuple[Register, object, int, list[Any]]] = {}
         self.guards = GuardBuilder(given)
         self.variables, self.registry = Variables(self), Registry(self)
-        self.state, self.natives, self.tensors = PythonState(self), Natives(self), TensorCalls(self)
+        self.state, self.natives, self.host = PythonState(self), Natives(self), HostCalls(self)
+        self.tensors = TensorCalls(self)
         self.calls, self.items = Calls(self), Items(self)
         self.attributes = Attributes(self)
         self.cutter = cutting.Cutter(self.registry)
@@ -88,7 +90,7 @@ class Recorder:
         snapshot = self.registry.allocate()
         taking = Code("{} = {}", snapshot, call(HostState, self.registry.code_for(optimizer)))
         self.add(Statement(taking, undo=Code("[lambda: {}.restore()]", snapshot)), False)
-        self.tensors.note_snapshot(optimizer)
+        self.host.note_snapshot(optimizer)
         groups = list(map(places.contents_of, optimizer.param_groups))
         self._transactions[id(optimizer)] = (
             snapshot,
@@ -129,7 +131,7 @@ class Recorder:
         ]
         self._events += self.graphs.bumps()
         self.cutter.check_unambiguous()
-        self.tensors.check()
+        self.host.check()
         self.natives.check_arrays()
         for node in self.guards.offsets:
             variables.note_passed(variables.of(node), is_exact=False, is_offset=True)
@@ -147,20 +149,8 @@ class Recorder:
         return trace
 
     def close(self) -> None:
-        """Lets go of the run's objects. The parts refer to each other, and are emptied."""
-        for part in list(vars(self).values()):
-            if type(part) in _PARTS:
-                vars(part).clear()
+        """Lets go of the run's objects. The parts refer to each other, and so are emptied."""
+        parts = self.guards, self.variables, self.registry, self.state, self.natives, self.cutter
+        for part in parts:
+            vars(part).clear()
         self.is_tracing, self.live_call = False, None
-
-
-_PARTS = (
-    GuardBuilder,
-    Variables,
-    Registry,
-    PythonState,
-    Natives,
-    TensorCalls,
-    Graphs,
-    cutting.Cutter,
-)

@@ -95,9 +95,12 @@ class Registry:
 
     def code_for(self, value: Any) -> Any:
         value = self._recorder.variables.find(value)
+        parts = None
+        if type(value) is Tracked:
+            if value.parts is None:
+                return value.register
+            value, parts = value.value, value.parts
         kind: Any = type(value)
-        if kind is Tracked:
-            return value.register
         if kinds.is_constant(value) or kinds.is_value(value):
             return value
         if kind is Storage:
@@ -114,13 +117,26 @@ class Registry:
         if issubclass(kind, tuple | frozenset) and not getattr(value, "__dict__", None):
             self._recorder.state.guard_whole(value)
             return call(
-                native.__new__, kind, as_tuple(map(self.code_for, places.contents_of(value)))
+                native.__new__,
+                kind,
+                as_tuple(map(self.code_for, parts or places.contents_of(value))),
             )
         if native in _REBUILT and not getattr(value, "maxlen", None):
-            return self._object(value, kept_in(self.add(value), call(native.__new__, kind)))
+            return self._object(value, kept_in(self.add(value), call(native.__new__, kind)), parts)
         raise NotReplayableError(
             f"it passes on a new {kind.__name__}, which a replay cannot make again"
         )
+
+    def is_plain_and_new(self, value: Any) -> bool:
+        is_plain = type(value) is LazyTPUTensor and not (
+            value.requires_grad or has_attributes(value)
+        )
+        return is_plain and not self.find(value)
+
+    def window_for(self, tensor: torch.Tensor, make: Callable[..., Any], *others: Any) -> Code:
+        """For a new tensor on the device, which `make` gives for its storage, layout and offset."""
+        window = as_tuple(map(self.code_for, ref_of(tensor)))
+        return kept_in(self.add(tensor), call(make, window, *others))
 
     def _tensor(self, tensor: torch.Tensor) -> Code:
         if type(tensor) is torch.Tensor and not (tensor.requires_grad or vars(tensor)):
@@ -129,19 +145,19 @@ class Registry:
             raise NotReplayableError(
                 "it passes on a new tensor that has a subclass, attributes or gradients on the CPU"
             )
-        made = kept_in(self.add(tensor), call(wrap, as_tuple(map(self.code_for, ref_of(tensor)))))
+        made = self.window_for(tensor, wrap)
         if not tensor.is_leaf:
             self.attached.append(weakref.ref(tensor))
         elif tensor.requires_grad:
             return call(_with_gradient, made, self.code_for(tensor.grad))
         return made
 
-    def _object(self, value: Any, made: Code) -> Code:
+    def _object(self, value: Any, made: Code, items: list[Any] | None = None) -> Code:
         """A container, or an instance of a class that is written in Python. No `__init__` runs."""
         self.new_objects.append(value)
         kind, namespace = type(value), kinds.namespace_of(value)
         descriptors = kinds.fields_of(kind) + [_FACTORY] * issubclass(kind, collections.defaultdict)
-        contents = places.contents_of(value) if places.base_of(value) else ()
+        contents = items or (places.contents_of(value) if places.base_of(value) else ())
         parts = [made, as_tuple(map(self.code_for, contents))]
         parts += [as_tuple((x, self.code_for(places.FIELD.read(value, x)))) for x in descriptors]
         if namespace is None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lazytpu.replay.guards import places
 from lazytpu.replay.guards.builder import Node
 from lazytpu.replay.guards.guard_set import describe
 from lazytpu.replay.plans.code import Code, Register, Statement, call, same_value
@@ -32,6 +33,8 @@ class Tracked:
     is_pinned: bool = False
     alias: Any = None
     """The operand that is the same object, as with `max`."""
+    parts: list[Any] | None = None
+    """Those of a new tuple, list or dictionary. It can only be appended or returned as it is."""
 
     @property
     def label(self) -> str:
@@ -80,7 +83,9 @@ class Variables:
         """What follows may depend on its exact value."""
         if type(tracked := self.find(value)) is Tracked:
             tracked.is_pinned = True
-            if tracked.node is not None:
+            if tracked.parts is not None:
+                self.release_all(tracked.parts)
+            elif tracked.node is not None:
                 self._recorder.guards.check_value(tracked.node)
             else:
                 self._expect(tracked, tracked.value)
@@ -98,6 +103,18 @@ class Variables:
         if first is not value:
             self._expect(value, first)
         return value.value if first is value else self.release(first)
+
+    def gather(self, parts: list[Any]) -> After | None:
+        """For a container that is made of these, such as the record `(step, loss)`."""
+        if Tracked not in map(type, parts):
+            return None
+        return After(
+            lambda made: (
+                Tracked(made, Register(0), parts=parts)
+                if len(places.contents_of(made)) == len(parts)
+                else self.release_all(parts)
+            )
+        )
 
     def release_all(self, values: Iterable[Any]) -> None:
         for value in values:

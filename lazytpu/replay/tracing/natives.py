@@ -82,11 +82,11 @@ class Natives:
         while waiting:
             value = self.behind_proxy(waiting.pop())
             if type(value) is Tracked or type(value) in kinds.PLAIN:
-                recorder.variables.pin(value)
+                waiting += [recorder.variables.pin(value)] * bool(getattr(value, "parts", None))
             elif id(value) not in seen:
                 seen[id(value)] = value
                 if reads_tensors and kinds.is_host_tensor(value):
-                    recorder.tensors.pin_contents(value)
+                    recorder.host.pin_contents(value)
                 waiting += self._parts(value) or self._parts_of_new(value)
                 if reflects and not kinds.is_constant(value):
                     waiting += self._attributes(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import collections
 import functools
 import operator
 import sys
@@ -33,9 +34,10 @@ _IDLE = """
     POP_ITER POP_TOP POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE PRECALL PUSH_NULL
     POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
     PUSH_EXC_INFO RAISE_VARARGS RERAISE RESUME RETURN_CONST RETURN_GENERATOR
-    SET_FUNCTION_ATTRIBUTE WITH_EXCEPT_START
+    WITH_EXCEPT_START
 """
 HANDLERS.update(dict.fromkeys(_IDLE.split()))
+_APPENDS = (list.append, collections.deque.append)
 _BINARY = {
     **{"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod"},
     **{
@@ -99,17 +101,30 @@ def _swap(r: Recorder, f: FrameWatch, x: Instruction) -> None:
         f.copy_tag(x.top + source, x.top + target)
 
 
-@_handles("BUILD_TUPLE BUILD_LIST BUILD_CONST_KEY_MAP LIST_APPEND", MOVES)
-def _build(r: Recorder, f: FrameWatch, x: Instruction) -> None:
-    count = 1 if x.name == "LIST_APPEND" else x.arg + (x.name == "BUILD_CONST_KEY_MAP")
-    r.variables.release_all(f.take(x, count))
+@_handles("BUILD_TUPLE BUILD_LIST", MOVES)
+def _build(r: Recorder, f: FrameWatch, x: Instruction) -> Any:
+    return r.variables.gather(f.take(x, x.arg))
 
 
-@_handles("BUILD_MAP MAP_ADD")
-def _build_map(r: Recorder, f: FrameWatch, x: Instruction) -> None:
-    items = f.take(x, 2 * (x.arg if x.name == "BUILD_MAP" else 1))
+@_handles("BUILD_CONST_KEY_MAP", MOVES)
+def _build_record(r: Recorder, f: FrameWatch, x: Instruction) -> Any:
+    *values, keys = f.take(x, x.arg + 1)
+    return r.variables.gather([part for item in zip(keys, values, strict=True) for part in item])
+
+
+@_handles("BUILD_MAP")
+def _build_map(r: Recorder, f: FrameWatch, x: Instruction) -> Any:
+    items = f.take(x, 2 * x.arg)
     r.natives.inspect(items[::2], reads_tensors=False)
-    r.variables.release_all(items[1::2])
+    return r.variables.gather(items)
+
+
+@_handles("LIST_APPEND MAP_ADD")
+def _add_to_new(r: Recorder, f: FrameWatch, x: Instruction) -> None:
+    *key, value = f.take(x, 1 + (x.name == "MAP_ADD"))
+    r.variables.pin(f.tags.get(x.top - 1 - len(key) - x.arg))
+    r.natives.inspect(key, reads_tensors=False)
+    r.variables.release(value)
 
 
 @_handles("BUILD_SET BUILD_SLICE SET_ADD SET_UPDATE")
@@ -117,8 +132,14 @@ def _build_from_keys(r: Recorder, f: FrameWatch, x: Instruction) -> None:
     r.natives.inspect(f.take(x, x.arg if x.name.startswith("BUILD") else 1), reads_tensors=False)
 
 
-@_handles("GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_EXTEND LIST_TO_TUPLE")
-@_handles("DICT_MERGE DICT_UPDATE BEFORE_WITH LOAD_SPECIAL FOR_ITER GET_LEN")
+@_handles("LIST_EXTEND DICT_MERGE DICT_UPDATE")
+def _extend_new(r: Recorder, f: FrameWatch, x: Instruction) -> None:
+    r.variables.pin(f.tags.get(x.top - 1 - x.arg))
+    r.natives.move(*f.take(x, 1))
+
+
+@_handles("GET_ITER GET_YIELD_FROM_ITER UNPACK_SEQUENCE UNPACK_EX LIST_TO_TUPLE")
+@_handles("BEFORE_WITH LOAD_SPECIAL FOR_ITER GET_LEN")
 def _take_apart(r: Recorder, f: FrameWatch, x: Instruction) -> None:
     r.natives.move(*f.take(x, 1))
 
@@ -289,7 +310,10 @@ def _join(r: Recorder, f: FrameWatch, x: Instruction) -> Any:
 
 @_handles("CALL CALL_KW")
 def _call(r: Recorder, f: FrameWatch, x: Instruction) -> Any:
-    values = [each for each in f.take(x, x.arg + 2 + (x.name == "CALL_KW")) if each is not NULL]
+    is_append = x.arg == 1 and any(f.slots[x.top - 3] is each for each in _APPENDS)
+    values = [
+        each for each in f.take(x, x.arg + 2 + (x.name == "CALL_KW"), is_append) if each is not NULL
+    ]
     names = values.pop() if x.name == "CALL_KW" else x.keywords
     split = len(values) - len(names)
     return r.calls.call(values[0], values[1:split], dict(zip(names, values[split:], strict=True)))
@@ -307,9 +331,15 @@ def _call_spread(r: Recorder, f: FrameWatch, x: Instruction) -> Any:
 
 @_handles("MAKE_FUNCTION")
 def _make_function(r: Recorder, f: FrameWatch, x: Instruction) -> After:
+    f.take(x, 1 + (x.arg or 0).bit_count())  # its defaults
     return After(r.made_functions.add)
+
+
+@_handles("SET_FUNCTION_ATTRIBUTE", MOVES)
+def _set_defaults(r: Recorder, f: FrameWatch, x: Instruction) -> None:
+    f.take(x, 2)
 
 
 @_handles("RETURN_VALUE YIELD_VALUE")
 def _return(r: Recorder, f: FrameWatch, x: Instruction) -> None:
-    f.give_back(*f.take(x, 1))
+    f.give_back(*f.take(x, 1, keeps_parts=True))

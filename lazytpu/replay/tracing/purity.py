@@ -78,6 +78,30 @@ _IMPURE = re.compile(
 )
 _OPS = tuple(f"torch._C.{x}." for x in ("TensorBase", "_nn", "_fft", "_linalg", "_special"))
 _FIELD_WITH_ATTRIBUTE = re.compile(r"\{[^{}:!]*\.")
+#: Parts of the names of PyTorch's functions for modes, which `modes.current` covers, and autograd.
+_OF_MODES = (
+    *("grad_enabled", "inference_mode", "inferencemode", "autocast", "multithreading", "sdp"),
+    *("torch_function", "torchfunction", "_function_stack", "dispatch_stack", "dispatch_mode"),
+    *("_dispatch_tls", "dispatchkeyguard", "_dynamo", "functorch", "_view_replay", "_obj_in_tls"),
+    *("_obj_from_tls", "_is_key_in_tls", "_get_tracing_state", "_log_api", "_check_sparse"),
+    *("saved_tensor", "savedtensor", "_autograd.unpack", "_current_graph_task", "_get_sequence_nr"),
+    *("_functionbase.save", "_functionbase.mark", "_functionbase.set_mat"),
+    *("is_checkpoint_valid", "_increment_version", "_is_any_"),
+)
+_PURE_IN_TORCH = re.compile(
+    r"torch\.(_C\.)?(Size|device|dtype|[fi]info|Generator|_nn\._parse_to|_infer_size|_SDPBackend"
+    r"|_group_tensors|_from_functional|_is_functional|_is_alias_of|_dispatch_key|DispatchKey).*"
+)
+_GETTER = re.compile(r"torch\.(\w+\.)*_*(\w+_)?(get|is|has|are)(_\w+|[A-Z]\w+)")
+#: The ops that give a number to the device as it is, and take no shape from it.
+_PASSING = re.compile(
+    r"_*(foreach_|fused_)?[ir]?(add|sub|mul|div|truediv|pow|lerp|addcmul|addcdiv|addmm|baddbmm"
+    r"|clamp(_m..)?|clip|maximum|minimum|fill|masked_fill|where|[lg][te]|eq|ne|adamw?|sgd|adagrad"
+    r"|dropout|leaky_relu|elu|softplus|hardtanh|threshold|uniform|bernoulli|(?P<sizes>full(_like)?"
+    r"|normal|(cross_entropy|smooth_l1|huber)_loss|(layer|batch|group|rms)_norm|setitem"
+    r"|scaled_dot_product_attention))_*"
+)
+is_pure_in_torch, is_getter = _PURE_IN_TORCH.fullmatch, _GETTER.fullmatch
 
 
 def unbound(method: Any) -> Any:
@@ -160,3 +184,14 @@ def is_reflecting(name: str, args: list[Any]) -> bool:
     if name in ("builtins.str.format", "builtins.str.format_map"):
         return bool(_FIELD_WITH_ATTRIBUTE.search(str(getattr(args[0], "value", args[0]))))
     return name.endswith(("__getstate__", "__reduce__", "__reduce_ex__", ".dir", "er.__call__"))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_about_modes(name: str) -> bool:
+    return any(part in name.lower() for part in _OF_MODES)
+
+
+def passes_numbers(op: str) -> tuple[bool, bool]:
+    """Whether an op's floats may change in a replay, and whether its ints may too."""
+    match = _PASSING.fullmatch(op)
+    return match is not None, match is not None and match["sizes"] is None

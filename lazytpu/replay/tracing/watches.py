@@ -98,11 +98,13 @@ class FrameWatch:
             else:
                 self._recorder.variables.pin(outcome)
 
-    def take(self, x: Instruction, count: int) -> list[Any]:
+    def take(self, x: Instruction, count: int, keeps_parts: bool = False) -> list[Any]:
         """The instruction's operands, each as its `Tracked` if it has one."""
         operands = []
         for slot in range(x.top - count, x.top):
             value, tag = self.slots[slot], self.tags.pop(slot, None)  # an exception may replace one
+            if tag and tag.parts is not None and not keeps_parts:
+                self._recorder.variables.pin(tag)
             operands.append(
                 self._recorder.variables.find(tag if tag and _holds(tag, value) else value)
             )
