@@ -4,7 +4,7 @@ import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import ASGD, Adafactor, Optimizer
@@ -13,8 +13,6 @@ from torch.optim.swa_utils import AveragedModel
 
 from lazytpu.execute import barrier
 from lazytpu.record import transfers
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Role(enum.Enum):

@@ -1,4 +1,4 @@
-"""The state that PyTorch keeps in C++, where no survey of Python objects finds it."""
+"""The state that PyTorch keeps in C++, where no trace of Python sees it read."""
 
 import abc
 import contextlib

@@ -46,6 +46,8 @@ def of_frame(frame: FrameType) -> Origin:
         if str(frame.f_globals.get("__name__")).startswith("namedtuple_"):
             return Origin.SUPPORT
         filename = frame.f_globals.get("__file__") or filename
+    if filename == torch.__file__ and frame.f_code.co_qualname == "compile":
+        return Origin.RUNTIME  # `torch.cond` calls it, through Lightning's wrapper if there is one
     origin = of_file(filename)
     if origin is Origin.RUNTIME and frame.f_code.co_qualname.startswith("LazyTPUTensor."):
         return Origin.PATCH

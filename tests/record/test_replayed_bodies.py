@@ -69,7 +69,11 @@ def test_scanned_layers_follow_their_own_numbers(recompute):
     assert lazytpu.metrics().replays
 
 
-def test_a_branch_stays_one_op():
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_branch_stays_one_op(is_wrapped, monkeypatch):
+    if is_wrapped:  # as `import lightning` leaves it
+        original = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: original(*args, **kwargs))
     step = lazytpu.jit(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
     inputs = [torch.ones(2) * (-1) ** i for i in range(8)]
     results = [step(x.to(DEVICE)) for x in inputs]

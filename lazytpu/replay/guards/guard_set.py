@@ -102,11 +102,12 @@ class GuardSet:
             try:
                 other = found[operand.index] if type(operand) is Register else operand
                 value = _evaluator(source)(found.get(node), other)
-                if target is None and value:
+                if target is not None:
+                    found[target] = value
+                elif value:
                     return Failure(i, found[node])
             except Exception:
                 return Failure(i, _UNREACHED)
-            found[target] = value
         return Failure(len(self._guards), [found[node] for node in self._distinct])
 
     def explain(self, failure: Failure) -> str:

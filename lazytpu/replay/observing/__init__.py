@@ -1,1 +1,1 @@
-"""Watches one run of a function, and writes its transcript."""
+"""Watches one run of a function, and notes what it reads and does."""
