@@ -119,11 +119,6 @@ def _follow_rule(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     return op.redispatch(keys - _AUTOCAST, *args, **kwargs)
 
 
-@functools.cache
-def _library(namespace: str) -> torch.library.Library:
-    return torch.library.Library(namespace, "IMPL")
-
-
 def _add_kernels(names: Iterable[str]) -> None:
     for name in names:
         namespace, _, op = name.partition("::")
@@ -132,7 +127,7 @@ def _add_kernels(names: Iterable[str]) -> None:
         is_served = _C._dispatch_has_kernel_for_dispatch_key(name, _KEY)
         if not is_served and any(_has_rule(name, key) for key in _RULES):
             kernel = functools.partial(_follow_rule, name)
-            _library(namespace).impl(op, kernel, _KEY, with_keyset=True)
+            changes.late_kernels(namespace).impl(op, kernel, _KEY, with_keyset=True)
 
 
 def _find_rules(registrations: Function = _C._dispatch_get_registrations_for_dispatch_key) -> None:

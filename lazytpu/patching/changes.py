@@ -276,6 +276,12 @@ def fallback(key: str, kernel: Function) -> Change:
     return _in_library("_", lambda library: library.fallback(kernel, key))
 
 
+@functools.cache
+def late_kernels(namespace: str) -> torch.library.Library:
+    """Takes the kernels of ops that are found after their patch was applied. They stay."""
+    return torch.library.Library(namespace, "IMPL")
+
+
 def _in_library(namespace: str, register: Callable[[Any], None]) -> Change:
     def change(undo: ExitStack, owner: Any, name: str) -> None:
         library = getattr(owner, name)(namespace, "IMPL")

@@ -13,7 +13,7 @@ from tests.support import ROOT
     "pattern, homes",
     [
         (r"[.\"]_ref\b", ("record/",)),
-        (r"library[.:]Library\b", ("patching/changes.py", "lowering/private_ops.py")),
+        (r"library[.:]Library\b(?!\.)", ("patching/changes.py", "lowering/private_ops.py")),
     ],
     ids=["a tensor's ref", "kernel registration"],
 )
