@@ -1,6 +1,7 @@
 """A step that cannot be run costs few compiles, and loses no work that could be saved."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ def room(monkeypatch):
 
     def leave(nbytes):
         lazytpu.mark_step(wait=True)
+        gc.collect()  # or the tensors of earlier tests would make room later
         limit = memory.in_use_and_peak()[0] + nbytes
         monkeypatch.setattr(client.Client, "memory_limit", lambda _: limit)
 

@@ -89,7 +89,7 @@ def test_fit_evaluate_predict_match_cpu(build, optimizer, dtype, tolerance):
         return model, model(x), counts, [*losses, score, *predicted.flat]
 
     model, output, counts, results = run()
-    assert all(type(w.value) is LazyTPUTensor and w.dtype == "float32" for w in model.weights)
+    assert all(isinstance(w.value, LazyTPUTensor) and w.dtype == "float32" for w in model.weights)
     assert (type(output), output.dtype) == (LazyTPUTensor, dtype)
     assert counts.per_step() == (0, 1, 0) and lazytpu.metrics().fallbacks == {}
     with keras.device("cpu"):
@@ -205,7 +205,7 @@ def test_saved_model_loads_here_and_without_lazytpu(tmp_path):
     elsewhere = np.array(output_of(code, file).split(), "float32")
     np.testing.assert_allclose(elsewhere, model.predict(x, verbose=0)[0], rtol=1e-5, atol=1e-6)
     loaded = keras.saving.load_model(file)
-    assert all(type(weight.value) is LazyTPUTensor for weight in loaded.weights)
+    assert all(isinstance(weight.value, LazyTPUTensor) for weight in loaded.weights)
     assert fit(loaded)[0] == fit(model)[0]
 
 
