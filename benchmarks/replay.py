@@ -1,4 +1,5 @@
-"""What `jit` saves the host on a deep, narrow Llama, and whether replays leak memory."""
+"""What `jit` saves the host on a deep, narrow Llama, what it costs where it cannot replay, and
+whether replays leak memory."""
 
 import argparse
 import resource
@@ -54,6 +55,38 @@ def host_time(layers):
     print(f"Ratio: {replayed / plain:.3f}")
 
 
+def growing_step():
+    """It reads a list that grows, so no replay fits the next call."""
+    model = torch.nn.Linear(8, 8).to("lazytpu")
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    seen = []
+
+    def step(x):
+        seen.append(len(seen) % 7)
+        optimizer.zero_grad()
+        loss = (model(x) * (max(seen) + 0.5)).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def cost_without_replays(calls, turn=50):
+    x = torch.randn(4, 8).to("lazytpu")
+    steps = {"plain": growing_step(), "jit": lazytpu.jit(growing_step())}
+    warm_up = growing_step()
+    for _ in range(10):
+        host_seconds(warm_up, x)
+    seconds = {name: [] for name in steps}
+    for _ in range(calls // turn):
+        for name, each in steps.items():
+            seconds[name] += [host_seconds(each, x)[0] for _ in range(turn)]
+    for label, start in ("All", 0), ("After the first 200", 200):
+        plain, wrapped = (sum(each[start:]) for each in seconds.values())
+        print(f"{label}, unreplayed: {plain:.2f} s plain, {wrapped / plain:.2f} times that in jit")
+
+
 def resident_mib():
     with open("/proc/self/statm") as file:
         return int(file.read().split()[1]) * resource.getpagesize() / 2**20
@@ -82,8 +115,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--steps", type=int, default=20_000)
+    parser.add_argument("--calls", type=int, default=2_000)
     options = parser.parse_args()
     if options.layers:
         host_time(options.layers)
+    if options.calls:
+        cost_without_replays(options.calls)
     if options.steps:
         memory(options.steps)
