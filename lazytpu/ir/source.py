@@ -18,11 +18,13 @@ import torch
 from lazytpu.ir import installed
 
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
+#: The file of the code that `jit` generates. Its global `site` is the line that it stands for.
+REPLAY_FILE = "<lazytpu replay>"
 
 #: The user's code and offset, the innermost library's code and offset, the module, the phase.
 RawSource = tuple[CodeType, int, CodeType | None, int, "weakref.ref[torch.nn.Module] | None", str]
 
-_HIDDEN, _MODULE_CALL, _OPTIMIZER, _LIBRARY, _USER = range(5)
+_HIDDEN, _MODULE_CALL, _OPTIMIZER, _LIBRARY, _USER, _REPLAY = range(6)
 _FRAMES_FROM_LINE_TO_MODULE = 5
 _MOST_REMEMBERED = 50_000
 
@@ -52,7 +54,7 @@ class _FileKinds(dict[str, int]):
         return kind
 
 
-_kinds = _FileKinds()
+_kinds = _FileKinds({REPLAY_FILE: _REPLAY})
 _forward_sources: dict[int, RawSource] = {}
 #: One object for each place, because a new one for each op would keep the garbage collector busy.
 _places: dict[tuple[Any, ...], RawSource] = {}
@@ -109,6 +111,8 @@ def _walk(frame: FrameType | None, phase: str) -> RawSource | None:
                 library, library_offset = code, frame.f_lasti
         elif kind == _OPTIMIZER and library is None and module is None and phase is FORWARD:
             phase = OPTIMIZER
+        elif kind == _REPLAY and (site := frame.f_globals.get("site")):
+            return site
         frame = frame.f_back
     return None if library is None else (library, library_offset, None, 0, module, phase)
 

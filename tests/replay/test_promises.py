@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import re
 import signal
 import sys
 
@@ -12,12 +13,13 @@ from torch import nn
 
 import lazytpu
 from lazytpu.errors import LazyTPUError
+from lazytpu.execute import barrier
 from lazytpu.parallel import fully_shard, shard_batch
 from lazytpu.replay import function, memory
 from lazytpu.replay.observing.run import observe
 from lazytpu.replay.tracing import natives
 from tests.replay.loops import MIDDLE, STEPS, batch, compare, runs, state_of, training
-from tests.support import DEVICE
+from tests.support import DEVICE, assert_same
 
 
 def ones():
@@ -245,3 +247,42 @@ def test_a_stock_transformers_model_with_a_mask_that_changes(kind):
         return losses, state_of(model)
 
     compare(loop, most_runs=8)
+
+
+def test_a_replayed_read_is_reported_at_its_own_line():
+    @lazytpu.jit
+    def step(x):
+        total = x.sum().item()
+        return x + total
+
+    for _ in range(8):
+        step(ones())
+    report = str(lazytpu.explain())
+    assert lazytpu.metrics().replays == 5
+    places = re.findall(r"(\d+) host reads at test_promises.py:\d+\n +\| total = x.sum", report)
+    assert sum(map(int, places)) == 8
+
+
+def test_the_work_after_a_read_is_launched_beside_the_tape(monkeypatch):
+    def run(wrap):
+        w, seen = ones().requires_grad_(), []
+        optimizer = torch.optim.Adam([w], lr=0.1)
+
+        @wrap
+        def step(x):
+            hidden = x * 2
+            if (hidden > 0).all():
+                hidden += 1
+            optimizer.zero_grad()
+            (w * hidden).square().sum().backward()
+            optimizer.step()
+            seen.append(hidden)
+
+        for i in range(30):
+            step(ones() * (i + 1) * (-1 if i % 10 == 9 else 1))
+        return w.detach(), seen
+
+    launches, launch = [], barrier.launch_beside_tape
+    monkeypatch.setattr(barrier, "launch_beside_tape", lambda x: (launches.append(1), launch(x)))
+    assert_same(run(lazytpu.jit), run(lambda step: step))
+    assert len(launches) >= 8

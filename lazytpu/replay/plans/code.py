@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazytpu.ir.source import RawSource
+from lazytpu.ir.source import REPLAY_FILE, RawSource
 from lazytpu.replay.guards import kinds
 
 Registers = list[Any]
@@ -95,7 +95,7 @@ class Module:
 
     def define(self, parameters: str, body: Iterable[str]) -> Callable[..., Any]:
         text = "\n ".join([f"def f({parameters}):", *body])
-        exec(compile(text, "<lazytpu replay>", "exec"), self._globals)
+        exec(compile(text, REPLAY_FILE, "exec"), self._globals)
         return self._globals.pop("f")
 
 
@@ -122,7 +122,7 @@ class Statement:
 
     @functools.cached_property
     def perform(self) -> Callable[[Registers], bool]:
-        module = Module("r[{}]")
+        module = Module("r[{}]", {"site": self.site})
         return module.define("r", [module.spell(self.code), f"return {module.spell(self.check)}"])
 
     @functools.cached_property

@@ -19,7 +19,7 @@ _buffer_of, _is_checked = map(operator.attrgetter, ("buffer", "is_checked"))
 
 
 class KeptStep:
-    """For a call whose one segment starts on an empty tape, and is followed by the barrier."""
+    """For a call whose last segment starts on an empty tape, and is followed by the barrier."""
 
     def __init__(
         self, segment: Segment, placed: Placement, step: Step, registers: Mapping[int, int]

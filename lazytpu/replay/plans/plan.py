@@ -41,7 +41,7 @@ class Plan:
         self._releases = _releases(self._events)
         last_write = max((x.place for x in trace.prologue if x.undo), default=0)
         self._waits_early = any(x.alive is not None for x in trace.events[:last_write])
-        self._sole_segment = _sole_segment(self._events[self._tentative :], trace)
+        self._last_segment = _last_segment(self._events[self._tentative :], trace)
         self._kept: KeptStep | None = None
         used = (x for event in (*self._prologue, *self._events) for x in event.registers())
         self.wanted = trace.guards.wanted = {*used, *trace.generators}
@@ -70,7 +70,7 @@ class Plan:
 
     def replay(self, registers: Registers, undoings: Undoings, ends_step: bool) -> Replayed:
         """Call it with the tape's lock held. If it raises `NotReplayableError`, nothing is done."""
-        kept, sole = None, self._sole_segment if ends_step and not state.tape.touched else None
+        kept, last = None, self._last_segment if ends_step else None
         if self._tentative:
             generators = [registers[index] for index in self.trace.generators]
             undoings += [(-1, functools.partial(x.set_state, x.get_state())) for x in generators]
@@ -81,7 +81,9 @@ class Plan:
                     registers[index] = None
                 if i < self._tentative:
                     undoings += [(-1, each) for each in event.undoing(registers)]
-                if event is sole and self._kept and self._kept.begin(registers):
+                if event is last and state.tape.touched:
+                    last = None
+                if event is last and self._kept and self._kept.begin(registers):
                     kept = self._kept
                 elif not event.perform(registers):
                     raise self._divergence(i, event)
@@ -95,16 +97,16 @@ class Plan:
             if kept is not None:
                 kept.launch(registers)
         keep = None
-        if sole is not None and self._kept is None and not barrier.executor.shards:
-            indices = {id(weakref.ref(registers[x])): x for x in sole.order}
-            keep = functools.partial(self._keep, sole, indices)
+        if last is not None and self._kept is None and not barrier.executor.shards:
+            indices = {id(weakref.ref(registers[x])): x for x in last.order}
+            keep = functools.partial(self._keep, last, indices)
         survivors = () if kept else [registers[index] for index in self.trace.survivors]
         return Replayed(registers[self.trace.result.index], survivors, keep)
 
     def _keep(self, segment: Segment, registers: dict[int, int]) -> None:
         with state.lock:
             self._kept = KeptStep.of(segment, registers)
-            self._sole_segment = segment if self._kept else None
+            self._last_segment = segment if self._kept else None
 
     def _divergence(self, position: int, event: Event) -> Exception:
         if position < self._tentative:
@@ -120,12 +122,12 @@ def undo(undoings: Undoings) -> None:
         undoings.pop()[1]()
 
 
-def _sole_segment(events: list[Event], trace: Trace) -> Segment | None:
-    """The only one, if it is among these events and none after it needs it on the tape."""
-    if len(trace.segments) != 1 or (sole := trace.segments[0]) not in events:
+def _last_segment(events: list[Event], trace: Trace) -> Segment | None:
+    """If it is among these events and none after it needs it on the tape."""
+    if not trace.segments or (last := trace.segments[-1]) not in events:
         return None
-    later = events[events.index(sole) + 1 :]
-    return None if any(isinstance(x, Statement) and x.needs_tape for x in later) else sole
+    later = events[events.index(last) + 1 :]
+    return None if any(isinstance(x, Statement) and x.needs_tape for x in later) else last
 
 
 def _releases(events: list[Event]) -> dict[int, list[int]]:
