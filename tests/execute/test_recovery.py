@@ -9,6 +9,7 @@ from torch import nn
 
 import lazytpu
 from lazytpu.errors import CompileError
+from lazytpu.execute.padding import resizing
 from lazytpu.runtime import client, executables, memory
 from tests.support import DEVICE, assert_same
 
@@ -24,6 +25,7 @@ OPTIMIZERS = {
 @pytest.fixture
 def room(monkeypatch):
     """Leaves the device this many bytes more than are in use."""
+    monkeypatch.setattr(resizing, "_expected", {})  # a tensor that awaits padding takes no room
 
     def leave(nbytes):
         lazytpu.mark_step(wait=True)
