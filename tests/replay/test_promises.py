@@ -5,6 +5,7 @@ import itertools
 import re
 import signal
 import sys
+import typing
 
 import pytest
 import torch
@@ -286,3 +287,11 @@ def test_the_work_after_a_read_is_launched_beside_the_tape(monkeypatch):
     monkeypatch.setattr(barrier, "launch_beside_tape", lambda x: (launches.append(1), launch(x)))
     assert_same(run(lazytpu.jit), run(lambda step: step))
     assert len(launches) >= 8
+
+
+def test_a_new_type_elsewhere_does_not_stop_a_replay():
+    step = lazytpu.jit(lambda x: typing.cast(typing.Sequence[int], x) + 1)
+    for i in range(8):
+        assert typing.Sequence[type(f"New{i}", (), {})]
+        assert step(ones())[0].item() == 2
+    assert lazytpu.metrics().replays == 5

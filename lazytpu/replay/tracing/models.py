@@ -38,7 +38,8 @@ def call_cached(r: Recorder, function: Any, args: Args, kwargs: Kwargs) -> After
     def guard(result: Any) -> None:
         if function.cache_info().misses != info.misses:
             raise NotReplayableError(f"it adds to the cache of `{function.__qualname__}`")
-        r.guards.check(node, "{0}.cache_info()[1:] != {1}", info[1:])
+        if function.__module__ != "typing":  # any import adds to its caches, and a miss is harmless
+            r.guards.check(node, "{0}.cache_info()[1:] != {1}", info[1:])
         r.guards.hold((*args, *kwargs.values()))
         found = r.guards.read(node, "{1}({0})", result, "()", lambda f: f(*args, **kwargs))
         if type(result) in kinds.VARIABLE:
