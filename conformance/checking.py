@@ -19,7 +19,8 @@ from conformance.modes import COMPILED_FOR_TPU, MODES, Mode, error_type, gradien
 from conformance.results import Result
 from lazytpu.diagnostics import journal
 from lazytpu.execute import programs
-from lazytpu.record import dispatch, trials
+from lazytpu.record import dispatch
+from lazytpu.record.signatures import trials
 
 DEVICE = "lazytpu"
 Leaves = list[Any]

@@ -24,7 +24,7 @@ from lazytpu.errors import FallbackWarning, LazyTPUError
 from lazytpu.execute import barrier
 from lazytpu.execute.compile_only import CompileOnly
 from lazytpu.lowering.target import Target
-from lazytpu.record import trials
+from lazytpu.record.signatures import trials
 
 _CHECKING_ALLOCATOR = {"LD_PRELOAD": "libc_malloc_debug.so.0", "MALLOC_CHECK_": "3"}
 _SECONDS_PER_ENTRY = 1800

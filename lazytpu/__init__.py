@@ -24,8 +24,8 @@ if _typing.TYPE_CHECKING:
     from lazytpu.integrations.exporting import export
     from lazytpu.integrations.loader import DeviceLoader
     from lazytpu.parallel import Mesh, preflight, shard
-    from lazytpu.record.jax_calls import call_jax
-    from lazytpu.record.scanning import scan_layers
+    from lazytpu.record.composites.jax_calls import call_jax
+    from lazytpu.record.control_flow.scanning import scan_layers
     from lazytpu.replay.function import jit
 
 __version__ = "0.1.0"

@@ -4,42 +4,14 @@ from typing import Any
 
 import torch
 
-from lazytpu.device import (  # noqa: F401  each declares its patches
-    accelerator,
-    adam,
-    attention,
-    autocast,
-    autocast_decorators,
-    backward,
-    checkpointing,
-    compiling,
-    ctc,
-    extension_autocast,
-    foreign_autocast,
-    fx_tracing,
-    higher_order,
-    kernels,
-    libraries,
-    linear,
-    moving,
-    optimizers,
-    overwriting,
-    pinning,
-    randomness,
-    recurrent,
-    refusals,
-    saving,
-    sparse_gradients,
-    storages,
-    subclasses,
-    torch_module,
-    torchscript,
-    transformer_encoder,
-    workers,
-)
+from lazytpu.device.api import torch_module
+from lazytpu.device.training import backward
+from lazytpu.lowering.registry import import_all
 from lazytpu.patching import changes, table
 from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE_TYPE
+
+import_all("lazytpu.device")  # each module declares its patches
 
 
 class _Hooks(torch._C._acc.PrivateUse1Hooks):

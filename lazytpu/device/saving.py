@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazytpu.device import storages, subclasses
+from lazytpu.device import storages
+from lazytpu.device.tensors import subclasses
 from lazytpu.ir import Layout
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch

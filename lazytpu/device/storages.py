@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazytpu.device import torch_module
+from lazytpu.device.api import torch_module
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier
 from lazytpu.ir import Layout, primitives

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
 from lazytpu import counters, settings
-from lazytpu.device import torch_module
+from lazytpu.device.api import torch_module
 from lazytpu.diagnostics import journal
 from lazytpu.distributed import joining, transfers, wrappers  # noqa: F401  it declares patches
 from lazytpu.distributed.exchanges import Exchanges

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lazytpu.device import pinning
+from lazytpu.device.tensors import pinning
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lazytpu.device import torch_module
+from lazytpu.device.api import torch_module
 from lazytpu.errors import LazyTPUWarning
 from lazytpu.integrations import barriers, batches, torch_xla, versions
 from lazytpu.patching import changes, table

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from lazytpu.device import torch_module
+from lazytpu.device.api import torch_module
 from lazytpu.execute import barrier
 from lazytpu.record import copying
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor

@@ -11,8 +11,8 @@ from torch.autograd import forward_ad
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _disable_current_modes
 
-from lazytpu.record.recomputed_nodes import with_fences
-from lazytpu.record.regions import Region
+from lazytpu.record.regions.fx_graphs import Region
+from lazytpu.record.regions.recomputed_nodes import with_fences
 from lazytpu.untraced import untraced
 
 

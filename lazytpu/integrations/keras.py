@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from lazytpu.device import torch_module
+from lazytpu.device.api import torch_module
 from lazytpu.execute.barrier import mark_step
 from lazytpu.integrations import batches, versions
 from lazytpu.patching import changes, table

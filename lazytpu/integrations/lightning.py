@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lazytpu.device import memory, torch_module
+from lazytpu.device.api import memory, torch_module
 from lazytpu.execute.barrier import mark_step
 from lazytpu.integrations import barriers, batches, lightning_ranks, lightning_replay, versions
 from lazytpu.patching import changes, table

@@ -116,8 +116,8 @@ def decomposition(*targets: Selector) -> Callable[[F], F]:
 
 def import_all(package: str) -> None:
     """Imports each module of a package, so that a new file there needs no other mention."""
-    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
-        importlib.import_module(f"{package}.{module.name}")
+    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+        importlib.import_module(module.name)
 
 
 @functools.cache

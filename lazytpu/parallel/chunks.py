@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from lazytpu.device import torch_module
+from lazytpu.device.api import torch_module
 from lazytpu.errors import LazyTPUError
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding

@@ -14,7 +14,7 @@ from lazytpu.execute import barrier
 from lazytpu.ir import primitives, source
 from lazytpu.ir.sharding import Axes, Sharding, describe_mesh, split_alike
 from lazytpu.parallel.mesh import Mesh, usable_axes
-from lazytpu.record import scanning
+from lazytpu.record.control_flow import scanning
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of
 from lazytpu.replay import live
 from lazytpu.tape import sharded

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Mapping
 
-from lazytpu.device import torch_module
+from lazytpu.device.api import torch_module
 from lazytpu.execute import barrier
 from lazytpu.ir.sharding import Axes, describe_mesh, device_count
 

@@ -17,8 +17,8 @@ from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
 from lazytpu.record import rng
 from lazytpu.record.arguments import tensors_in
-from lazytpu.record.optimizer_steps import HostState
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
+from lazytpu.record.transactions.optimizer_steps import HostState
 from lazytpu.tape.storage import Storage
 
 Undo = Callable[[Any], None]

@@ -16,13 +16,13 @@ from lazytpu.record import (
     arguments,
     copying,
     fallback,
-    foreach,
     geometry,
     missing_barrier,
     mutation,
     recording,
     transfers,
 )
+from lazytpu.record.composites import foreach
 from lazytpu.record.routes import Args, Kwargs, Route, Runner, handlers, load_handlers
 from lazytpu.record.tensor import DeviceParameter, LazyTPUTensor
 from lazytpu.tape.tape import state

@@ -8,10 +8,11 @@ import torch
 from torch._ops import OpOverload
 
 from lazytpu.ir import Layout, TensorType, primitives
-from lazytpu.record import arguments, geometry, recording, trials
+from lazytpu.record import arguments, geometry, recording
 from lazytpu.record.fallback import run_on_cpu
 from lazytpu.record.routes import Args, Kwargs, Route
-from lazytpu.record.signatures import Declined, select
+from lazytpu.record.signatures import trials
+from lazytpu.record.signatures.building import Declined, select
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 from lazytpu.tape.storage import Ref
 from lazytpu.tape.tape import state

@@ -8,7 +8,7 @@ from lazytpu.ir.op import PyNumber
 from lazytpu.record import arguments, rng, shortcuts
 from lazytpu.record.fallback import run_on_cpu
 from lazytpu.record.routes import Args, Kwargs, Route
-from lazytpu.record.signatures import select
+from lazytpu.record.signatures.building import select
 from lazytpu.record.tensor import wrap
 from lazytpu.tape.storage import Ref
 from lazytpu.tape.tape import state

@@ -26,9 +26,9 @@ import torch
 
 from lazytpu.ir import Op, ResultRef
 from lazytpu.record.arguments import STATIC
-from lazytpu.record.ranges import range_of
 from lazytpu.record.routes import Args, Kwargs, Route, Runner
-from lazytpu.record.signatures import select
+from lazytpu.record.signatures.building import select
+from lazytpu.record.signatures.ranges import range_of
 from lazytpu.record.tensor import PLAIN_CLASSES, wrap
 from lazytpu.tape import precision
 from lazytpu.tape.tape import Tape, state

@@ -15,7 +15,7 @@ from lazytpu import counters, interrupts
 from lazytpu.diagnostics import replays
 from lazytpu.execute import in_flight
 from lazytpu.execute.barrier import mark_step
-from lazytpu.record.control_flow import without_dynamo
+from lazytpu.record.control_flow.operators import without_dynamo
 from lazytpu.replay import modes
 from lazytpu.replay.memory import Candidate, Known, Memory
 from lazytpu.replay.observing.run import observe

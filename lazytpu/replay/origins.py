@@ -88,7 +88,9 @@ def is_runtime_class(cls: type) -> bool:
 def is_in_call_jax() -> bool:
     """There JAX only traces. Elsewhere it would run programs, which may have effects."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(frame.f_globals.get("__name__") == "lazytpu.record.jax_calls" for frame in frames)
+    return any(
+        frame.f_globals.get("__name__") == "lazytpu.record.composites.jax_calls" for frame in frames
+    )
 
 
 def is_runtime_module(name: object) -> bool:

@@ -3,7 +3,7 @@
 Importing this declares the patches. `install` applies them.
 """
 
-from lazytpu.device import torch_module
+from lazytpu.device.api import torch_module
 from lazytpu.patching import table
 from lazytpu.runner import (  # noqa: F401  each declares its patches
     attention_choice,

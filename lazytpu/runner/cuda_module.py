@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from lazytpu.device import memory, streams, torch_module
+from lazytpu.device.api import memory, streams, torch_module
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
 from lazytpu.record import rng

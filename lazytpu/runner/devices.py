@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from lazytpu.device import factories, pinning
+from lazytpu.device.kernels import factories
+from lazytpu.device.tensors import pinning
 from lazytpu.ir import source
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
@@ -205,7 +206,7 @@ patch(
     ),
     *(
         changes.replace(f"lazytpu.device.{owner}.device", property(_device_of_others))
-        for owner in ("randomness:DeviceGenerator", "storages:DeviceStorage", "streams:Stream")
+        for owner in ("randomness:DeviceGenerator", "storages:DeviceStorage", "api.streams:Stream")
     ),
     changes.derive("torch:get_default_device", _default_device),
     why="The script finds its tensors where it put them. Installed libraries do not, so they "

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-from lazytpu.device import factories
+from lazytpu.device.kernels import factories
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE

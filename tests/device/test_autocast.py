@@ -8,7 +8,8 @@ import torch.utils.checkpoint
 from torch import nn
 
 import lazytpu
-from lazytpu.device import autocast, foreign_autocast, torch_module
+from lazytpu.device.api import torch_module
+from lazytpu.device.autocast import foreign, op_lists
 from lazytpu.errors import LazyTPUWarning
 from tests.support import DEVICE, assert_same
 
@@ -37,7 +38,7 @@ def test_result_dtypes_follow_cuda(half, mode):
 
 
 def test_lists_cover_what_cuda_autocasts():
-    ours = {func.name() for func, _ in autocast._policies()}
+    ours = {func.name() for func, _ in op_lists._policies()}
     cudas = set(torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"))
     only_on_cuda = ("cudnn", "miopen", "flash_attention")
     missing = [name for name in cudas - ours if not any(word in name for word in only_on_cuda)]
@@ -78,7 +79,7 @@ def test_grad_scaler_skips_overflows_and_grows_like_cpu():
 def warned(monkeypatch):
     """Gives lazytpu's warnings so far, in a process that has used the device and had none."""
     torch_module.init()
-    monkeypatch.setattr(foreign_autocast, "_warned", set())
+    monkeypatch.setattr(foreign, "_warned", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield lambda: [each for each in caught if each.category is LazyTPUWarning]

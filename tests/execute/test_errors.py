@@ -53,7 +53,7 @@ BAD_CALLS = {
 @pytest.mark.parametrize("name", BAD_CALLS)
 def test_a_bad_call_raises_at_once_with_pytorchs_type(name, size, monkeypatch):
     if size == "large":
-        monkeypatch.setattr("lazytpu.record.trials.SMALL_ELEMENTS", 0)
+        monkeypatch.setattr("lazytpu.record.signatures.trials.SMALL_ELEMENTS", 0)
     with pytest.raises(Exception) as on_cpu:
         BAD_CALLS[name](torch.ones)
     with pytest.raises(Exception) as on_device:

@@ -13,7 +13,7 @@ import torch
 
 import lazytpu
 from lazytpu import interrupts
-from lazytpu.device import backward
+from lazytpu.device.training import backward
 from lazytpu.errors import LazyTPUError
 from tests.forked import output_of
 from tests.support import DEVICE, ROOT

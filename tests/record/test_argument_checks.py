@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
-from lazytpu.record import routes, trials
+from lazytpu.record import routes
 from lazytpu.record.dispatch import route_for
+from lazytpu.record.signatures import trials
 from tests.support import DEVICE, assert_same
 
 aten = torch.ops.aten

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lazytpu.record import trials
+from lazytpu.record.signatures import trials
 from lazytpu.tape.tape import Tape, state
 from tests.support import DEVICE
 

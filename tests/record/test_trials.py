@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lazytpu.record import miniatures, stand_ins, trials
 from lazytpu.record.dispatch import route_for
 from lazytpu.record.host import silently
+from lazytpu.record.signatures import miniatures, stand_ins, trials
 from tests.forked import run_script
 from tests.support import DEVICE, assert_matches_cpu
 

@@ -8,7 +8,7 @@ import torch
 
 from lazytpu.lowering.private_ops import define
 from lazytpu.lowering.registry import aten
-from lazytpu.record import foreach
+from lazytpu.record.composites import foreach
 from lazytpu.record.dispatch import call, route_for
 from lazytpu.record.routes import handler
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from lazytpu.lowering.registry import aten
-from lazytpu.record import packed, recurrent
+from lazytpu.record.composites import packed, recurrent
 from lazytpu.record.dispatch import call
 from lazytpu.record.routes import handler
 from lazytpu.record.tensor import DEVICE

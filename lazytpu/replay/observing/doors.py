@@ -9,7 +9,8 @@ from typing import Any
 from lazytpu.execute import in_flight
 from lazytpu.execute.ranks import offers
 from lazytpu.ir import source
-from lazytpu.record import collective, fallback, optimizer_steps, rng
+from lazytpu.record import collective, fallback, rng
+from lazytpu.record.transactions import optimizer_steps
 from lazytpu.replay.observing.recorder import Recorder
 from lazytpu.replay.refusal import NotReplayableError
 from lazytpu.runtime import memory

@@ -8,7 +8,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from lazytpu.ir import source
-from lazytpu.record.optimizer_steps import HostState
+from lazytpu.record.transactions.optimizer_steps import HostState
 from lazytpu.replay import modes
 from lazytpu.replay.guards import places
 from lazytpu.replay.guards.builder import GuardBuilder

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch.utils._device import DeviceContext
 
-from lazytpu.record import dispatch, step_counts
+from lazytpu.record import dispatch
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
+from lazytpu.record.transactions import step_counts
 from lazytpu.replay.guards import kinds
 from lazytpu.replay.live import Invocation, Role
 from lazytpu.replay.observing.live_calls import LiveCall

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lazytpu.ir.source import RawSource
-from lazytpu.record.ranges import range_of
+from lazytpu.record.signatures.ranges import range_of
 from lazytpu.replay.plans.code import Code, Register, Statement, call, same_value
 from lazytpu.replay.plans.segments import Formula
 from lazytpu.replay.plans.trace import Trace, Variable

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
-from lazytpu.record.trials import SMALL_ELEMENTS
+from lazytpu.record.signatures.trials import SMALL_ELEMENTS
 from tests.support import DEVICE, assert_matches_cpu, assert_same, needs_libtpu, to_device
 
 

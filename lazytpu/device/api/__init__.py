@@ -1,0 +1,1 @@
+"""What device-agnostic code calls: `torch.lazytpu` and `torch.accelerator`."""

@@ -1,0 +1,71 @@
+"""`torch.accelerator`, for which Python cannot supply PyTorch's C++ hooks."""
+
+from typing import Any
+
+import torch
+
+from lazytpu.device.api import memory, torch_module
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
+from lazytpu.record import rng
+from lazytpu.record.tensor import DEVICE_TYPE
+
+
+def _current_accelerator() -> torch.device | None:
+    """C++ names a registered device even if it is never used, and hides the one built in."""
+    if torch_module.is_available():
+        return torch.device(DEVICE_TYPE)
+    built = (name for name in ("cuda", "xpu", "mps") if getattr(torch._C, f"_has_{name}", False))
+    return next(map(torch.device, built), None)
+
+
+def _forget_answers(cached: Any) -> None:
+    cached.cache_clear()
+
+
+def _device_type_to_scatter_over() -> str | None:
+    """With none, `nn.DataParallel` just calls its module, which suits a single device."""
+    found = torch._utils._get_available_device_type()
+    return None if found == DEVICE_TYPE else found
+
+
+_ANSWERS: dict[str, Any] = {
+    "synchronizeDevice": torch_module.synchronize,
+    "setDeviceIndex": torch_module.set_device,
+    "getDefaultGenerator": lambda device: rng.stream,
+    "isAllocatorInitialized": lambda: True,
+    "emptyCache": memory.empty_cache,
+    "emptyHostCache": memory.empty_cache,
+    "getDeviceStats": memory.memory_stats,
+    "getMemoryInfo": memory.mem_get_info,
+    "resetPeakStats": memory.reset_peak_memory_stats,
+    "resetAccumulatedStats": lambda device: None,
+}
+
+patch(
+    When.IMPORT,
+    "`torch._C._accelerator_getAccelerator`",
+    changes.replace("torch:_C._accelerator_getAccelerator", _current_accelerator),
+    why="It would name this device before it is chosen, and hide CUDA",
+    test="device/test_import.py::test_cpu_answers_are_the_same",
+)
+patch(
+    When.FIRST_USE,
+    "The synchronize, device, generator and memory calls behind `torch.accelerator`",
+    *(
+        changes.replace(f"torch:_C._accelerator_{name}", answer, optional=True)
+        for name, answer in _ANSWERS.items()
+    ),
+    changes.call("torch:get_device_module", _forget_answers, _forget_answers),
+    why="Their C++ hooks cannot be written in Python",
+    test="device/test_device_module.py::test_accelerator_answers",
+)
+patch(
+    When.FIRST_USE,
+    "The choice of device in `nn.DataParallel`",
+    changes.replace(
+        "torch.nn.parallel.data_parallel:_get_available_device_type", _device_type_to_scatter_over
+    ),
+    why="It cannot scatter to this device, so it just calls its module, as on the CPU",
+    test="device/test_torch_features.py::test_data_parallel_calls_its_module",
+)

@@ -1,0 +1,1 @@
+"""Mixed precision on the device, for PyTorch's ops and for extensions'."""

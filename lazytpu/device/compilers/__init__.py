@@ -1,0 +1,1 @@
+"""Lets PyTorch's own tracers and compilers take device tensors."""

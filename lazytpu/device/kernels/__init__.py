@@ -1,0 +1,1 @@
+"""Kernels and overrides that decide which ops reach the recording."""

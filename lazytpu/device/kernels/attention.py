@@ -1,0 +1,82 @@
+"""Keeps attention one op, forward and backward. PyTorch would split it into a dozen."""
+
+import math
+from typing import Any
+
+import torch
+
+from lazytpu.lowering.registry import aten
+from lazytpu.patching import changes
+from lazytpu.patching.table import When, patch
+from lazytpu.record.composites import long_attention
+from lazytpu.record.routes import handler
+from lazytpu.untraced import untraced
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@untraced
+def _attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    **options: Any,
+) -> torch.Tensor:
+    grouped = options.get("enable_gqa", False)
+    is_fused = not dropout and _fits_one_op(q, k, v, mask, causal, grouped)
+    if long_attention.applies(q, k, v, mask, dropout, causal, grouped):
+        out = long_attention.attend(q, k, v, mask, dropout, causal, options.get("scale"))
+    elif is_fused:
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -math.inf)
+        # The CPU kernel, which is tried on these layouts, counts on adjacent features.
+        query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+        out = torch._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, 0.0, causal, attn_mask=mask, scale=options.get("scale")
+        )[0]
+    else:
+        func = aten.scaled_dot_product_attention.default
+        return func._op_dk(_COMPOSITE, q, k, v, mask, dropout, causal, **options)
+    # Otherwise eager CPU takes its plain kernel, whose result is contiguous.
+    return (
+        out if is_fused and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1 else out.contiguous()
+    )
+
+
+def _fits_one_op(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    causal: bool,
+    grouped: bool,
+) -> bool:
+    """The cases in which eager CPU takes its fused kernel too. Errors are left to the others."""
+    if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape or not (q.numel() and k.numel()):
+        return False
+    (batch, heads, queries, width), (k_batch, k_heads, keys, k_width) = q.shape, k.shape
+    if (batch, width) != (k_batch, k_width) or (heads % k_heads if grouped else heads != k_heads):
+        return False
+    if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
+        return False
+    if mask is not None:
+        sizes = zip(reversed(mask.shape), (keys, queries, heads, batch), strict=False)
+        if causal or mask.requires_grad or mask.dtype not in (torch.bool, q.dtype):
+            return False
+        if mask.dim() not in (2, 4) or any(size not in (1, full) for size, full in sizes):
+            return False
+    return torch._C._get_flash_sdp_enabled()
+
+
+# Under `inference_mode` the autograd kernel is passed by.
+handler(aten.scaled_dot_product_attention.default)(_attention)
+patch(
+    When.IMPORT,
+    "An autograd kernel for the device: `scaled_dot_product_attention`",
+    changes.kernels("AutogradPrivateUse1", {"scaled_dot_product_attention": _attention}),
+    why="It stays one op, forward and backward",
+    test="device/test_patched_torch.py::test_attention_is_one_op",
+)

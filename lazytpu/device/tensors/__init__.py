@@ -1,0 +1,1 @@
+"""Tensor objects: their classes, and their moves between devices and processes."""

@@ -1,0 +1,1 @@
+"""Fits autograd's engine, activation checkpoints and optimizers to the device."""

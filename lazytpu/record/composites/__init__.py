@@ -1,0 +1,1 @@
+"""Calls that PyTorch would split into many ops, recorded as few."""

@@ -1,0 +1,1 @@
+"""Branches, loops and scanned layers, each recorded as one op."""

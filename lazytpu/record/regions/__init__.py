@@ -1,0 +1,1 @@
+"""Regions of `torch.compile`, each recorded as one op."""

@@ -1,0 +1,194 @@
+"""Decides, once per signature, how an op runs: by its rule, by a decomposition, or on the CPU."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from lazytpu.errors import LazyTPUError
+from lazytpu.ir import Layout, Op, ResultRef
+from lazytpu.ir.numbers import kind_of
+from lazytpu.ir.op import PassedNumber, PyNumber
+from lazytpu.lowering.nodes import lower_on_trial
+from lazytpu.lowering.registry import Unsupported, own_decompositions
+from lazytpu.record import arguments
+from lazytpu.record.routes import Args, Kwargs, Route
+from lazytpu.record.signatures.inference import infer
+from lazytpu.record.signatures.ranges import ranges_of
+from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.record.tracing import Trace, trace
+from lazytpu.tape import precision
+from lazytpu.tape.storage import Ref
+from lazytpu.tape.tape import UntraceableError, state
+
+
+@dataclasses.dataclass(frozen=True)
+class Declined:
+    reason: str
+
+
+_NO_RULE = Declined("it has no lowering")
+_VALUE_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_being_traced: set[Any] = set()
+
+
+def select(
+    route: Route, args: Args, kwargs: Kwargs
+) -> tuple[Op | Declined, list[Ref], list[PyNumber]]:
+    """The signature of a call, with its tensors and its numbers."""
+    key, refs, numbers = arguments.split(route, args, kwargs)
+    declined, rule = _NO_RULE, route.rule
+    if rule is not None:
+        if rule.precision:
+            key = (key, precision.current(rule.precision))
+        checked = (key, ranges_of(numbers)) if numbers else key
+        op = route.cache.get(checked) or route.find(checked)
+        op = op or route.remember(checked, _by_rule(route, args, kwargs, refs, numbers))
+        if type(op) is Op:
+            return op, refs, numbers
+        declined = op
+    if _decomposition(route) is None:
+        return declined, refs, numbers
+
+    if state.tape.tracing and any(isinstance(number, PassedNumber) for number in numbers):
+        raise UntraceableError(f"{route.name} would fix a number that may change")
+    # A decomposition may branch on a number, so here the numbers are part of the key.
+    like = (key, precision.settings())
+    key = (like, repr(numbers))
+    found = route.find(key)
+    if found is None:
+        if (route, key) in _being_traced:
+            raise UntraceableError(f"{route.name} has no lowering")
+        try:
+            _being_traced.add((route, key))
+            traced = _decomposed(route, args, kwargs, refs)
+        finally:
+            _being_traced.discard((route, key))
+        if isinstance(traced, Declined):
+            found = route.remember(key, (traced, []))
+        else:
+            # Traces that differ only in their numbers are one signature.
+            traced, all_numbers = traced.with_numbers_passed_in(numbers)
+            op = route.find(same := (like, traced.structure())) or route.remember(
+                same, with_body(route, args, kwargs, refs, traced, all_numbers)
+            )
+            found = route.remember(key, (op, all_numbers))
+    return found[0], refs, found[1]
+
+
+def signature(route: Route, args: Args, kwargs: Kwargs, refs: Sequence[Ref], **fields: Any) -> Op:
+    positional, keywords = arguments.template(route, args, kwargs)
+    return Op(
+        name=(route.rule and route.rule.name) or route.name,
+        target=route.func,
+        operands=tuple(ref[1].type for ref in refs),
+        args=positional,
+        kwargs=keywords,
+        default_dtype=torch.get_default_dtype(),
+        **fields,
+    )
+
+
+def _by_rule(
+    route: Route, args: Args, kwargs: Kwargs, refs: list[Ref], numbers: list[PyNumber]
+) -> Op | Declined:
+    assert route.rule is not None
+    try:
+        returns, results = infer(route, args, kwargs)
+    except UntraceableError as error:
+        return Declined(str(error))
+    op = signature(route, args, kwargs, refs, returns=returns, results=results)
+    if route.rule.precision:
+        op.precision = precision.current(route.rule.precision)
+    try:
+        lower_on_trial(op, numbers)
+    except Unsupported as error:
+        return Declined(f"its lowering does not cover {error}")
+    except (TypeError, ValueError, AttributeError, AssertionError, KeyError) as error:
+        raise LazyTPUError(f"cannot lower {op!r}: {error}") from error
+    op.results += tuple(refs[index][1].packed() for index in op.writes)
+    # Calls that differ only in their operands' strides lower alike, and so must be one key.
+    return route.find(key := _as_lowered(op, numbers)) or route.remember(key, op)
+
+
+def _as_lowered(op: Op, numbers: Sequence[PyNumber]) -> Hashable:
+    """All that a rule can see without leaving a guard."""
+    static = repr((op.args, op.kwargs, op.returns)), *map(kind_of, numbers)
+    # What its trial found may depend on the range that the numbers were in.
+    found = op.random, op.can_fail, op.writes, len(op.validators)
+    return op.operands, op.results, static, found, op.precision, op.default_dtype
+
+
+@functools.cache
+def _decomposition(route: Route) -> Callable[..., Any] | None:
+    func = route.func
+    if func in own_decompositions():
+        return own_decompositions()[func]
+    if func.namespace not in ("aten", "prims") or _VALUE_DEPENDENT.intersection(func.tags):
+        return None
+    if func in torch._decomp.decomposition_table:
+        return torch._decomp.decomposition_table[func]
+    # These C++ kernels are written in terms of other ops, and so suit any device.
+    for key in ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
+        if route.has_kernel(key):
+            return functools.partial(func._op_dk, getattr(torch._C.DispatchKey, key))
+    return None
+
+
+def _decomposed(route: Route, args: Args, kwargs: Kwargs, refs: list[Ref]) -> Trace | Declined:
+    decompose = _decomposition(route)
+    assert decompose is not None
+
+    def call(placeholders: list[LazyTPUTensor]) -> Any:
+        remaining = iter(placeholders)
+        given, named = arguments.map_tensors(lambda _: next(remaining), args, kwargs)
+        returned = decompose(*given, **named)
+        if returned is NotImplemented:
+            raise UntraceableError("its decomposition does not cover these arguments")
+        return _conformed(returned, returns, results)
+
+    try:
+        returns, results = infer(route, args, kwargs)
+    except UntraceableError as error:
+        return Declined(str(error))
+    try:
+        traced = trace(call, [ref[1] for ref in refs])
+    except UntraceableError as error:
+        return Declined(str(error))
+    except Exception as error:
+        # The arguments are good, so the fault is the decomposition's. The CPU has the answer.
+        summary = str(error).partition("\n")[0][:200]
+        return Declined(f"its decomposition failed with {type(error).__name__}: {summary}")
+    fresh = len(traced.results) - len(traced.writes)
+    if fresh == len(results):
+        traced = dataclasses.replace(traced, results=results + traced.results[fresh:])
+    return traced
+
+
+def with_body(
+    route: Route,
+    args: Args,
+    kwargs: Kwargs,
+    refs: list[Ref],
+    traced: Trace,
+    numbers: list[PyNumber],
+) -> Op:
+    """The signature of a traced call."""
+    op = signature(route, args, kwargs, refs, **vars(traced))
+    lower_on_trial(op, numbers)
+    return op
+
+
+def _conformed(returned: Any, expected: Any, results: Sequence[Layout]) -> Any:
+    """A decomposition's results in the op's own dtypes, and without those that it leaves out."""
+    if isinstance(expected, list | tuple):
+        pairs: Iterator[tuple[Any, Any]] = zip(returned, expected, strict=True)
+        return type(expected)(_conformed(*pair, results) for pair in pairs)
+    if not isinstance(expected, ResultRef) or returned is None:
+        return None if expected is None else returned
+    layout = results[expected.index]
+    if returned.shape != layout.shape:
+        raise UntraceableError(f"its decomposition gives {tuple(returned.shape)} for {layout.type}")
+    return returned.to(layout.dtype)

@@ -1,0 +1,251 @@
+"""Tries a call on the CPU, with stand-ins that hold none of the user's data.
+
+Only the CPU kernel knows all that it refuses, and which strides it gives. A large call is tried in
+miniature. A trial that passes is remembered, and serves each call that has the same stand-ins and
+numbers in the same ranges. A kernel may overrun its memory on a call that it does not expect, so
+`stand_ins.py` and `miniatures.py` give it only what its real caller could.
+"""
+
+import contextlib
+import enum
+import re
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from lazytpu.ir import Layout, OperandRef, ResultRef
+from lazytpu.ir.op import substitute
+from lazytpu.record.arguments import by_name, tensors_in
+from lazytpu.record.host import cpu_dispatch, silently, unobserved
+from lazytpu.record.routes import Args, Kwargs, Route
+from lazytpu.record.signatures import miniatures, stand_ins
+from lazytpu.record.signatures.ranges import ranges_of
+from lazytpu.record.signatures.stand_ins import Shared
+
+#: A call with more elements than this, its results included, is tried in miniature.
+SMALL_ELEMENTS = 2**14
+#: An error that may come from shrinking is looked for in the call itself, if that is no larger.
+_CONFIRMED_ELEMENTS = 2**20
+_MOST_RESULT_ELEMENTS = 2**22
+
+#: Refusals that are about the CPU. Libraries pass these arguments to any other device.
+_CPU_ONLY = re.compile(
+    r"not implemented for '(Half|BFloat16|Float8)|not supported on CPU|Could not run|"
+    r"Unsupported dtype (Half|BFloat16)|does not have a deterministic implementation|"
+    r"histogram_cpu\" not implemented for '(Byte|Char|Short|Int|Long)|"
+    r"(abs_cpu|trace)\" not implemented for 'Bool|nansum.* (support|implemented for) '?[Cc]omplex"
+)
+_ABOUT_TYPES_OR_OVERLAP = re.compile(
+    r"dtype|[Ss]calar.?[Tt]ype|same type|not implemented for|[Bb]ool|[Cc]omplex|[Ff]loating|"
+    r"[Ii]ntegral|can't be cast|single memory location"
+)
+_ABOUT_SIZES = re.compile(
+    r"(?i)\d|==|size|shape|dim|length|numel|element|channel|divi|multiple|half|even|odd|"
+    r"range|bound|small|large|match|equal"
+)
+
+Outcome = tuple[Any, tuple[Layout, ...]]
+"""What a call returns, in terms of `ResultRef` and `OperandRef`, and the results' layouts."""
+
+
+class _Passed(NamedTuple):
+    results: tuple[Layout, ...] = ()
+    warned: bool = False
+
+
+class _Spoiled(enum.Enum):
+    """Whether shrinking has made a call invalid."""
+
+    SURELY = enum.auto()
+    PERHAPS = enum.auto()
+
+
+def count_elements(args: Args, kwargs: Kwargs) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(args, *kwargs.values()))
+
+
+def check(
+    route: Route,
+    args: Args,
+    kwargs: Kwargs,
+    result_elements: int = 0,
+    shared: Shared | None = None,
+    warns: bool = False,
+) -> tuple[Layout, ...]:
+    """Raises what the CPU would. It gives the results of the call or a miniature, if it can.
+
+    Trials are silent. With `warns`, a call whose trial warned is then made aloud, at its own size.
+    """
+    if not stand_ins.exist_for(route, args, kwargs):
+        return ()
+    size, shared = count_elements(args, kwargs) + result_elements, shared or {}
+    passed = _verdict(route, args, kwargs, shared, size)
+    if warns and passed.warned and size <= _CONFIRMED_ELEMENTS:
+        with contextlib.suppress(Exception):  # the verdict stands
+            on_cpu(route, *miniatures.resized(route, args, kwargs, None), shared)
+    return passed.results
+
+
+def _verdict(route: Route, args: Args, kwargs: Kwargs, shared: Shared, size: int) -> _Passed:
+    def try_itself() -> _Passed:
+        call = miniatures.resized(route, args, kwargs, None)
+        return _remembered(_try, route, *call, shared)
+
+    if size <= SMALL_ELEMENTS:
+        return try_itself()
+    verdicts = []
+    for call in miniatures.candidates(route, args, kwargs):
+        verdicts.append(_remembered(_try_miniature, route, *call, shared))
+        if not isinstance(verdicts[-1], _Spoiled):
+            return verdicts[-1]
+    is_in_doubt = _Spoiled.PERHAPS in verdicts and size <= _CONFIRMED_ELEMENTS
+    return try_itself() if is_in_doubt else _Passed()
+
+
+def without_outs(route: Route, kwargs: Kwargs) -> Kwargs:
+    return {name: value for name, value in kwargs.items() if name not in route.outs}
+
+
+def _try_miniature(route: Route, args: Args, kwargs: Kwargs, shared: Shared) -> Any:
+    """A good call must never be refused, so an error counts only if no size can be its cause."""
+    if not _is_consistent(route, args, kwargs):
+        return _Spoiled.SURELY
+    try:
+        return _try(route, args, kwargs, shared)
+    except Exception as error:
+        is_pointwise = torch.Tag.pointwise in route.func.tags
+        text = str(error)
+        is_about_sizes = _ABOUT_SIZES.search(text) and not _ABOUT_TYPES_OR_OVERLAP.search(text)
+        if is_pointwise or not is_about_sizes or _passes_with_ones(route, args, kwargs):
+            raise
+        return _Spoiled.PERHAPS
+
+
+def _passes_with_ones(route: Route, args: Args, kwargs: Kwargs) -> bool:
+    """Whether an error goes away when the arguments that are floats become 1."""
+
+    def one(value: Any) -> Any:
+        return 1.0 if isinstance(value, float) else value
+
+    args, kwargs = tuple(map(one, args)), {name: one(value) for name, value in kwargs.items()}
+    with contextlib.suppress(Exception):
+        if _is_consistent(route, args, kwargs):
+            silently(on_cpu, route, args, kwargs, {})
+            return True
+    return False
+
+
+def _remembered(
+    attempt: Callable[..., Any], route: Route, args: Args, kwargs: Kwargs, shared: Shared
+) -> Any:
+    key = (attempt, *key_of(route, args, kwargs), *shared.items())
+    return (route.find(key) or route.remember(key, [attempt(route, args, kwargs, shared)]))[0]
+
+
+def key_of(route: Route, args: Args, kwargs: Kwargs) -> tuple[Hashable, ...]:
+    """Of a call with a `Layout` for each tensor. Its numbers count by their kinds and ranges."""
+    numbers: list[Any] = []
+
+    def frozen(value: Any, numeric: bool) -> Hashable:
+        if isinstance(value, list | tuple):
+            return tuple(frozen(item, numeric) for item in value)
+        if isinstance(value, float | complex) or (numeric and isinstance(value, int)):
+            numbers.append(value)
+            return next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
+        return value if isinstance(value, Hashable) else repr(value)
+
+    passed = by_name(route, args, kwargs).items()
+    static = tuple((name, frozen(value, route.numeric_by_name[name])) for name, value in passed)
+    return torch.get_default_dtype(), static, ranges_of(numbers)
+
+
+def _is_consistent(route: Route, args: Args, kwargs: Kwargs) -> bool:
+    """Whether shrinking has left the shapes valid. With bad ones a kernel may even crash."""
+    judge = getattr(route, "functional", route)
+    if torch.Tag.pointwise in judge.func.tags:
+        return True
+    try:
+        _, results = on_meta(judge, args, without_outs(route, kwargs))
+    except Exception:
+        return False
+    if sum(layout.type.numel for layout in results) > _MOST_RESULT_ELEMENTS:
+        return False
+    return miniatures.takes_any_sizes(judge) or _is_elementwise(results, args, kwargs)
+
+
+def _is_elementwise(*nested: Any) -> bool:
+    *sequences, kwargs = nested
+    leaves: list[Any] = []
+    substitute([*sequences, *kwargs.values()], leaves.append)
+    return len({leaf.shape for leaf in leaves if isinstance(leaf, Layout)} - {(0,)}) == 1
+
+
+def _try(route: Route, args: Args, kwargs: Kwargs, shared: Shared) -> _Passed:
+    try:
+        (_, results), warned = silently(on_cpu, route, args, kwargs, shared)
+        return _Passed(results, warned)
+    except Exception as error:
+        # What a forward op saves for its backward may have CUDA's dtypes, which the CPU's refuses.
+        takes_saved = "backward" in route.name and not _is_elementwise(args, kwargs)
+        if _CPU_ONLY.search(str(error)) or (takes_saved and "scalar type" in str(error)):
+            return _Passed()
+        raise
+
+
+def on_meta(route: Route, args: Args, kwargs: Kwargs) -> Outcome:
+    """The arguments have a `Layout` for each tensor."""
+    operands: list[torch.Tensor] = []
+
+    def add(x: Any) -> None:
+        if isinstance(x, Layout):
+            operands.append(torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device="meta"))
+
+    def run() -> Outcome:
+        substitute([args, *kwargs.values()], add)
+        return _run(route, args, kwargs, "meta", operands)
+
+    with unobserved():
+        return silently(run)[0]
+
+
+def on_cpu(route: Route, args: Args, kwargs: Kwargs, shared: Shared) -> Outcome:
+    def run(attempt: int) -> Outcome:
+        return _run(
+            route, args, kwargs, "cpu", stand_ins.make(route, args, kwargs, shared, attempt)
+        )
+
+    draws = torch.Tag.nondeterministic_seeded in route.func.tags
+    with unobserved(), torch.random.fork_rng(devices=[], enabled=draws), cpu_dispatch():
+        # An error with both sets of values is not about values.
+        with contextlib.suppress(Exception):
+            return run(0)
+        return run(1)
+
+
+def _run(
+    route: Route, args: Args, kwargs: Kwargs, device: str, operands: list[torch.Tensor]
+) -> Outcome:
+    remaining = iter(operands)
+    layouts: list[Layout] = []
+
+    def concrete(leaf: Any) -> Any:
+        return next(remaining) if isinstance(leaf, Layout) else leaf
+
+    def abstract(result: Any) -> Any:
+        if not isinstance(result, torch.Tensor):
+            return result
+        if route.schema.is_mutable:
+            for index, operand in enumerate(operands):
+                if result is operand:
+                    return OperandRef(index)
+        layouts.append(Layout.of(result).packed())
+        return ResultRef(len(layouts) - 1)
+
+    args = substitute(args, concrete)
+    kwargs = {name: substitute(value, concrete) for name, value in kwargs.items()}
+    if "pin_memory" in kwargs:
+        kwargs["pin_memory"] = None
+    if "device" in list(route.numeric_by_name)[len(args) :]:
+        kwargs["device"] = torch.device(device)
+    return substitute(route.func(*args, **kwargs), abstract), tuple(layouts)

@@ -1,0 +1,1 @@
+"""Updates that a failed check undoes as a whole."""
