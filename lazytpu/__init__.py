@@ -56,8 +56,8 @@ _HOMES = {
     "integrations.loader": ("DeviceLoader",),
     "parallel": ("Mesh", "preflight", "shard"),
     "replay.function": ("jit",),
-    "record.jax_calls": ("call_jax",),
-    "record.scanning": ("scan_layers",),
+    "record.composites.jax_calls": ("call_jax",),
+    "record.control_flow.scanning": ("scan_layers",),
 }
 
 

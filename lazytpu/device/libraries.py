@@ -89,7 +89,7 @@ patch(
     ),
     why="It refuses other names, and transformers calls it on `train()` and `eval()`. It "
     "finds no kernel for this device and keeps PyTorch's layers",
-    test="device/test_patched_torch.py::test_kernels_keeps_pytorchs_layers",
+    test="device/kernels/test_overrides.py::test_kernels_keeps_pytorchs_layers",
     waits_for_import=True,
 )
 patch(

@@ -57,7 +57,7 @@ patch(
     changes.put("copyreg:dispatch_table", _HostGenerator, _reduce),
     why="Python cannot supply a device's generator. `isinstance` and `==` are unchanged, but "
     "`type(g) is torch.Generator` is false",
-    test="device/test_device_module.py::test_generator_has_its_own_stream",
+    test="device/api/test_torch_module.py::test_generator_has_its_own_stream",
 )
 patch(
     When.FIRST_USE,
@@ -66,6 +66,6 @@ patch(
     changes.wrap("torch.utils.checkpoint:get_device_states", _get_device_states),
     why="It finds the device in a function's positional arguments. With no tensor there, it "
     "would recompute with other dropout masks and without autocast",
-    test="device/test_device_module.py::test_checkpoint_recomputes_the_same_dropout",
+    test="device/api/test_torch_module.py::test_checkpoint_recomputes_the_same_dropout",
     only_if=lambda: not torch.cuda.is_available(),
 )

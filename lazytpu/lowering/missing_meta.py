@@ -30,5 +30,5 @@ _PATCH = patch(
     When.FIRST_OP,
     "Meta kernels for aten ops that have a rule here and no such kernel",
     why="They give result types",
-    test="device/test_patched_torch.py::test_ctc_loss_takes_targets_and_lengths_from_the_cpu",
+    test="device/kernels/test_overrides.py::test_ctc_loss_takes_targets_and_lengths_from_the_cpu",
 )

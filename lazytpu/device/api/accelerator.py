@@ -58,7 +58,7 @@ patch(
     ),
     changes.call("torch:get_device_module", _forget_answers, _forget_answers),
     why="Their C++ hooks cannot be written in Python",
-    test="device/test_device_module.py::test_accelerator_answers",
+    test="device/api/test_torch_module.py::test_accelerator_answers",
 )
 patch(
     When.FIRST_USE,

@@ -83,5 +83,5 @@ patch(
     changes.call("torch.autograd:Function", _extend_all),
     changes.wrap("torch.autograd.function:FunctionMeta.__init__", _define_function),
     why="They then follow this device's autocast too",
-    test="device/test_extension_autocast.py::test_decorators_for_other_devices_apply",
+    test="device/autocast/test_extensions.py::test_decorators_for_other_devices_apply",
 )

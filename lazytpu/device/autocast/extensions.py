@@ -162,5 +162,5 @@ patch(
     changes.wrap("torch._ops:_get_packet", _look_up),
     why="An op follows its rule for the CPU or CUDA, whenever that is registered. A fallback "
     "written in Python cannot take a tensor subclass",
-    test="device/test_extension_autocast.py::test_an_op_follows_its_rule",
+    test="device/autocast/test_extensions.py::test_an_op_follows_its_rule",
 )

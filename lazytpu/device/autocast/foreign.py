@@ -53,5 +53,5 @@ patch(
     changes.wrap("torch:autocast.__enter__", _warn_and_enter),
     why="They warn of one that is left over from another accelerator. Without CUDA, PyTorch "
     "forgets that it was asked for",
-    test="device/test_autocast.py::test_autocast_for_another_accelerator_warns_once",
+    test="device/autocast/test_autocast.py::test_autocast_for_another_accelerator_warns_once",
 )

@@ -129,12 +129,12 @@ patch(
         lambda set_dtype: set_dtype(DEVICE_TYPE, torch.float16),
     ),
     why="Ops that are on no list must pass",
-    test="device/test_autocast.py::test_default_is_bfloat16_and_gradients_stay_float32",
+    test="device/autocast/test_autocast.py::test_default_is_bfloat16_and_gradients_stay_float32",
 )
 patch(
     When.FIRST_USE,
     "Autocast kernels for the device",
     changes.kernels(_KEY, _kernels),
     why="They follow CUDA's op lists",
-    test="device/test_autocast.py::test_result_dtypes_follow_cuda",
+    test="device/autocast/test_autocast.py::test_result_dtypes_follow_cuda",
 )

@@ -30,7 +30,7 @@ patch(
         "torch.fx.experimental.proxy_tensor:HANDLED_TYPES", lambda types: (*types, LazyTPUTensor)
     ),
     why="It would leave out ops on a tensor that it does not track",
-    test="device/test_tracing.py::test_traced_function_follows_its_input",
+    test="device/compilers/test_fx_tracing.py::test_traced_function_follows_its_input",
     waits_for_import=True,
 )
 patch(
@@ -42,7 +42,7 @@ patch(
         property(lambda fake: vars(fake)["constant"], _set_constant),
     ),
     why="`torch.export` would fail on a tensor that the module closes over",
-    test="device/test_tracing.py::test_fake_mode_takes_real_parameters",
+    test="device/compilers/test_fx_tracing.py::test_fake_mode_takes_real_parameters",
     waits_for_import=True,
 )
 patch(
@@ -51,7 +51,7 @@ patch(
     changes.replace("torch._subclasses.fake_tensor:FakeTensorMode.avoid_device_init", True),
     why="In a trace, `torch.tensor` then makes a CPU constant and moves it. Fake mode refuses a "
     "constant that is a subclass",
-    test="device/test_torch_compile.py::test_tensors_are_made_from_lists",
+    test="device/compilers/test_torch_compile.py::test_tensors_are_made_from_lists",
     waits_for_import=True,
 )
 patch(

@@ -78,5 +78,5 @@ patch(
     "An autograd kernel for the device: `scaled_dot_product_attention`",
     changes.kernels("AutogradPrivateUse1", {"scaled_dot_product_attention": _attention}),
     why="It stays one op, forward and backward",
-    test="device/test_patched_torch.py::test_attention_is_one_op",
+    test="device/kernels/test_overrides.py::test_attention_is_one_op",
 )

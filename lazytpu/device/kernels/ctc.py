@@ -23,5 +23,5 @@ patch(
     "An autograd kernel for the device: `ctc_loss`",
     changes.kernels("AutogradPrivateUse1", {"ctc_loss.Tensor": _ctc_loss}),
     why="It takes lengths and targets on the CPU, as CUDA does",
-    test="device/test_patched_torch.py::test_ctc_loss_takes_targets_and_lengths_from_the_cpu",
+    test="device/kernels/test_overrides.py::test_ctc_loss_takes_targets_and_lengths_from_the_cpu",
 )

@@ -132,7 +132,7 @@ patch(
     changes.derive("torch._ops:HigherOrderOperator.dispatch", _dispatching),
     why="It refuses a tensor subclass, and this device's autocast. `cond` and `while_loop` become "
     "one op each, and the others get PyTorch's reference kernels",
-    test="record/test_control_flow.py::test_cond_reads_nothing",
+    test="record/control_flow/test_operators.py::test_cond_reads_nothing",
 )
 patch(
     When.FIRST_USE,
@@ -141,7 +141,7 @@ patch(
         "torch._higher_order_ops.while_loop:WhileLoopAutogradOp.apply", _differentiable_loop
     ),
     why="It would keep the state of every turn, whose number only the host could tell",
-    test="record/test_control_flow.py::test_while_loop_has_gradients_and_reads_nothing",
+    test="record/control_flow/test_operators.py::test_while_loop_has_gradients_and_reads_nothing",
 )
 patch(
     When.FIRST_USE,

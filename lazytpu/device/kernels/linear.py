@@ -36,5 +36,5 @@ patch(
     "An autograd kernel for the device: `linear`",
     changes.kernels("AutogradPrivateUse1", {"linear": _dispatch}),
     why="It stays one op, forward and backward",
-    test="device/test_patched_torch.py::test_linear_is_one_op",
+    test="device/kernels/test_overrides.py::test_linear_is_one_op",
 )

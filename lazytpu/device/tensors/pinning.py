@@ -41,7 +41,7 @@ patch(
     changes.wrap("torch:Tensor.pin_memory", _pin_memory),
     changes.wrap("torch:Tensor.is_pinned", lambda _, tensor, device=None: is_pinned(tensor)),
     why="There is no pinned allocator, and `DataLoader(pin_memory=True)` would raise",
-    test="device/test_device_module.py::test_pinned_batches",
+    test="device/api/test_torch_module.py::test_pinned_batches",
 )
 patch(
     When.FIRST_USE,
@@ -51,5 +51,5 @@ patch(
         for name in (*factories.functions("pin_memory"), "tensor")
     ),
     why="With `pin_memory=True` they would raise",
-    test="device/test_device_module.py::test_factories_pin",
+    test="device/api/test_torch_module.py::test_factories_pin",
 )

@@ -131,5 +131,5 @@ patch(
     changes.wrap("torch:Tensor._make_subclass", _make_subclass),
     changes.wrap("torch.nn:Parameter.__new__", _new_parameter),
     why="On the device, a parameter or a subclass needs a class that is also a `LazyTPUTensor`",
-    test="device/test_subclasses.py::test_parameter_subclass",
+    test="device/tensors/test_subclasses.py::test_parameter_subclass",
 )

@@ -64,5 +64,5 @@ patch(
     changes.derive("multiprocessing.queues:Queue._on_queue_feeder_error", _with_errors_sent),
     why="A device tensor is read when its batch is pickled, on a thread that would drop the batch "
     "if that failed. The loader would then wait for ever",
-    test="device/test_workers.py::test_a_forked_worker_on_the_device_raises",
+    test="device/tensors/test_workers.py::test_a_forked_worker_on_the_device_raises",
 )

@@ -52,7 +52,7 @@ patch(
     changes.append("torch.optim.optimizer:_foreach_supported_types", LazyTPUTensor),
     changes.append("torch.utils._foreach_utils:_foreach_supported_types", LazyTPUTensor),
     why="Optimizers and clipping then record few ops",
-    test="device/test_patched_torch.py::test_optimizers_and_clipping_take_their_foreach_paths",
+    test="device/kernels/test_overrides.py::test_optimizers_and_clipping_take_their_foreach_paths",
 )
 patch(
     When.FIRST_USE,

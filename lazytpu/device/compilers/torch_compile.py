@@ -47,7 +47,7 @@ patch(
         lambda self, *_: self,
     ),
     why="`torch.compile` would take a device tensor for an opaque object",
-    test="device/test_torch_compile.py::test_a_compiled_model_trains_as_one_program",
+    test="device/compilers/test_torch_compile.py::test_a_compiled_model_trains_as_one_program",
     waits_for_import=True,
 )
 patch(

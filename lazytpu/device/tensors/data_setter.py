@@ -52,12 +52,12 @@ patch(
     "`_has_compatible_shallow_copy_type` for the device",
     changes.kernels("AutogradPrivateUse1", {"_has_compatible_shallow_copy_type": can_assign_data}),
     why="`Module.to` then keeps parameters' identity and ties",
-    test="device/test_modules.py::test_round_trip_keeps_identity_ties_hooks_and_grads",
+    test="device/tensors/test_modules.py::test_round_trip_keeps_identity_ties_hooks_and_grads",
 )
 patch(
     When.FIRST_USE,
     "The setter of `Tensor.data`",
     changes.replace("torch:Tensor.data", property(_data.__get__, _set_data)),
     why="C++ cannot move a tensor object to or from a subclass",
-    test="device/test_modules.py::test_round_trip_keeps_identity_ties_hooks_and_grads",
+    test="device/tensors/test_modules.py::test_round_trip_keeps_identity_ties_hooks_and_grads",
 )

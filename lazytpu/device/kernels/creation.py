@@ -53,5 +53,5 @@ patch(
     _kernels("one_hot matmul.out"),
     why="For a tensor subclass, the composite `one_hot` skips its range check, and that of "
     "`matmul` fails for a batch",
-    test="device/test_patched_torch.py::test_one_hot_checks_its_range_and_matmul_writes_a_batch",
+    test="device/kernels/test_overrides.py::test_one_hot_checks_its_range_and_matmul_writes_a_batch",
 )
