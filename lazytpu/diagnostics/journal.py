@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from lazytpu import counters, settings
 from lazytpu.diagnostics import replays
-from lazytpu.diagnostics.padding import PaddedValue, PaddingNote
+from lazytpu.diagnostics.printing import op_name
 from lazytpu.diagnostics.recompiles import advice, comparing, outlines
 from lazytpu.diagnostics.recompiles.causes import Change
 from lazytpu.errors import PerformanceWarning
@@ -22,6 +22,7 @@ from lazytpu.ir import Graph, Recording, Source, locations, source
 from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.source import RawSource
 from lazytpu.lowering.program import Interface
+from lazytpu.padding.notes import PaddedValue, PaddingNote
 from lazytpu.runtime import client
 from lazytpu.runtime.code import Code
 from lazytpu.tape import precision
@@ -193,6 +194,14 @@ def _causes(launch: Launch) -> list[Change]:
         return [Change("unknown", f"the graphs could not be compared: {error!r}", None)]
 
 
+def _obstacle_text(note: PaddingNote, recording: Recording) -> str:
+    node = next((x for x in recording.nodes() if x.value == note.obstacle_at), None)
+    if node is None:
+        return f"it cannot be padded: {note.obstacle}"
+    where = f" at {locations.quoted(node.source)}" if node.source else ""
+    return f"it cannot be padded because of {op_name(node.op)}{where}: {note.obstacle}"
+
+
 def _in_view_of_padding(changes: list[Change], launch: Launch) -> list[Change]:
     """A new size is a fault only where padding cannot take it."""
     note = launch.note or PaddingNote()
@@ -205,7 +214,7 @@ def _in_view_of_padding(changes: list[Change], launch: Launch) -> list[Change]:
     if not settings.pads():
         return [*changes, Change("shape", "LAZYTPU_PADDING is off", None)]
     if note.obstacle:
-        return [*changes, Change("shape", note.obstacle_text(launch.recording), None)]
+        return [*changes, Change("shape", _obstacle_text(note, launch.recording), None)]
     if launch.note is None:  # it has other ops too, as a Python loop over time has
         changes.sort(key=lambda change: change.kind not in ("loop", "branch"))
     if changes[0].kind in ("loop", "branch"):

@@ -11,15 +11,15 @@ from lazytpu.diagnostics import journal
 from lazytpu.execute import in_flight, programs
 from lazytpu.execute.executor import Executor, Peeked
 from lazytpu.execute.flights import Flight
-from lazytpu.execute.padding import resizing
 from lazytpu.execute.program import Program
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.types import Shape
 from lazytpu.lowering.target import Target
+from lazytpu.padding import resizing
+from lazytpu.padding.resizing import PaddedBuffer
 from lazytpu.runtime import buffers, client, executables, memory
 from lazytpu.tape import sharded
-from lazytpu.tape.padded import PaddedBuffer
 from lazytpu.tape.step import Step
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import state

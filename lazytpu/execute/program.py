@@ -6,20 +6,17 @@ import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazytpu.diagnostics.journal import Launch
-from lazytpu.diagnostics.padding import PaddingNote
 from lazytpu.ir import Recording, source
 from lazytpu.ir.sharding import Sharding, Spec
-from lazytpu.ir.types import Shape
 from lazytpu.lowering.program import Interface
+from lazytpu.padding.buckets import Padding
+from lazytpu.padding.notes import PaddingNote
 from lazytpu.runtime import buffers, executables, memory
 from lazytpu.runtime.code import Code
 from lazytpu.tape.step import Demand, Step
-
-if TYPE_CHECKING:
-    from lazytpu.execute.padding.series import Choice
 
 
 @dataclass(eq=False)
@@ -36,19 +33,6 @@ class Artifact:
     @functools.cached_property
     def key(self) -> str:
         return executables.key_of(self.code)
-
-
-@dataclass(frozen=True)
-class Padding:
-    """How one step's true sizes go into a padded artifact."""
-
-    numbers: dict[int, Any]
-    """Those that it needs besides the step's own."""
-    inputs: Sequence[Shape]
-    """The shape that each input must be padded to."""
-    outputs: Sequence[tuple[int, Shape]]
-    """The position and true shape of each output that has padding."""
-    choice: Choice
 
 
 @dataclass(eq=False)

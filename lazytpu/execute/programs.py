@@ -2,12 +2,12 @@
 
 import contextlib
 import gc
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from lazytpu import counters, settings
-from lazytpu.execute.padding import policy, resizing
 from lazytpu.execute.program import Artifact, Program
 from lazytpu.ir import Recording
 from lazytpu.ir.graph import Updates
@@ -16,6 +16,8 @@ from lazytpu.ir.numbers import Slot
 from lazytpu.lowering.program import Interface, lower
 from lazytpu.lowering.target import Target
 from lazytpu.lru import LRU
+from lazytpu.padding import loops, resizing
+from lazytpu.padding.buckets import Bucket, Padding
 from lazytpu.passes import pipeline
 from lazytpu.runtime import buffers, executables
 from lazytpu.tape.step import Demand, Output, Step
@@ -50,6 +52,7 @@ class _Entry:
 
 
 _cache: LRU[_Entry] = LRU(capacity=256)
+_artifacts: weakref.WeakKeyDictionary[Bucket, Artifact] = weakref.WeakKeyDictionary()
 #: Whether each of the last steps was padded. After one, a new size is no last short batch.
 _were_padded: deque[bool] = deque(maxlen=8)
 
@@ -90,7 +93,8 @@ def _reviewed(cached: Program, entry: _Entry, step: Step, target: Target) -> Pro
         if not any(map(resizing.padded_to, held)):
             return cached
         entry.stays_exact = True
-        return policy.existing_program_for(step, target) or cached
+        padding = loops.existing_program_for(step, target)
+        return _padded(step, padding) if padding else cached
     choice = cached.padding.choice
     series = choice.series
     gives_up = series.gives_up(choice, step) and not settings.checks_itself("padding")
@@ -107,12 +111,18 @@ def _reviewed(cached: Program, entry: _Entry, step: Step, target: Target) -> Pro
 
 def _new_program(entry: _Entry, step: Step, target: Target, may_pad: bool) -> Program:
     entry.moving = entry.moving_after(step.recording)
-    padded = policy.program_for(step, target, any(_were_padded)) if may_pad else None
-    if isinstance(padded, Program):
-        return padded
+    padded = loops.program_for(step, target, any(_were_padded)) if may_pad else None
+    if isinstance(padded, Padding):
+        return _padded(step, padded)
     program = build(step.recording, step.demand, target, entry.moving)
     program.note = padded
     return program
+
+
+def _padded(step: Step, padding: Padding) -> Program:
+    bucket, entries = padding.choice.bucket, list(step.recording.entries)
+    artifact = _artifacts.setdefault(bucket, Artifact(bucket.code))
+    return Program(entries, step.demand, padding.interface, artifact, padding, padding.note)
 
 
 def _best(
@@ -131,7 +141,7 @@ def _best(
 
 def _lower_again(cached: Program, step: Step, target: Target) -> None:
     if cached.padding:
-        return policy.check_fragments(cached, step, target)
+        return loops.check_fragments(cached.padding, cached.demand, step, target)
     fresh = build(step.recording, cached.demand, target, cached.interface.assumptions.moving)
     if fresh.artifact.code != cached.artifact.code:
         raise AssertionError(
@@ -149,7 +159,7 @@ def discard(program: Program, target: Target) -> None:
 def forget() -> None:
     _were_padded.clear()
     _cache.entries.clear()
-    policy.forget()
+    loops.forget()
 
 
 def moving_slots(recording: Recording, target: Target) -> frozenset[Slot]:

@@ -13,8 +13,6 @@ from lazytpu.ir.primitives import SHARD
 from lazytpu.ir.sharding import Placement, Sharding
 from lazytpu.ir.types import Shape
 from lazytpu.runtime import buffers, client, meshes
-from lazytpu.tape import padded
-from lazytpu.tape.padded import PaddedBuffer
 from lazytpu.tape.storage import Storage
 
 Claim = tuple[str, int]
@@ -49,7 +47,7 @@ class ShardedBuffer:
 
 def copies(held: Sequence[Any]) -> list[Any]:
     """Of storages' buffers, of any kind. They stay when the originals are donated."""
-    is_wrapped = [type(each) in (ShardedBuffer, PaddedBuffer) for each in held]
+    is_wrapped = [hasattr(each, "array") for each in held]
     arrays = buffers.copies(
         [x.array if wraps else x for x, wraps in zip(held, is_wrapped, strict=True)]
     )
@@ -94,6 +92,11 @@ def part_index(corner: meshes.Corner, shape: Shape) -> tuple[Any, ...]:
     return (*(slice(at, at + size) for at, size in zip(corner, shape, strict=True)), ...)
 
 
+def corner(shape: Shape) -> tuple[Any, ...]:
+    """The index of a padded array's elements."""
+    return part_index((0,) * len(shape), shape)
+
+
 def checksum(array: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
@@ -110,15 +113,16 @@ def scatter(array: np.ndarray, sharding: Sharding) -> ShardedBuffer:
 
 def download(held: Any, into: np.ndarray) -> None:
     """From any kind of buffer."""
-    if type(held) is PaddedBuffer and held.is_staged:
-        np.copyto(into, held.array)
+    array = getattr(held, "array", held)
+    if type(array) is np.ndarray:  # an upload that waits on the host for its padding
+        np.copyto(into, array)
     elif type(held) is not ShardedBuffer:
-        buffers.download(held.array if type(held) is PaddedBuffer else held, into)
+        buffers.download(array, into)
     elif held.true_shape is None:
         _gather(held, into)
     else:
         _gather(held, whole := np.empty(held.shape, into.dtype))
-        np.copyto(into, whole[padded.corner(held.true_shape)])
+        np.copyto(into, whole[corner(held.true_shape)])
 
 
 def _gather(held: ShardedBuffer, into: np.ndarray) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 import lazytpu
 from lazytpu.errors import CompileError
-from lazytpu.execute.padding import resizing
+from lazytpu.padding import resizing
 from lazytpu.runtime import client, executables, memory
 from tests.support import DEVICE, assert_same
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lazytpu
 from lazytpu import DeviceLoader, LazyTPUTensor
-from lazytpu.execute.padding import resizing
+from lazytpu.padding import resizing
 from lazytpu.record import tracing
 from lazytpu.runtime import buffers
 from lazytpu.tape.tape import state

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from lazytpu.diagnostics.padding import shape_text
 from lazytpu.diagnostics.printing import arguments_of, constant_text, op_name
 from lazytpu.diagnostics.recompiles.causes import Change
 from lazytpu.diagnostics.recompiles.outlines import Outline, Pairs
 from lazytpu.ir import Node, NumberRef, OperandRef, TensorType, locations, primitives
 from lazytpu.ir.op import substitute
 from lazytpu.ir.source import RawSource
+from lazytpu.padding.notes import shape_text
 
 
 def changed_calls(old: Outline, new: Outline, pairs: Pairs) -> Iterator[tuple[int, Change]]:

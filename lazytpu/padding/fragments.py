@@ -14,7 +14,7 @@ from lazytpu.ir.primitives import INPUT
 from lazytpu.lowering.context import Check, Context
 from lazytpu.lowering.program import lower_node
 from lazytpu.lowering.target import Target
-from lazytpu.passes.padding.skeletons import Size, Skeleton, split
+from lazytpu.padding.skeletons import Size, Skeleton, split
 
 _FRAGMENTS_PER_OP = 256
 

@@ -17,12 +17,12 @@ from lazytpu.lowering.context import Check
 from lazytpu.lowering.partitioning import Partitioning
 from lazytpu.lowering.program import Lowering
 from lazytpu.lowering.target import Target
-from lazytpu.lowering.templates import Sample, Template
-from lazytpu.passes.padding import contractions, moves  # noqa: F401  (they register the rules)
-from lazytpu.passes.padding.axes import Axes
-from lazytpu.passes.padding.dims import Dims, Variable, variables_in
-from lazytpu.passes.padding.padder import Padder
-from lazytpu.passes.padding.skeletons import Size
+from lazytpu.padding.dims import Dims, Variable, variables_in
+from lazytpu.padding.rules import contractions, moves  # noqa: F401  (they register the rules)
+from lazytpu.padding.rules.axes import Axes
+from lazytpu.padding.rules.padder import Padder
+from lazytpu.padding.skeletons import Size
+from lazytpu.padding.templates import Sample, Template
 
 #: Where, among a step's numbers, a padded program finds its variables' values and its fragments.
 _SIZES, _FRAGMENTS = -1, -2

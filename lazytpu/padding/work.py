@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from lazytpu.ir.instructions import CONSTANT, Instruction, Module
-from lazytpu.passes.padding.dims import Dims, Factoring, Variable, variables_in
+from lazytpu.padding.dims import Dims, Factoring, Variable, variables_in
 
 FUSED_AWAY = {
     CONSTANT,

@@ -8,8 +8,8 @@ import lazytpu
 from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier, programs
-from lazytpu.execute.padding import resizing
-from lazytpu.execute.padding.bounds import rounded
+from lazytpu.padding import resizing
+from lazytpu.padding.bounds import rounded
 from lazytpu.runtime import executables
 from lazytpu.tape.tape import Tape, state
 from tests.support import DEVICE, assert_same, run_script

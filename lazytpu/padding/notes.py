@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lazytpu.diagnostics.printing import op_name
-from lazytpu.ir import Recording, locations
 from lazytpu.ir.types import Shape
 
 _MOST_SHOWN = 4
@@ -33,13 +31,6 @@ class PaddingNote(NamedTuple):
         )
         more = f" and {len(changed) - _MOST_SHOWN} more" * (len(changed) > _MOST_SHOWN)
         return ", ".join(list(changed)[:_MOST_SHOWN]) + more
-
-    def obstacle_text(self, recording: Recording) -> str:
-        node = next((x for x in recording.nodes() if x.value == self.obstacle_at), None)
-        if node is None:
-            return f"it cannot be padded: {self.obstacle}"
-        where = f" at {locations.quoted(node.source)}" if node.source else ""
-        return f"it cannot be padded because of {op_name(node.op)}{where}: {self.obstacle}"
 
 
 def shape_text(shape: Shape) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir.instructions import CALL, FOREIGN, Instruction, Module
-from lazytpu.passes.padding.axes import resized
-from lazytpu.passes.padding.dims import Dims, NeedsExactError, Variable, variables_in
-from lazytpu.passes.padding.padder import Padder, pads, unchanged
-from lazytpu.passes.padding.skeletons import RUNNING, WHOLE
+from lazytpu.padding.dims import Dims, NeedsExactError, Variable, variables_in
+from lazytpu.padding.rules.axes import resized
+from lazytpu.padding.rules.padder import Padder, pads, unchanged
+from lazytpu.padding.skeletons import RUNNING, WHOLE
 
 
 def _filled(p: Padder, value: Value, dims: Dims, axes: Sequence[int], fill: Operand) -> Value:

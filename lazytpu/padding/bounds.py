@@ -3,21 +3,16 @@
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
-from lazytpu.lowering.templates import Template
-from lazytpu.passes.padding.dims import Variable
-from lazytpu.passes.padding.work import Work
+from lazytpu.padding.dims import Variable
+from lazytpu.padding.policy import POLICY
+from lazytpu.padding.templates import Template
+from lazytpu.padding.work import Work
 
 Bounds = dict[Variable, int]
 Fits = Callable[[Bounds], bool]
 """Whether padding to these bounds keeps within the memory that it may take."""
 
-#: Padding may waste, on each step, this share of the time that a compile takes.
-_WASTE_PER_COMPILE = 1 / 100
-_FLOORS = (256, 128, 64, 32, 16, 8)
-_HEADROOM, _LEAST_GAIN = 1.25, 0.95
-#: Sizes that always differ by this much or less, as `T` and `T + 1` do, share a bound.
-_NEAR = 8
-_BISECTIONS, _LEAST_ALIGNED = 12, 128
+_BISECTIONS = 12
 
 
 def power_of_two(size: float) -> int:
@@ -42,7 +37,7 @@ class Chooser:
         for variable, sizes in self._history.items():
             alike.setdefault(tuple(size - sizes[0] for size in sizes), []).append(variable)
         self._neighbours = {
-            x: [y for y in group if abs(self._history[x][0] - self._history[y][0]) <= _NEAR]
+            x: [y for y in group if abs(self._history[x][0] - self._history[y][0]) <= POLICY.near]
             for group in alike.values()
             for x in group
         }
@@ -70,7 +65,7 @@ class Chooser:
 
     def tighter(self, bounds: Bounds, sizes: Bounds, given: Bounds, fits: Fits) -> Bounds:
         """The coarsest rounding that improves on `bounds`, so that it serves many sizes."""
-        most = self._work.seconds(bounds) * _LEAST_GAIN
+        most = self._work.seconds(bounds) * POLICY.least_gain
         for parts in (2, 4, 8):
             found = self._following(self._rounded(sizes, parts), sizes, given)
             if self._work.seconds(found) < most and fits(found):
@@ -82,10 +77,10 @@ class Chooser:
     ) -> Iterator[Bounds]:
         """From roomy to tight. The first that are worth their waste hold all sizes `seen`."""
         roomy = [
-            {x: max(floor, power_of_two(_HEADROOM * n)) for x, n in seen.items()}
-            for floor in _FLOORS
+            {x: max(floor, power_of_two(POLICY.headroom * n)) for x, n in seen.items()}
+            for floor in POLICY.floors
         ]
-        most = self._work.seconds(seen) + _WASTE_PER_COMPILE * self._work.compile_seconds
+        most = self._work.seconds(seen) + POLICY.waste_per_compile * self._work.compile_seconds
         for bounds in map(self._shared, [*roomy, {x: power_of_two(n) for x, n in seen.items()}]):
             bounds = self._following(bounds, sizes, given)
             if self._work.seconds(bounds) <= most and fits(bounds):
@@ -122,7 +117,7 @@ class Chooser:
     def _aligned(self, bound: int, size: int) -> int:
         """A large one is rounded down to suit the hardware, if it then still holds the size."""
         steps = (self._lanes, 8) if bound > 2 * self._lanes else (8,)
-        rounder = (bound - bound % step for step in steps if bound > _LEAST_ALIGNED)
+        rounder = (bound - bound % step for step in steps if bound > POLICY.least_aligned)
         return next((x for x in rounder if x >= size), bound)
 
 

@@ -9,15 +9,26 @@ import torch
 from lazytpu import counters
 from lazytpu.ir import TensorType
 from lazytpu.ir.types import Shape
-from lazytpu.passes.padding.dims import Dims
+from lazytpu.padding.dims import Dims
 from lazytpu.runtime import buffers
 from lazytpu.tape import sharded
-from lazytpu.tape.padded import PaddedBuffer, corner
 from lazytpu.tape.sharded import ShardedBuffer
 
 _MOST_PATTERNS = 64
 #: By dtype and rank, the inputs that programs have padded. `None` stands for a size that varies.
 _expected: dict[tuple[torch.dtype, int], set[tuple[int | None, ...]]] = {}
+
+
+@dataclasses.dataclass(slots=True, weakref_slot=True, eq=False)
+class PaddedBuffer:
+    """A storage's contents in a larger buffer. The elements come first along each dimension."""
+
+    array: Any
+    """A device buffer, which has `shape` once its padding has been trimmed.
+
+    For an upload whose padding is not yet known, it is a NumPy array without any.
+    """
+    shape: Shape
 
 
 def expect(dtype: torch.dtype, dims: Dims) -> None:
@@ -44,7 +55,7 @@ def padded_to(held: Any) -> Shape | None:
 
 
 def is_staged(held: Any) -> bool:
-    return type(held) is PaddedBuffer and held.is_staged
+    return type(held) is PaddedBuffer and type(held.array) is np.ndarray
 
 
 def seconds(nbytes: int) -> float:
@@ -57,7 +68,7 @@ def resized(held: Any, shape: Shape, extents: Shape) -> Any:
     if (padded_to(held) or shape) == extents and not is_staged(held):
         return held.array if type(held) is PaddedBuffer and extents == shape else held
     array = np.zeros(extents, getattr(held, "array", held).dtype)
-    sharded.download(held, array[corner(shape)])
+    sharded.download(held, array[sharded.corner(shape)])
     if type(held) is ShardedBuffer:
         return with_true_shape(sharded.scatter(array, held.sharding), shape)
     return with_true_shape(buffers.put(array) if is_staged(held) else buffers.upload(array), shape)

@@ -11,7 +11,7 @@ from lazytpu import hlo
 from lazytpu.hlo.builder import Builder
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir.types import Shape
-from lazytpu.passes.padding.dims import (
+from lazytpu.padding.dims import (
     Dim,
     Dims,
     Factoring,

@@ -6,13 +6,9 @@ import weakref
 from collections import deque
 from typing import Any
 
-from lazytpu.execute.padding import resizing
-from lazytpu.tape.padded import PaddedBuffer
-
-#: One that outlives this many more steps is being kept. Its step has finished, so nothing waits.
-_YOUNG_STEPS = 3
-#: Padding stays if it is a smaller share of a buffer, or while all of it is fewer bytes.
-_HARMLESS_SHARE, _HARMLESS_BYTES = 0.15, 2**21
+from lazytpu.padding import resizing
+from lazytpu.padding.policy import POLICY
+from lazytpu.padding.resizing import PaddedBuffer
 
 
 class Outputs:
@@ -33,14 +29,14 @@ class Outputs:
 
     def note_step(self) -> None:
         self._young.append([])
-        for reference in self._young.popleft() if len(self._young) > _YOUNG_STEPS + 1 else ():
+        for reference in self._young.popleft() if len(self._young) > POLICY.young_steps + 1 else ():
             held = reference()
-            if held is not None and _waste(held) > _HARMLESS_SHARE * held.array.nbytes:
+            if held is not None and _waste(held) > POLICY.harmless_share * held.array.nbytes:
                 self._kept.add(held)
                 self._wasted += _waste(held)
-        if self._wasted > _HARMLESS_BYTES:
+        if self._wasted > POLICY.harmless_bytes:
             self._wasted = sum(map(_waste, self._kept))
-            if self._wasted > _HARMLESS_BYTES / 2:
+            if self._wasted > POLICY.harmless_bytes / 2:
                 self._trim()
 
     def _trim(self) -> None:

@@ -8,9 +8,9 @@ import torch
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.ir.instructions import CONSTANT, Instruction
-from lazytpu.passes.padding.axes import resized
-from lazytpu.passes.padding.dims import Dim, Dims, Variable, variables_in
-from lazytpu.passes.padding.padder import Padder, pads, unchanged
+from lazytpu.padding.dims import Dim, Dims, Variable, variables_in
+from lazytpu.padding.rules.axes import resized
+from lazytpu.padding.rules.padder import Padder, pads, unchanged
 
 
 def _sides(p: Padder, x: Instruction) -> tuple[Dims, Dims]:

@@ -9,9 +9,9 @@ import numpy as np
 from lazytpu.ir import Graph, TensorType
 from lazytpu.ir.instructions import Module
 from lazytpu.ir.primitives import INPUT
-from lazytpu.lowering.templates import Template
-from lazytpu.passes.padding.dims import Factoring, Variable, variables_in
-from lazytpu.passes.padding.work import FUSED_AWAY
+from lazytpu.padding.dims import Factoring, Variable, variables_in
+from lazytpu.padding.templates import Template
+from lazytpu.padding.work import FUSED_AWAY
 
 Term = tuple[Variable, ...]
 """A product of sizes."""

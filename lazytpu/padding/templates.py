@@ -10,9 +10,9 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from lazytpu.ir.instructions import Module
-from lazytpu.lowering.fragments import Fragment
-from lazytpu.passes.padding.dims import Dims, Factoring, Variable, variables_in
-from lazytpu.passes.padding.skeletons import Size
+from lazytpu.padding.dims import Dims, Factoring, Variable, variables_in
+from lazytpu.padding.fragments import Fragment
+from lazytpu.padding.skeletons import Size
 
 Sample = list[Fragment]
 """Those of one step's nodes, in order."""

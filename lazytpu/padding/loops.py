@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lazytpu import counters, settings
-from lazytpu.diagnostics.padding import PaddingNote
-from lazytpu.execute.padding import resizing
-from lazytpu.execute.padding.series import Series
-from lazytpu.execute.program import Program
 from lazytpu.ir import Recording
 from lazytpu.ir.source import OPTIMIZER
-from lazytpu.lowering.fragments import fragment_of, lower_alone
-from lazytpu.lowering.padded import sample_in
 from lazytpu.lowering.target import Target
-from lazytpu.lowering.templates import Sample
 from lazytpu.lru import LRU
+from lazytpu.padding import resizing
+from lazytpu.padding.buckets import Padding
+from lazytpu.padding.fragments import fragment_of, lower_alone
+from lazytpu.padding.lowering import sample_in
+from lazytpu.padding.notes import PaddingNote
+from lazytpu.padding.series import Series
+from lazytpu.padding.templates import Sample
 from lazytpu.tape.step import Demand, Step
 
 _SEVERAL_HOSTS = PaddingNote(obstacle="steps on several hosts are not padded")
@@ -36,7 +36,7 @@ class _Loop:
 _loops: LRU[_Loop] = LRU(capacity=256)
 
 
-def program_for(step: Step, target: Target, is_changing: bool) -> Program | PaddingNote | None:
+def program_for(step: Step, target: Target, is_changing: bool) -> Padding | PaddingNote | None:
     """A padded program. Otherwise the step runs exact, with a note if its sizes have changed."""
     if not settings.pads():
         return None
@@ -63,7 +63,7 @@ def program_for(step: Step, target: Target, is_changing: bool) -> Program | Padd
     return program or series.why_exact() or _other_skeleton(loop)
 
 
-def existing_program_for(step: Step, target: Target) -> Program | None:
+def existing_program_for(step: Step, target: Target) -> Padding | None:
     """One that needs no compile, for a step that has an exact program and padded inputs."""
     loop = _loops.get(_key(step, target))
     if loop is None or not loop.is_padded or not settings.pads():
@@ -73,11 +73,10 @@ def existing_program_for(step: Step, target: Target) -> Program | None:
     return fit and series.chosen(step, sample, *fit)
 
 
-def check_fragments(cached: Program, step: Step, target: Target) -> None:
+def check_fragments(cached: Padding, demand: Demand, step: Step, target: Target) -> None:
     """For tests: the step, lowered again, has the fragments of its cached program."""
-    assert cached.padding is not None
-    nodes = step.recording.graph(cached.demand.outputs, cached.demand.checks).nodes
-    if [lower_alone(x.op, x.numbers, target) for x in nodes] != sample_in(cached.padding.numbers):
+    nodes = step.recording.graph(demand.outputs, demand.checks).nodes
+    if [lower_alone(x.op, x.numbers, target) for x in nodes] != sample_in(cached.numbers):
         raise AssertionError("the key leaves out something that changes a fragment")
 
 

@@ -5,21 +5,22 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from lazytpu import counters
-from lazytpu.diagnostics.padding import PaddedValue, PaddingNote
-from lazytpu.execute.padding import resizing
-from lazytpu.execute.padding.bounds import Bounds, Chooser
-from lazytpu.execute.padding.memory import Memory
-from lazytpu.execute.program import Artifact, Padding, Program
 from lazytpu.ir import Graph
 from lazytpu.ir.primitives import INPUT
 from lazytpu.ir.sharding import Sharding, device_count
 from lazytpu.ir.types import Shape
-from lazytpu.lowering import padded
+from lazytpu.lowering.program import Interface
 from lazytpu.lowering.target import Target
-from lazytpu.lowering.templates import Sample, Template
+from lazytpu.padding import lowering as padded
+from lazytpu.padding import resizing
+from lazytpu.padding.bounds import Bounds, Chooser
+from lazytpu.padding.dims import Dims, Variable, variables_in
+from lazytpu.padding.memory import Memory
+from lazytpu.padding.notes import PaddedValue, PaddingNote
+from lazytpu.padding.templates import Sample, Template
+from lazytpu.padding.work import SPEEDS, Work
 from lazytpu.passes import pipeline
-from lazytpu.passes.padding.dims import Dims, Variable, variables_in
-from lazytpu.passes.padding.work import SPEEDS, Work
+from lazytpu.runtime.code import Code
 from lazytpu.tape.step import Step
 
 Values = Sequence[Any]
@@ -95,7 +96,7 @@ class Bucket:
                 graph, form.target, form.template, bounds, inputs, sample, poisons
             )
             module, self._interface = lowering.run(step.demand.donors, step.demand.placement)
-            self.artifact = Artifact(pipeline.to_code(module))
+            self.code: Code = pipeline.to_code(module)
         self._nodes, dims = [node.value for node in graph.nodes], lowering.dims
         self._all_inputs = [
             inputs.get(x, step.recording.type_of(x).shape) for x in self._interface.inputs
@@ -130,7 +131,7 @@ class Bucket:
         within = all(values[x.index] <= bound for x, bound in self.bounds.items())
         return within and not any(values[x.index] % ways for x, ways in self._splits)
 
-    def program(self, step: Step, sample: Sample, values: Values, choice: Any) -> Program:
+    def program(self, step: Step, sample: Sample, values: Values, choice: Any) -> "Padding":
         interface = dataclasses.replace(
             self._interface,
             checks=padded.checks_of(self._nodes, sample),
@@ -138,13 +139,26 @@ class Bucket:
         )
         shapes = [(position, padded.true_shape(dims, values)) for position, dims in self._outputs]
         outputs = [(i, shape) for i, shape in shapes if shape != interface.results[i].shape]
-        padding = Padding(padded.further_numbers(values, sample), self._all_inputs, outputs, choice)
         shown = [
             PaddedValue(value, padded.true_shape(dims, values), extents)
             for value, dims, extents in self._shown
         ]
         useful = self.form.work.seconds(self.form.sizes(values))
         note = PaddingNote(shown, 1 - useful / self.seconds if self.seconds else 0.0)
-        return Program(
-            list(step.recording.entries), step.demand, interface, self.artifact, padding, note
-        )
+        numbers = padded.further_numbers(values, sample)
+        return Padding(interface, numbers, self._all_inputs, outputs, note, choice)
+
+
+@dataclasses.dataclass
+class Padding:
+    """How one step runs in a bucket."""
+
+    interface: Interface
+    numbers: dict[int, Any]
+    """What the program needs besides the step's own numbers."""
+    inputs: Sequence[Shape]
+    """The shape that each input must be padded to."""
+    outputs: Sequence[tuple[int, Shape]]
+    """The position and true shape of each output that has padding."""
+    note: PaddingNote
+    choice: Any

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
-from lazytpu.lowering.fragments import fragment_of
 from lazytpu.lowering.target import ANY_PLATFORM
+from lazytpu.padding.fragments import fragment_of
 from lazytpu.tape.tape import Tape, state
 from tests.support import DEVICE, assert_matches_cpu
 

@@ -8,36 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from lazytpu.diagnostics.padding import PaddingNote
-from lazytpu.execute.padding import memory, resizing
-from lazytpu.execute.padding.bounds import Bounds, Fits
-from lazytpu.execute.padding.buckets import Bucket, Form, Values
-from lazytpu.execute.padding.outputs import Outputs
-from lazytpu.execute.program import Program
 from lazytpu.lowering.program import LoweringError
 from lazytpu.lowering.target import Target
-from lazytpu.lowering.templates import Sample, Template
-from lazytpu.passes.padding.dims import NeedsExactError
+from lazytpu.padding import memory, resizing
+from lazytpu.padding.bounds import Bounds, Fits
+from lazytpu.padding.buckets import Bucket, Form, Padding, Values
+from lazytpu.padding.dims import NeedsExactError
+from lazytpu.padding.notes import PaddingNote
+from lazytpu.padding.outputs import Outputs
+from lazytpu.padding.policy import POLICY
+from lazytpu.padding.templates import Sample, Template
 from lazytpu.tape.step import Step
 
-#: This many shapes get exact programs, as a loop with a last short batch needs.
-EXACT_SHAPES = 2
-#: A shape that has come this often in a row has stopped changing, and gets an exact program. The
-#: next one must come that many times as often, so that sorted batches cost few compiles.
-_STEADY_STEPS = 4
-#: The share of a padded program's time that its masks take.
-_MASKING = 0.1
-#: A tighter bucket is compiled once it would have saved this share of its compile's time.
-_PAYBACK = 0.5
-#: A padded step may take this many times the memory of the largest true one, or else these bytes.
-_MOST_GROWTH, _FREE_BYTES = 1.2, 2**23
 _MOST_SAMPLES, _MOST_BUCKETS, _MOST_SAVINGS = 12, 128, 4096
-#: A loop whose inputs had to be padded anew this often in a row gets a program that takes them.
-_MOST_REFITS = 2
-#: What a trip through the host counts for at least, when the same step needs it time after time.
-_LEAST_MOVE_SECONDS = 0.1
-#: This many shapes may stay exact because their inputs are too large to move.
-_MOST_UNMOVED = 16
 
 
 @dataclass
@@ -70,7 +53,7 @@ class Series:
         self._made = 0
         self._savings = Counter[Hashable]()
         self._streak: tuple[Choice | None, int] = (None, 0)
-        self._patience, self._refits, self._unmoved = _STEADY_STEPS, 0, 0
+        self._patience, self._refits, self._unmoved = POLICY.steady_steps, 0, 0
         self.outputs = Outputs()
         #: The least work of a bucket that had no room.
         self._too_large = float("inf")
@@ -92,7 +75,7 @@ class Series:
         fits = [(x, values) for x, values in found if values is not None and x.holds(values)]
         return min(fits, key=lambda x: x[0].seconds + x[0].seconds_to_refit(step), default=None)
 
-    def program(self, step: Step, sample: Sample, is_changing: bool) -> Program | None:
+    def program(self, step: Step, sample: Sample, is_changing: bool) -> Padding | None:
         """None, for a step that should run exact. `is_changing` says that more sizes will come."""
         if fit := self.fitting(step, sample):
             (bucket, values), choice = fit, self._choice(step, *fit)
@@ -104,7 +87,7 @@ class Series:
                     return program
             return bucket.program(step, sample, values, choice)
         self.add(step.recording.entries, sample)
-        if self.obstacle or len(self._samples) <= (1 if is_changing else EXACT_SHAPES):
+        if self.obstacle or len(self._samples) <= (1 if is_changing else POLICY.exact_shapes):
             return None
         template = Template([sample, *(other for _, other in self._samples)])
         form = Form(template, step, self._target)
@@ -119,16 +102,16 @@ class Series:
 
     def _limit(self, form: Form, true_sizes: Iterable[Bounds]) -> Fits:
         self._peak = np.max([self._peak, *map(form.memory.peaks, true_sizes)], axis=0)
-        most = np.maximum(_MOST_GROWTH * self._peak, _FREE_BYTES * memory.WEIGHTS)
+        most = np.maximum(POLICY.most_growth * self._peak, POLICY.free_bytes * memory.WEIGHTS)
         return lambda bounds: bool((form.memory.peaks(bounds) <= most).all())
 
     def _leaves_in_place(self, step: Step, form: Form) -> bool:
         """Whether a compile is quicker than padding the inputs, as for each weight's norm."""
         is_quicker = form.work.compile_seconds < form.seconds_to_pad(step)
         self._unmoved += is_quicker
-        return is_quicker and self._unmoved <= _MOST_UNMOVED
+        return is_quicker and self._unmoved <= POLICY.most_unmoved
 
-    def poisoned(self, step: Step, sample: Sample) -> Program | PaddingNote:
+    def poisoned(self, step: Step, sample: Sample) -> Padding | PaddingNote:
         """For tests: pads every size that can be padded, and fills the padding with poison."""
         fixed: set[Any] = set()
         obstacle = PaddingNote()
@@ -148,12 +131,12 @@ class Series:
                 fixed.update(values[x.index] for x in error.__cause__.variables)
             else:
                 program = self.chosen(step, sample, bucket, values)
-                program.note = program.note and program.note._replace(obstacle=obstacle.obstacle)
+                program.note = program.note._replace(obstacle=obstacle.obstacle)
                 return program
 
     def _compile(
         self, step: Step, sample: Sample, form: Form, candidates: Iterable[Bounds]
-    ) -> Program | None:
+    ) -> Padding | None:
         bounds = next((x for x in candidates if form.work.seconds(x) < self._too_large), None)
         if bounds is None:
             return None
@@ -173,7 +156,7 @@ class Series:
             resizing.expect(step.recording.type_of(value).dtype, dims)
         return self.chosen(step, sample, bucket, values)
 
-    def chosen(self, step: Step, sample: Sample, bucket: Bucket, values: Values) -> Program:
+    def chosen(self, step: Step, sample: Sample, bucket: Bucket, values: Values) -> Padding:
         return bucket.program(step, sample, values, self._choice(step, bucket, values))
 
     def _choice(self, step: Step, bucket: Bucket, values: Values) -> Choice:
@@ -185,9 +168,9 @@ class Series:
         return Choice(self, bucket, self._made, better, saving, bucket.seconds_to_refit(step) > 0)
 
     def _has_paid(self, choice: Choice) -> bool:
-        if choice.refits and self._refits >= _MOST_REFITS:
+        if choice.refits and self._refits >= POLICY.most_refits:
             return True
-        return self._savings[choice.key] >= _PAYBACK * choice.bucket.form.work.compile_seconds
+        return self._savings[choice.key] >= POLICY.payback * choice.bucket.form.work.compile_seconds
 
     def note_run(self, choice: Choice) -> None:
         self.outputs.note_step()
@@ -202,12 +185,14 @@ class Series:
         streak, work = self._streak[1] * (self._streak[0] is choice), choice.bucket.form.work
         if moving := choice.bucket.form.seconds_to_pad(step):
             choice.moves += 1
-            if choice.moves * max(moving, _LEAST_MOVE_SECONDS) >= work.compile_seconds:
+            if choice.moves * max(moving, POLICY.least_move_seconds) >= work.compile_seconds:
                 return True
-        lost = streak * (choice.saving + _MASKING * choice.bucket.seconds)
-        if streak < _STEADY_STEPS or (streak < self._patience and lost < work.compile_seconds):
+        lost = streak * (choice.saving + POLICY.masking_share * choice.bucket.seconds)
+        if streak < POLICY.steady_steps or (
+            streak < self._patience and lost < work.compile_seconds
+        ):
             return False
-        self._patience *= _STEADY_STEPS
+        self._patience *= POLICY.steady_steps
         return True
 
     def is_outdated(self, choice: Choice, step: Step) -> bool:

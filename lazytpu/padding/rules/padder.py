@@ -6,8 +6,8 @@ from typing import Any
 from lazytpu.hlo.value import Value
 from lazytpu.ir.instructions import CONTROL_FLOW, Block, Id, Instruction, Module
 from lazytpu.ir.types import TensorType
-from lazytpu.passes.padding.axes import Axes
-from lazytpu.passes.padding.dims import Dims, NeedsExactError, variables_in
+from lazytpu.padding.dims import Dims, NeedsExactError, variables_in
+from lazytpu.padding.rules.axes import Axes
 
 Rule = Callable[..., Value | Sequence[Value]]
 """It gets the padder, the instruction, its padded operands, and its attributes as keywords."""

@@ -1,1 +1,0 @@
-"""Runs steps that differ only in sizes in one padded program."""
