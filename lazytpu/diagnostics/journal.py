@@ -18,7 +18,7 @@ from lazytpu.diagnostics.printing import op_name
 from lazytpu.diagnostics.recompiles import advice, comparing, outlines
 from lazytpu.diagnostics.recompiles.causes import Change
 from lazytpu.errors import PerformanceWarning
-from lazytpu.ir import Graph, Recording, Source, locations, source
+from lazytpu.ir import Function, Recording, Source, locations, source
 from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.source import RawSource
 from lazytpu.lowering.program import Interface
@@ -60,8 +60,8 @@ class Launch:
     written: Sequence[weakref.ref[Storage]]
     note: PaddingNote | None
 
-    def graph(self) -> Graph:
-        return self.recording.graph(self.demand.outputs, self.demand.checks)
+    def function(self) -> Function:
+        return self.recording.function(self.demand.outputs, self.demand.checks)
 
     @property
     def padded_values(self) -> list[PaddedValue]:

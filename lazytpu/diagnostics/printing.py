@@ -11,7 +11,7 @@ import torch
 
 from lazytpu.diagnostics.view_text import view_text
 from lazytpu.ir import locations, primitives
-from lazytpu.ir.graph import Graph, Node
+from lazytpu.ir.function import Function, Node
 from lazytpu.ir.op import Literal, NumberRef, Op, OperandRef
 from lazytpu.ir.source import BACKWARD, FORWARD, Line, Source
 
@@ -65,9 +65,9 @@ def phase_of(node: Node) -> str:
 class Listing:
     """A graph with a name for each value and a source line for each op."""
 
-    def __init__(self, graph: Graph, labels: Labels) -> None:
-        self.graph, self.labels, self.types = graph, labels, graph.types()
-        self._inputs = [node.value for node in graph.inputs]
+    def __init__(self, graph: Function, labels: Labels) -> None:
+        self.graph, self.labels, self.types = graph, labels, graph.types
+        self._inputs = graph.inputs
         resolve = locations.Resolver()
         self._sources = {node.value: resolve(node.source) for node in graph.nodes if node.source}
         self.ops: list[Node] = []

@@ -98,7 +98,7 @@ def _finish_oldest() -> None:
     try:
         buffers.wait(flight.status)
     except RuntimeError as error:
-        suspect = flight.launch.graph().largest()
+        suspect = flight.launch.function().largest()
         text = (
             f"the step launched at {describe(flight.launch.site)} failed on the device: {error}\n"
             f"Its largest op is {suspect.op!r}, at {describe(suspect.source)}."

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from lazytpu import counters, settings
 from lazytpu.execute.program import Artifact, Program
 from lazytpu.ir import Recording
-from lazytpu.ir.graph import Updates
+from lazytpu.ir.function import Updates
 from lazytpu.ir.instructions import Module
 from lazytpu.ir.numbers import Slot
 from lazytpu.lowering.program import Interface, lower
@@ -192,7 +192,7 @@ def _without_collections() -> Iterator[None]:
 def lower_step(
     recording: Recording, demand: Demand, target: Target, moving: frozenset[Slot]
 ) -> tuple[Module, Interface]:
-    graph = recording.graph(demand.outputs, demand.checks, demand.updates)
+    graph = recording.function(demand.outputs, demand.checks, demand.updates)
     return lower(graph, target, demand.donors, moving, demand.placement)
 
 

@@ -1,12 +1,11 @@
 """When a step cannot be run: finds the op at fault, and saves the rest of the work."""
 
-import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from lazytpu.errors import CompileError
 from lazytpu.execute import programs
 from lazytpu.execute.programs import StepRefusedError
-from lazytpu.ir import Graph, Layout, Node, primitives
+from lazytpu.ir import Function, Layout, Node, Recording, primitives
 from lazytpu.ir.source import describe
 from lazytpu.lowering.partitioning import MeshConflictError
 from lazytpu.lowering.program import LoweringError, location_of, lower
@@ -73,14 +72,14 @@ def _abort_transactions(tape: Tape, tainted: set[int]) -> set[int]:
     return tainted
 
 
-def _graph_of(refusal: StepRefusedError) -> Graph:
-    return refusal.recording.graph(refusal.program.demand.outputs, refusal.program.demand.checks)
+def _function_of(refusal: StepRefusedError) -> Function:
+    return refusal.recording.function(refusal.program.demand.outputs, refusal.program.demand.checks)
 
 
 def _hungriest(refusal: StepRefusedError, target: Target) -> Node:
     """The op with the largest result or temporary. Of equals the last, as in eager."""
-    program, graph = refusal.program, _graph_of(refusal)
-    makers = {value: node for node in graph.nodes for value in node.results}
+    program, function = refusal.program, _function_of(refusal)
+    makers = {value: node for node in function.nodes for value in node.results}
     sizes = [
         (refusal.recording.type_of(value).nbytes, makers[value])
         for value, donor, _ in program.demand.described_outputs()
@@ -89,51 +88,44 @@ def _hungriest(refusal: StepRefusedError, target: Target) -> Node:
     if not memory.gauge.shortfall(program.least_new_bytes()):
         moving = program.interface.assumptions.moving
         module, _ = programs.lower_step(refusal.recording, program.demand, target, moving)
-        nodes = {location_of(node, position): node for position, node in enumerate(graph.nodes)}
+        nodes = {location_of(node, position): node for position, node in enumerate(function.nodes)}
         sizes += [
             (sum(module.types[result].nbytes for result in x.results), nodes[x.location])
             for x in module.main.instructions
             if x.location and x.name not in _WEIGHTLESS
         ]
-    sizes = sizes or [(0, graph.largest())]
+    sizes = sizes or [(0, function.largest())]
     return max(sizes, key=lambda pair: (pair[0], pair[1].value))[1]
 
 
 def _refused_op(refusal: StepRefusedError, target: Target) -> Node:
     """XLA's message mostly has the op's location. If not, each signature is tried, just once."""
-    graph, message = _graph_of(refusal), str(refusal)
-    for position, node in enumerate(graph.nodes):
+    function, message = _function_of(refusal), str(refusal)
+    for position, node in enumerate(function.nodes):
         if f'{location_of(node, position)}"' in message:
             return node
-    firsts = {node.op: node for node in reversed(graph.nodes)}.values()
+    firsts = {node.op: node for node in reversed(function.nodes)}.values()
     glue = (primitives.INPUT, primitives.SHARD)
     suspects = sorted((x for x in firsts if x.op.target not in glue), key=lambda x: x.value)
     while len(suspects) > 1:
         first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
         suspects = first if _is_refused(first, target) else second
-    return suspects[0] if suspects and _is_refused(suspects, target) else graph.largest()
+    return suspects[0] if suspects and _is_refused(suspects, target) else function.largest()
 
 
 def _is_refused(nodes: Sequence[Node], target: Target) -> bool:
     """Whether XLA refuses these ops side by side, each on inputs of its own."""
-    apart = tuple(_apart(nodes))
-    outputs = (x.results for x in apart if x.op.target != primitives.INPUT)
-    module, _ = lower(Graph(apart, tuple(value for each in outputs for value in each)), target)
+    apart, outputs = Recording([], {}, {}), list[int]()
+    for node in nodes:
+        inputs = [primitives.input_op(Layout.contiguous(*type_)) for type_ in node.op.operands]
+        first = apart.append(node.op, [apart.append(op, ()) for op in inputs], node.numbers)
+        outputs += range(first, first + len(node.op.results))
+    module, _ = lower(apart.function(outputs), target)
     try:
         executables.compile_code(pipeline.to_code(module), quick=True)
     except executables.RefusedError as refusal:
         return not refusal.out_of_memory
     return False
-
-
-def _apart(nodes: Sequence[Node]) -> Iterator[Node]:
-    value = 0
-    for node in nodes:
-        operands = tuple(range(value, value := value + len(node.operands)))
-        for operand, type_ in zip(operands, node.op.operands, strict=True):
-            yield Node(operand, primitives.input_op(Layout.contiguous(*type_)), (), (), None)
-        yield dataclasses.replace(node, value=value, operands=operands)
-        value += max(len(node.op.results), 1)
 
 
 def _roll_back(storage: Storage, tainted: set[int], why: str) -> None:

@@ -14,8 +14,8 @@ from lazytpu.tape.tape import Tape
 def undo(tape: Tape, failed: Sequence[Flight]) -> None:
     """The pending updates, if they depend on these steps, and then the steps' own transactions."""
     updated = [storage for storage in tape.pending_storages() if storage.input is not None]
-    inputs = tape.graph(storage.value for storage in updated).inputs
-    read = {id(tape.owners[node.value]) for node in inputs}
+    inputs = tape.function(storage.value for storage in updated).inputs
+    read = {id(tape.owners[value]) for value in inputs}
     if any(flight.affects(read, tape.transactions) for flight in failed):
         for storage in updated:
             if storage.buffer_layout().type.nbytes == storage.nbytes:

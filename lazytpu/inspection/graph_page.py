@@ -42,7 +42,7 @@ def _header(listing: Listing, title: str) -> Markup:
         for phase in _PHASES
         if phases[phase]
     ]
-    for noun, values in (("input", [n.value for n in graph.inputs]), ("output", graph.outputs)):
+    for noun, values in (("input", graph.inputs), ("output", graph.outputs)):
         size = units.size(sum(types[value].nbytes for value in values))
         facts.append(styles.span("comment", f"{locations.counted(len(values), noun)}, {size}"))
     if listing.labels.mesh:

@@ -42,7 +42,7 @@ class _Lowered(NamedTuple):
     recording: ir.Recording
     demand: Demand
     moving: frozenset[Slot]
-    graph: ir.Graph
+    graph: ir.Function
     code: Code | str
     """Or else the reason that there is none."""
 
@@ -121,7 +121,7 @@ def graph(*tensors: torch.Tensor) -> Graph:
         tape, executor = state.tape, barrier.executor
         moving = programs.moving_slots(tape, executor.target)
         step, pending = _behind(tape, tensors), tape.pending_storages()
-        graph_ = step.graph()
+        graph_ = step.function()
         holders = _inputs(tape.owners) | {storage.value: storage for storage in pending[::-1]}
         labels = naming.label(graph_, holders)
         program = _lower(step, executor.target, moving)
@@ -146,7 +146,7 @@ def last_graph() -> Graph:
         for output, donor in zip(demand.outputs, demand.donors, strict=True):
             if donor in holders:
                 holders[output] = holders[donor]
-        launched, moving = launch.graph(), launch.interface.assumptions.moving
+        launched, moving = launch.function(), launch.interface.assumptions.moving
         labels = naming.label(launched, holders)
         _add_shardings(labels, launched, launch.interface, launch.shardings)
         lowered = _Lowered(launch.recording, demand, moving, launched, launch.code)
@@ -165,7 +165,7 @@ def _lower(step: Step, target: Target, moving: frozenset[Slot]) -> Program | str
 
 
 def _add_shardings(
-    labels: Labels, graph: ir.Graph, interface: Interface, chosen: Sequence[Sharding] = ()
+    labels: Labels, graph: ir.Function, interface: Interface, chosen: Sequence[Sharding] = ()
 ) -> None:
     """`chosen` has the outputs' shardings, which are all known only after a compile."""
     partitioning = interface.partitioning
@@ -201,7 +201,7 @@ def _behind(tape: Tape, tensors: Sequence[torch.Tensor]) -> Step:
                 storage.value = value
             wanted.append(storage)
     # What is computed on the way and still held would be returned too, and takes memory.
-    on_the_way = scratch.graph(storage.value for storage in wanted).types()
+    on_the_way = scratch.function(storage.value for storage in wanted).types
     wanted += [s for s in tape.pending_storages() if s.value in on_the_way]
     return scratch.step_for(list(dict.fromkeys(wanted)), [], barrier.executor.shards)
 

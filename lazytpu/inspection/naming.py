@@ -12,14 +12,14 @@ import torch
 from torch import nn
 
 from lazytpu.diagnostics.printing import BUFFER, GRADIENT, PARAMETER, STATE, Labels, Name, Scope
-from lazytpu.ir import Graph, Node, locations
+from lazytpu.ir import Function, Node, locations
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.tape.storage import Storage
 
 _PACKAGE = __name__.partition(".")[0]
 
 
-def label(graph: Graph, holders: Mapping[int, Storage]) -> Labels:
+def label(graph: Function, holders: Mapping[int, Storage]) -> Labels:
     """`holders` has the storage that holds, or once held, each of some values."""
     variables = _callers_variables()
     called = {
@@ -49,7 +49,7 @@ def label(graph: Graph, holders: Mapping[int, Storage]) -> Labels:
 
 
 def _adopt_strays(
-    graph: Graph,
+    graph: Function,
     called: dict[int, nn.Module],
     by_value: dict[int, Scope],
     by_path: dict[tuple[str, ...], Scope],

@@ -22,7 +22,7 @@ from lazytpu.execute.executor import Executor, Peeked
 from lazytpu.execute.one_device import OneDevice
 from lazytpu.integrations import narrowing, snapshots
 from lazytpu.integrations.snapshots import Snapshot
-from lazytpu.ir import Graph, Layout, TensorType, source
+from lazytpu.ir import Function, Layout, TensorType, source
 from lazytpu.ir.collectives import COLLECTIVE
 from lazytpu.ir.instructions import FOREIGN
 from lazytpu.ir.primitives import CAST, INPUT
@@ -78,15 +78,17 @@ def _serialized(module: Any, args: Any, kwargs: Any) -> bytearray:
     examples = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().cpu(), (args, kwargs))
     with _on_device(module), _recording() as recording:
         run = _Runner(module, examples, recording).stateless_run()
-    tape, graph = run.tape, run.graph
-    _refuse_unfaithful_ops(graph, run.checks)
+    tape, function = run.tape, run.function
+    _refuse_unfaithful_ops(function)
     given = dict(zip(run.inputs, exports.leaves(tuple(map(_plain, examples))), strict=True))
-    narrowed = {torch.int64: torch.int32} if narrowing.can_narrow(graph, given) else {}
+    narrowed = {torch.int64: torch.int32} if narrowing.can_narrow(function, given) else {}
 
     def passed(type_: TensorType) -> TensorType:
         return type_._replace(dtype=narrowed.get(type_.dtype, type_.dtype))
 
-    lowered, weights = standalone.lower(graph, [(x, passed(tape.type_of(x))) for x in run.inputs])
+    lowered, weights = standalone.lower(
+        function, [(x, passed(tape.type_of(x))) for x in run.inputs]
+    )
     has_jax_calls = any(x.name == FOREIGN for x in lowered.walk())
     return exports.serialized(
         pipeline.to_code(lowered),
@@ -185,9 +187,8 @@ class _Run(NamedTuple):
     """One call of the module."""
 
     tape: Tape
-    graph: Graph
+    function: Function
     inputs: list[int]
-    checks: list[int]
     results: Any
     """Nested `Spec`s."""
 
@@ -238,11 +239,11 @@ class _Runner:
             raise _stateful("changes one of its tensors", writes[0])
         if not outputs:
             raise LazyTPUError("export() needs a module that returns tensors")
-        graph = tape.graph(outputs, checks)
-        if drawing := [node for node in graph.nodes if node.op.random]:
+        function = tape.function(outputs, checks)
+        if drawing := [node for node in function.nodes if node.op.random]:
             raise _stateful("draws random numbers", drawing[0].source)
         results = exports.mapped(lambda x: _spec(Layout.of(x).type), returned)
-        return _Run(tape, graph, inputs, checks, results)
+        return _Run(tape, function, inputs, results)
 
     def _refuse_draws(self, streams: list[snapshots.Part], before: Snapshot) -> None:
         """Some stock models draw a number for dropping layers, which they use only in training."""
@@ -258,20 +259,20 @@ class _Runner:
     def _refuse_difference(self, first: _Run, second: _Run) -> None:
         ours, theirs = self._numbered(first), self._numbered(second)
         ends = (
-            [each[x] for x in (*run.graph.outputs, *run.checks)]
+            [each[x] for x in (*run.function.outputs, *run.function.effects)]
             for run, each in ((first, ours), (second, theirs))
         )
         if operator.ne(*ends) or first.results != second.results:
             known = set(theirs.values())
-            nodes = [x for x in first.graph.nodes if ours[x.value] not in known]
-            nodes += [x for x in second.graph.nodes if theirs[x.value] not in ours.values()]
+            nodes = [x for x in first.function.nodes if ours[x.value] not in known]
+            nodes += [x for x in second.function.nodes if theirs[x.value] not in ours.values()]
             place = next((x.source for x in nodes if x.op.target != INPUT), source.here())
             raise _stateful("computes something else on its second call", place)
 
     def _numbered(self, run: _Run) -> dict[int, int]:
         """Values get equal numbers if the same ops compute them from the same inputs."""
         numbers: dict[int, int] = {}
-        for node in run.graph.nodes:
+        for node in run.function.nodes:
             op, operands = node.op, [numbers[x] for x in node.operands]
             key: Hashable = op, *operands, repr(node.numbers)
             if node.value in run.inputs:
@@ -305,14 +306,14 @@ class _UseOfDraws(TorchFunctionMode):
         return result
 
 
-def _refuse_unfaithful_ops(graph: Graph, checks: Sequence[int]) -> None:
-    types = graph.types()
-    can_show = any(standalone.failure_value(types[x]) is not None for x in graph.outputs)
-    for node in graph.nodes:
+def _refuse_unfaithful_ops(function: Function) -> None:
+    types = function.types
+    can_show = any(standalone.failure_value(types[x]) is not None for x in function.outputs)
+    for node in function.nodes:
         place = node.source
         if node.op.target == COLLECTIVE:
             raise LazyTPUError(f"export() cannot write the collective at {source.describe(place)}")
-        if node.value in checks and not can_show:
+        if node.value in function.effects and not can_show:
             raise LazyTPUError(
                 f"the op at {source.describe(place)} can fail on a bad value, and none of the "
                 "module's results could show that. Return a float or a wider integer too."

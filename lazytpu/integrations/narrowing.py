@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from lazytpu.ir import Graph, Node
+from lazytpu.ir import Function, Node
 
 #: Their results are about as large as their operands.
 _KEEPS_SIZE = re.compile(
@@ -22,7 +22,7 @@ _LOOKS_UP = re.compile(r"aten\.(embedding|gather|index|index_select)\.")
 _INT32 = torch.iinfo(torch.int32)
 
 
-def can_narrow(graph: Graph, examples: Mapping[int, torch.Tensor]) -> bool:
+def can_narrow(graph: Function, examples: Mapping[int, torch.Tensor]) -> bool:
     """`examples` has each argument's values on the CPU, by its value in the graph."""
     if any(x.dtype in (torch.float64, torch.complex128, torch.uint64) for x in examples.values()):
         return False  # the caller must set it anyway
@@ -47,7 +47,7 @@ def can_narrow(graph: Graph, examples: Mapping[int, torch.Tensor]) -> bool:
 
 
 def _followed(
-    graph: Graph, start: int, passes: Callable[[str], object]
+    graph: Function, start: int, passes: Callable[[str], object]
 ) -> tuple[set[int], list[Node]]:
     """The int64 values that come from one through some ops, and the nodes that read them."""
     reached, users = {start}, []

@@ -1,60 +1,18 @@
-"""Traced functions that a loop or a branch runs, and the ops that hold them."""
+"""What the ops of loops and branches hold besides their bodies, which are `Function`s.
 
-from collections.abc import Collection, Mapping, Sequence
+A body takes its numbers from the op around it. Only a random node's key is built in, as a label:
+two nodes with one label draw the same bits in one run of the body.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lazytpu.ir.graph import Node
-from lazytpu.ir.primitives import INPUT
+from lazytpu.ir.function import Function
 
 COND, WHILE, WHILE_BACKWARD = "cond", "while_loop", "while_loop_backward"
 SCAN, RANDOM_KEY = "scan_layers", "random_key"
 CALL_JAX = "call_jax"
-
-
-@dataclass(frozen=True, eq=False)
-class Body:
-    """Its numbers are those of the op around it, but for a random node's key.
-
-    That is a label: two nodes with one label draw the same bits in one run of the body.
-    """
-
-    inputs: tuple[int, ...]
-    nodes: tuple[Node, ...]
-    outputs: tuple[int, ...]
-    keys: Mapping[int, int]
-    """For each random node that has no label, the input that is its key."""
-
-    @classmethod
-    def cut(
-        cls,
-        nodes: Sequence[Node],
-        inputs: Sequence[int],
-        outputs: Sequence[int],
-        checks: Collection[int] = (),
-        saved: Collection[int] = (),
-        keys: Mapping[int, int] | None = None,
-    ) -> "Body":
-        """The nodes between `inputs` and `outputs`. What it needs of `saved` are further inputs."""
-        needed, kept = {*outputs, *checks}, []
-        for node in reversed(nodes):
-            is_needed = node.value in needed or not needed.isdisjoint(node.results)
-            if is_needed and node.op.target != INPUT and node.value not in saved:
-                needed.update(node.operands)
-                kept.append(node)
-        further = sorted(value for value in needed if value in saved)
-        return cls((*inputs, *further), tuple(reversed(kept)), tuple(outputs), keys or {})
-
-    @property
-    def draws(self) -> bool:
-        return any(node.op.random and node.value not in self.keys for node in self.nodes)
-
-    @property
-    def can_fail(self) -> bool:
-        return any(node.op.can_fail for node in self.nodes)
-
-    def __repr__(self) -> str:
-        return f"<{len(self.nodes)} ops>"
 
 
 class Counts(NamedTuple):
@@ -75,9 +33,9 @@ class Loop:
     carried on, and then the carried values that it needs. It gives gradients.
     """
 
-    forward: Body
+    forward: Function
     inputs: Counts
-    backward: Body
+    backward: Function
     gradients: Counts
 
     def __repr__(self) -> str:
@@ -92,10 +50,12 @@ class Scan:
     layer, and then each other output for every layer in turn.
     """
 
-    body: Body
+    body: Function
     inputs: Counts
     final: int
     layers: int
+    keys: Mapping[int, int]
+    """For each random node, the input that is its key. Layers keep their own, and use no labels."""
 
     def __repr__(self) -> str:
         return f"{self.layers} x {self.body!r}"

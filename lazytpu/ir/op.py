@@ -11,7 +11,7 @@ import torch
 from lazytpu.ir.types import Layout, TensorType
 
 if TYPE_CHECKING:
-    from lazytpu.ir.graph import Graph
+    from lazytpu.ir.function import Function
 
 PyNumber = bool | int | float | complex
 
@@ -93,7 +93,7 @@ class Op:
     returns: Any = ResultRef(0)
     """What the caller gets back, in terms of `ResultRef` and `OperandRef`."""
     writes: tuple[int, ...] = ()
-    body: Graph | None = None
+    body: Function | None = None
     """A decomposition, which lowering splices in. Its first inputs are the operands."""
     specializes: bool = False
     """Whether the body's numbers are built into a program until they are seen to change."""

@@ -1,16 +1,15 @@
 """Lowers a traced body inside a loop or a branch, where errors and random bits need care."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
-from lazytpu.ir.bodies import Body
+from lazytpu.ir import Function, Node
 from lazytpu.ir.numbers import Number
-from lazytpu.ir.op import PassedNumber
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.nodes import lower_op
+from lazytpu.lowering.nodes import lower_function, lower_op, numbers_in_body
 
 
 class Runner:
@@ -27,25 +26,31 @@ class Runner:
         self.no_failure = [b.constant(0, torch.int32), b.constant(0, torch.int64)]
 
     def run(
-        self, body: Body, inputs: Sequence[Value], turn: Operand, failure: Sequence[Value]
+        self,
+        body: Function,
+        inputs: Sequence[Value],
+        turn: Operand,
+        failure: Sequence[Value],
+        keys: Mapping[int, int] | None = None,
     ) -> tuple[list[Value], list[Value]]:
-        """The outputs, and the failure so far. Each `turn` draws other bits."""
+        """The outputs, and the failure so far.
+
+        `keys` has the input that is each random node's key. Without, each `turn` draws other bits.
+        """
         b = self.b
         outer = b.op, b.written, b.random_key, b.draws
         first, reported = len(b.checks), len(b.status)
-        key = self._key(turn) if body.draws else ()
+        key = self._key(turn) if body.draws and not keys else ()
         values = dict(zip(body.inputs, inputs, strict=True))
-        for node in body.nodes:
-            if node.value in body.keys:
-                b.random_key, b.draws = _words(values[body.keys[node.value]]), 0
+
+        def lower(node: Node, operands: list[Value]) -> list[Value]:
+            if node.op.random and keys:
+                b.random_key, b.draws = _words(values[keys[node.value]]), 0
             elif node.op.random:
                 b.random_key, b.draws = (key[0] ^ node.numbers[-2], key[1] ^ node.numbers[-1]), 0
-            numbers = [
-                self._numbers[x.slot].specialize() if isinstance(x, PassedNumber) else Number.of(x)
-                for x in node.numbers
-            ]
-            results = lower_op(b, node.op, [values[x] for x in node.operands], numbers)
-            values.update(zip(node.results, results, strict=True))
+            return lower_op(b, node.op, operands, numbers_in_body(node, self._numbers, True))
+
+        outputs = lower_function(body, values, lower)
         b.op, b.written, b.random_key, b.draws = outer
         status, (which, culprit) = b.status[reported:], failure
         del b.status[reported:]
@@ -53,7 +58,7 @@ class Runner:
             is_first = (which == 0) & (failed != 0)
             number = index - self._first_check + 1
             which, culprit = hlo.where(is_first, number, which), hlo.where(is_first, bad, culprit)
-        return [values[x] for x in body.outputs], [which, culprit]
+        return outputs, [which, culprit]
 
     def finish(self, failure: Sequence[Value]) -> None:
         which, culprit = failure

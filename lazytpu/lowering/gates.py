@@ -14,7 +14,7 @@ from lazytpu import hlo
 from lazytpu.hlo.builder import ids
 from lazytpu.hlo.value import Value
 from lazytpu.ir import Node, TensorType, collectives
-from lazytpu.ir.graph import Updates
+from lazytpu.ir.function import Updates
 from lazytpu.ir.instructions import Id, Instruction
 from lazytpu.lowering.context import Context
 

@@ -1,16 +1,40 @@
-"""Lowers one op: calls its rule or splices in its body, and checks what comes back."""
+"""Lowers a function node by node: calls each op's rule or splices in its body."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from lazytpu.hlo.value import Value
-from lazytpu.ir import Literal, NumberRef, Op, OperandRef, ResultRef
+from lazytpu.ir import Function, Literal, Node, NumberRef, Op, OperandRef, ResultRef
 from lazytpu.ir.numbers import Ledger, Number, StepNumbers
 from lazytpu.ir.op import PassedNumber, PyNumber, substitute
-from lazytpu.ir.primitives import INPUT
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.registry import rules
+
+
+def lower_function(
+    function: Function, values: dict[int, Value], lower: Callable[[Node, list[Value]], list[Value]]
+) -> list[Value]:
+    """Gives the outputs. `values` has the inputs that are known, and gains all other values.
+
+    `lower` gives a node's results. It decides where numbers and random keys come from.
+    """
+    for node in function.nodes:
+        if node.value not in values:
+            results = lower(node, [values[x] for x in node.operands])
+            values.update(zip(node.results, results, strict=True))
+    return [values[x] for x in function.outputs]
+
+
+def numbers_in_body(node: Node, passed: Sequence[Number], specializes: bool) -> list[Number]:
+    """Those of a body's node, where the op that holds the body has `passed`."""
+
+    def number(held: PyNumber) -> Number:
+        if not isinstance(held, PassedNumber):
+            return Number.of(held)
+        return passed[held.slot].specialize() if specializes else passed[held.slot]
+
+    return list(map(number, node.numbers))
 
 
 def lower_op(b: Context, op: Op, operands: list[Value], numbers: Sequence[Number]) -> list[Value]:
@@ -86,16 +110,8 @@ def _collect(op: Op, expected: Any, returned: Any, results: list[Value]) -> None
 
 
 def _splice(b: Context, op: Op, operands: list[Value], passed: Sequence[Number]) -> list[Value]:
-    def number(held: PyNumber) -> Number:
-        if not isinstance(held, PassedNumber):
-            return Number.of(held)
-        return passed[held.slot].specialize() if op.specializes else passed[held.slot]
+    def lower(node: Node, operands: list[Value]) -> list[Value]:
+        return lower_op(b, node.op, operands, numbers_in_body(node, passed, op.specializes))
 
     assert op.body is not None
-    body, values = op.body, dict(enumerate(operands))
-    for node in body.nodes:
-        if node.op.target != INPUT:
-            numbers = list(map(number, node.numbers))
-            results = lower_op(b, node.op, [values[value] for value in node.operands], numbers)
-            values.update(zip(node.results, results, strict=True))
-    return [values[output] for output in body.outputs]
+    return lower_function(op.body, dict(zip(op.body.inputs, operands, strict=True)), lower)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lazytpu.ir import Graph, Node, Op, primitives
+from lazytpu.ir import Function, Node, Op, primitives
 from lazytpu.ir.sharding import Axes, Placement, Sharding, describe_mesh, device_count
 
 #: Their result belongs where an operand of the same shape is, though they have no pointwise tag.
@@ -46,7 +46,7 @@ class SeveralMeshesError(Exception):
 
 
 def partition(
-    graph: Graph, placement: Placement | None, donations: Mapping[int, int], hosts: int = 1
+    graph: Function, placement: Placement | None, donations: Mapping[int, int], hosts: int = 1
 ) -> Partitioning | None:
     """`None` for a graph that has nothing to do with a mesh."""
     constraints = [node.op.args[1] for node in graph.nodes if node.op.target == primitives.SHARD]
@@ -54,7 +54,7 @@ def partition(
         return None
     sharded, marks = placement or Placement((), (None,) * len(graph.outputs))
     given = dict(sharded)
-    known = [given[node.value] for node in graph.inputs if node.value in given]
+    known = [given[value] for value in graph.inputs if value in given]
     known += [*constraints, *filter(None, marks)]
     if not known:
         return None
@@ -64,7 +64,7 @@ def partition(
     mesh = bound.pop() if bound else known[0].mesh
 
     unmarked = Sharding(mesh)
-    inputs = {node.value: given.get(node.value, unmarked) for node in graph.inputs}
+    inputs = {value: given.get(value, unmarked) for value in graph.inputs}
     inputs = {value: sharding if sharding.spec else unmarked for value, sharding in inputs.items()}
     pins = _pins(graph, inputs, unmarked)
     replaced = {position: inputs[donor] for donor, position in donations.items()}
@@ -77,7 +77,9 @@ def partition(
     return Partitioning(mesh, inputs, outputs, is_split, own)
 
 
-def _pins(graph: Graph, inputs: Mapping[int, Sharding], unmarked: Sharding) -> dict[int, Sharding]:
+def _pins(
+    graph: Function, inputs: Mapping[int, Sharding], unmarked: Sharding
+) -> dict[int, Sharding]:
     """The values whose sharding is plain from their operands', as optimizer state's is."""
     pins = dict(inputs)
     for node in graph.nodes:
@@ -111,7 +113,7 @@ def _followed(op: Op, shape: tuple[int, ...], given: list[Sharding | None]) -> S
 
 
 def _separate(
-    graph: Graph, given: Mapping[int, Sharding], marks: Sequence[Sharding | None]
+    graph: Function, given: Mapping[int, Sharding], marks: Sequence[Sharding | None]
 ) -> Exception:
     """Why a graph with several meshes cannot be one program."""
     meshes: dict[int, Axes] = {}

@@ -1,5 +1,6 @@
-"""Lowers a whole graph to a module of instructions."""
+"""Lowers a step's function to a module of instructions."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,14 +10,14 @@ import torch
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
-from lazytpu.ir import Graph, Node, TensorType
+from lazytpu.ir import Function, Node, TensorType
 from lazytpu.ir.instructions import Module
 from lazytpu.ir.numbers import Assumptions, Ledger, Slot, StepNumbers
 from lazytpu.ir.primitives import INPUT, SHARD
 from lazytpu.ir.sharding import Placement, Sharding, split_alike
 from lazytpu.lowering.context import Check, Context
 from lazytpu.lowering.gates import Gates
-from lazytpu.lowering.nodes import lower_op
+from lazytpu.lowering.nodes import lower_function, lower_op
 from lazytpu.lowering.partitioning import Partitioning, partition
 from lazytpu.lowering.target import Target
 
@@ -39,7 +40,7 @@ class HostInput(Protocol):
 class Interface:
     """How to call a module. Its arguments are `inputs` and then `packs`.
 
-    It returns the graph's outputs and then a status vector, with two elements for each check. The
+    It returns the outputs and then a status vector, with two elements for each check. The
     status is never donated, so it also serves to wait on.
 
     A gated module takes a flag after `inputs`: whether a step that it depends on has failed. It
@@ -67,23 +68,25 @@ def location_of(node: Node, position: int) -> str:
 
 
 def lower(
-    graph: Graph,
+    function: Function,
     target: Target,
     donors: Sequence[int | None] = (),
     moving: frozenset[Slot] = frozenset(),
     placement: Placement | None = None,
 ) -> tuple[Module, Interface]:
     """`donors` has, for each output, the input whose memory it may take."""
-    return Lowering(graph, target, moving).run(donors, placement)
+    return Lowering(function, target, moving).run(donors, placement)
 
 
 class Lowering:
-    """Of one graph, at its exact sizes."""
+    """Of one function, at its exact sizes."""
 
-    def __init__(self, graph: Graph, target: Target, moving: frozenset[Slot] = frozenset()) -> None:
-        self.graph, self.b = graph, Context(target)
+    def __init__(
+        self, function: Function, target: Target, moving: frozenset[Slot] = frozenset()
+    ) -> None:
+        self.function, self.b = function, Context(target)
         self.ledger = Ledger(
-            {node.value: node.numbers for node in graph.nodes}, Assumptions(moving)
+            {node.value: node.numbers for node in function.nodes}, Assumptions(moving)
         )
         #: Further arguments that the host computes, which come before the packs.
         self.tables: list[tuple[Value, HostInput]] = []
@@ -92,7 +95,7 @@ class Lowering:
         return partitioning
 
     def input(self, node: Node) -> tuple[Value, Value]:
-        """The program's argument, and the value that the graph's ops get."""
+        """The program's argument, and the value that the function's ops get."""
         argument = self.b.fresh(node.op.results[0].type, "input")
         return argument, argument
 
@@ -105,34 +108,40 @@ class Lowering:
     def run(
         self, donors: Sequence[int | None], placement: Placement | None
     ) -> tuple[Module, Interface]:
-        b, graph, donations = self.b, self.graph, _donations(self.graph, donors)
-        partitioning = partition(graph, placement, donations, b.target.hosts)
+        b, function, donations = self.b, self.function, _donations(self.function, donors)
+        partitioning = partition(function, placement, donations, b.target.hosts)
         partitioning = partitioning and self.partitioned(partitioning)
         inputs: dict[int, Value] = {}
         values: dict[int, Value] = {}
-        gates = None if graph.updates is None else Gates(b, graph.updates)
-        for position, node in enumerate(graph.nodes):
-            b.location, start = location_of(node, position), len(b.instructions)
+        gates = None if function.updates is None else Gates(b, function.updates)
+        positions = itertools.count()
+
+        def lower(node: Node, operands: list[Value]) -> list[Value]:
+            position, start = next(positions), len(b.instructions)
+            b.location = location_of(node, position)
             try:
                 if node.op.target == INPUT:
-                    inputs[node.value], values[node.value] = self.input(node)
-                elif node.op.target == SHARD and not (partitioning and partitioning.is_split):
-                    values[node.value] = values[node.operands[0]]
-                else:
-                    results = self.results(position, node, [values[x] for x in node.operands])
-                    if gates and node.op.target != SHARD:
-                        results = gates.note(node, results, values, start)
-                    values.update(zip(node.results, results, strict=True))
+                    inputs[node.value], value = self.input(node)
+                    return [value]
+                if node.op.target == SHARD and not (partitioning and partitioning.is_split):
+                    return operands
+                results = self.results(position, node, operands)
+                if gates and node.op.target != SHARD:
+                    results = gates.note(node, results, values, start)
+                return results
             except Exception as error:
                 raise LoweringError(node) from error
+
+        outputs = lower_function(function, values, lower)
         b.location = ""
-        outputs = [self.output(value, values[value]) for value in graph.outputs]
+        outputs = list(map(self.output, function.outputs, outputs))
         flags = [gates.inherited, gates.insert()] if gates else []
         outputs += [*flags[1:], _status(b, flags)]
         donations = {x: i for x, i in donations.items() if inputs[x].type == outputs[i].type}
         arguments = [*inputs.values(), *flags[:1], *(argument for argument, _ in self.tables)]
         whereabouts = _whereabouts(inputs, donations, partitioning, len(outputs))
         module = b.module(arguments, outputs, **whereabouts)
+        updated = [new for _, new in function.updates or ()]
         return module, Interface(
             inputs=tuple(inputs),
             packs=(*(table for _, table in self.tables), *b.packer.packs.values()),
@@ -140,26 +149,18 @@ class Lowering:
             assumptions=self.ledger.assumptions,
             partitioning=partitioning,
             results=tuple(output.type for output in outputs),
-            draws=any(node.op.random for node in graph.nodes),
+            draws=function.draws,
             is_gated=gates is not None,
-            sources=_sources(graph) if graph.updates else tuple(inputs),
+            sources=function.slice(updated).inputs if updated else function.inputs,
         )
 
 
-def _sources(graph: Graph) -> tuple[int, ...]:
-    needed = {new for _, new in graph.updates or ()}
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.results):
-            needed.update(node.operands)
-    return tuple(node.value for node in graph.inputs if node.value in needed)
-
-
-def _donations(graph: Graph, donors: Sequence[int | None]) -> dict[int, int]:
+def _donations(function: Function, donors: Sequence[int | None]) -> dict[int, int]:
     """For an input, the position of the output that takes its memory."""
-    types = graph.types()
+    types = function.types
     return {
         donor: position
-        for position, (donor, output) in enumerate(zip(donors, graph.outputs, strict=False))
+        for position, (donor, output) in enumerate(zip(donors, function.outputs, strict=False))
         if donor is not None and types.get(donor) == types[output]
     }
 

@@ -1,4 +1,4 @@
-"""Lowers a graph to a module that needs no host: it has no status, and no changing numbers."""
+"""Lowers a function to a module that needs no host: it has no status, and no changing numbers."""
 
 import functools
 import math
@@ -9,12 +9,12 @@ import torch
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
-from lazytpu.ir import Graph, TensorType, dtypes
+from lazytpu.ir import Function, Node, TensorType, dtypes
 from lazytpu.ir.instructions import Module
 from lazytpu.ir.numbers import Number
-from lazytpu.ir.primitives import INPUT, SHARD
+from lazytpu.ir.primitives import SHARD
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.nodes import lower_op
+from lazytpu.lowering.nodes import lower_function, lower_op
 
 
 def failure_value(type_: TensorType) -> float | None:
@@ -27,21 +27,21 @@ def failure_value(type_: TensorType) -> float | None:
     return limits.min or limits.max
 
 
-def lower(graph: Graph, arguments: Sequence[tuple[int, TensorType]]) -> tuple[Module, list[int]]:
+def lower(
+    function: Function, arguments: Sequence[tuple[int, TensorType]]
+) -> tuple[Module, list[int]]:
     """The module takes `arguments` in these types, and then the other inputs, which are listed."""
-    b, types = Context(), graph.types()
+    b, types = Context(), function.types
     passed = {value: b.fresh(type_, "input") for value, type_ in arguments}
-    weights = {
-        x.value: b.fresh(types[x.value], "weight") for x in graph.inputs if x.value not in passed
-    }
+    weights = {x: b.fresh(types[x], "weight") for x in function.inputs if x not in passed}
     values = {x: passed[x].to(types[x].dtype) for x in passed if x in types} | weights
-    for node in graph.nodes:
-        if node.op.target != INPUT:
-            results = [values[x] for x in node.operands]
-            if node.op.target != SHARD:
-                results = lower_op(b, node.op, results, list(map(Number.of, node.numbers)))
-            values.update(zip(node.results, results, strict=True))
-    outputs = [values[x] for x in graph.outputs]
+
+    def lower_node(node: Node, operands: list[Value]) -> list[Value]:
+        if node.op.target == SHARD:
+            return operands
+        return lower_op(b, node.op, operands, list(map(Number.of, node.numbers)))
+
+    outputs = lower_function(function, values, lower_node)
     if b.status:
         failed = functools.reduce(operator.or_, (flag != 0 for flag in b.status[::2]))
         outputs = [_spoiled(failed, x) for x in outputs]

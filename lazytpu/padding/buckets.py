@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from lazytpu import counters
-from lazytpu.ir import Graph
+from lazytpu.ir import Function
 from lazytpu.ir.primitives import INPUT
 from lazytpu.ir.sharding import Sharding, device_count
 from lazytpu.ir.types import Shape
@@ -34,7 +34,7 @@ class Form:
         self.template, self.target = template, target
         #: The dimensions of each input whose size varies.
         self.inputs: dict[int, Dims] = {}
-        graph = step.graph()
+        graph = step.function()
         for position, node in enumerate(graph.nodes):
             if node.op.target == INPUT and variables_in(dims := template.result_dims(position)[0]):
                 self.inputs[node.value] = dims
@@ -90,7 +90,7 @@ class Bucket:
         """It raises a `LoweringError` if an op cannot be padded."""
         self.form, self.bounds, self.seconds = form, bounds, form.work.seconds(bounds)
         #: The shape of each input whose size varies.
-        self.inputs, graph = inputs, step.graph()
+        self.inputs, graph = inputs, step.function()
         with counters.timed("lowering"):
             lowering = padded.PaddedLowering(
                 graph, form.target, form.template, bounds, inputs, sample, poisons
@@ -107,7 +107,7 @@ class Bucket:
         shown = sorted({firsts[x] for x in bounds if x in firsts})
         self._shown = [(value, dims[value], form.extents(dims[value], bounds)) for value in shown]
 
-    def _find_splits(self, graph: Graph, dims: Mapping[int, Dims]) -> set[tuple[Variable, int]]:
+    def _find_splits(self, graph: Function, dims: Mapping[int, Dims]) -> set[tuple[Variable, int]]:
         """A tensor that leaves split must divide evenly without its padding too."""
         partitioning = self._interface.partitioning
         pairs = zip(graph.outputs, partitioning.outputs, strict=True) if partitioning else ()

@@ -75,7 +75,7 @@ def existing_program_for(step: Step, target: Target) -> Padding | None:
 
 def check_fragments(cached: Padding, demand: Demand, step: Step, target: Target) -> None:
     """For tests: the step, lowered again, has the fragments of its cached program."""
-    nodes = step.recording.graph(demand.outputs, demand.checks).nodes
+    nodes = step.recording.function(demand.outputs, demand.checks).nodes
     if [lower_alone(x.op, x.numbers, target) for x in nodes] != sample_in(cached.numbers):
         raise AssertionError("the key leaves out something that changes a fragment")
 
@@ -108,7 +108,7 @@ def _series_of(loop: _Loop, step: Step, target: Target) -> tuple[Series, Sample]
 
 
 def _nodes(recording: Recording, demand: Demand) -> list[int]:
-    return [node.value for node in recording.graph(demand.outputs, demand.checks).nodes]
+    return [node.value for node in recording.function(demand.outputs, demand.checks).nodes]
 
 
 def _split(loop: _Loop, recording: Recording, target: Target) -> tuple[Series, Sample]:

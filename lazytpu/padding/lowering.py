@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lazytpu.hlo.value import Value
-from lazytpu.ir import Graph, Node, TensorType, dtypes
+from lazytpu.ir import Function, Node, TensorType, dtypes
 from lazytpu.ir.numbers import Assumptions, Evaluator, Guard, Ledger, Number, StepNumbers
 from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.types import Shape
@@ -86,7 +86,7 @@ class PaddedLowering(Lowering):
 
     def __init__(
         self,
-        graph: Graph,
+        graph: Function,
         target: Target,
         template: Template,
         bounds: Mapping[Variable, int],
@@ -109,7 +109,7 @@ class PaddedLowering(Lowering):
 
     def partitioned(self, partitioning: Partitioning) -> Partitioning:
         """Left to itself, the compiler could split a dimension that later sizes do not divide."""
-        pairs = zip(partitioning.outputs, self.graph.outputs, strict=True)
+        pairs = zip(partitioning.outputs, self.function.outputs, strict=True)
         whole = Sharding(partitioning.mesh)
         outputs = [known or (whole if variables_in(self.dims[x]) else None) for known, x in pairs]
         return dataclasses.replace(partitioning, outputs=tuple(outputs))

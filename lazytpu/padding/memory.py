@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lazytpu.ir import Graph, TensorType
+from lazytpu.ir import Function, TensorType
 from lazytpu.ir.instructions import Module
 from lazytpu.ir.primitives import INPUT
 from lazytpu.padding.dims import Factoring, Variable, variables_in
@@ -25,7 +25,7 @@ WEIGHTS = np.array([1.0, 4.0])
 class Memory:
     """Of fixed sizes only inputs count, so that padding's share is not underestimated."""
 
-    def __init__(self, graph: Graph, template: Template) -> None:
+    def __init__(self, graph: Function, template: Template) -> None:
         end, factoring = len(graph.nodes), template.factoring
         last = {x: position for position, node in enumerate(graph.nodes) for x in node.operands}
         last |= dict.fromkeys(graph.outputs, end)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from lazytpu.ir import primitives, source
+from lazytpu.ir import Function, primitives, source
 from lazytpu.tape.tape import Tape, state
 
 
@@ -35,21 +35,15 @@ def _move_behind_fence(tape: Tape, start: int, touched: int) -> dict[int, int]:
 
     What they read is known only now. Copy and original are equal, so it is safe to interrupt.
     """
-    entries: list[Any] = tape.entries
-    own = dict.fromkeys(x for x in range(start, len(entries)) if x not in tape.inputs)
-    nodes = [value for value in own if entries[value] is not None]
-    read = [x for value in nodes for x in entries[value][1:] if x not in own]
-    if not read:
+    nodes = [node for node in tape.nodes(start) if node.value not in tape.inputs]
+    function = Function.of(nodes, (), effects=[node.value for node in nodes])
+    if not function.inputs:
         return {}
-    outside = list(dict.fromkeys([*read, *_latest_gradients(tape, start)]))
-    state.source = tape.sources.get(nodes[0])
+    outside = list(dict.fromkeys([*function.inputs, *_latest_gradients(tape, start)]))
+    state.source = nodes[0].source
     fence = tape.append(primitives.fence_op(tuple(map(tape.type_of, outside))), outside)
-    moved = {value: new for new, value in enumerate(outside, fence)}
-    for value in nodes:
-        op, *operands = entries[value]
-        state.source = tape.sources.get(value)
-        new = tape.append(op, [moved[x] for x in operands], tape.numbers.get(value, ()))
-        moved.update({value + index: new + index for index in range(len(op.results))})
+    moved = tape.inline(function, {value: new for new, value in enumerate(outside, fence)})
+    own = moved.keys() - outside
     tape.checks[:] = [value for value in tape.checks if value not in own]
     for ref in tape.touched[touched:]:
         storage = ref()

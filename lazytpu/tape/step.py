@@ -8,8 +8,8 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from lazytpu.ir import Graph, Recording
-from lazytpu.ir.graph import Updates
+from lazytpu.ir import Function, Recording
+from lazytpu.ir.function import Updates
 from lazytpu.ir.sharding import Placement, Sharding
 from lazytpu.tape.storage import Storage
 
@@ -92,8 +92,8 @@ class Step:
     memo: dict[Any, Any] | None = None
     """Shared by steps with the same entries, which then find their program with no hashing."""
 
-    def graph(self) -> Graph:
-        return self.recording.graph(self.demand.outputs, self.demand.checks, self.demand.updates)
+    def function(self) -> Function:
+        return self.recording.function(self.demand.outputs, self.demand.checks, self.demand.updates)
 
     def replace_input(self, value: int, buffer: Any) -> None:
         """With the same contents in another form. The storage keeps it, for the next step."""

@@ -74,6 +74,7 @@ class Tape(Recording):
             self.review_at = 0
 
     def append(self, op: Op, operands: Sequence[int], numbers: Sequence[PyNumber] = ()) -> int:
+        """It also notes the user's line, and whether the op can fail."""
         entries = self.entries
         value = len(entries)
         self.sources[value] = state.source

@@ -4,7 +4,7 @@ import bisect
 import functools
 from collections.abc import Sequence
 
-from lazytpu.ir.graph import Updates
+from lazytpu.ir.function import Updates
 from lazytpu.tape.storage import Storage
 
 

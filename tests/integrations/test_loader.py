@@ -137,7 +137,7 @@ def test_an_upload_is_no_part_of_the_trace_that_it_overlaps():
     batches = iter(DeviceLoader(source(), prefetch=3))
     next(batches)
     with state.lock:
-        tracing.trace(body, [])
+        tracing.trace("body", body, [])
     assert [batch.tolist() for batch in batches] == [[1]]
 
 

@@ -48,7 +48,7 @@ class Outline:
     @functools.cached_property
     def live(self) -> set[int]:
         demand = self.demand
-        return {node.value for node in self.recording.graph(demand.outputs, demand.checks).nodes}
+        return {node.value for node in self.recording.function(demand.outputs, demand.checks).nodes}
 
     def optimizer_ops(self) -> list[Node]:
         return [node for node in self.ops.values() if phase_of(node) == OPTIMIZER]

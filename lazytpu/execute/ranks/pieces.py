@@ -202,6 +202,6 @@ def whole_of(step: Step) -> Remainder:
         _shapes_seen.put(loop, shapes := (_shapes_seen.get(loop) or 0) + 1)
         may_fuse = shapes <= _SHARED_SHAPES or not settings.pads()
         whole = _Whole(Recording(list(entries), {}, {}), step.demand, may_fuse)
-        nodes = [x.value for x in step.graph().nodes if x.op.target != primitives.INPUT]
+        nodes = [x.value for x in step.function().nodes if x.op.target != primitives.INPUT]
         _known.put(key, found := Remainder(whole, nodes))
     return found

@@ -8,8 +8,8 @@ import torch
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
-from lazytpu.ir import bodies
-from lazytpu.ir.bodies import Body, Loop, Scan
+from lazytpu.ir import Function, bodies
+from lazytpu.ir.bodies import Loop, Scan
 from lazytpu.ir.instructions import Id
 from lazytpu.ir.numbers import Number
 from lazytpu.lowering.bodies import Runner, parts, row, with_row
@@ -58,10 +58,12 @@ def _zeros(b: Context, start: int, count: int) -> Values:
 
 
 @rule(bodies.COND)
-def cond(b: Context, operands: Values, numbers: Numbers, if_true: Body, if_false: Body) -> Values:
+def cond(
+    b: Context, operands: Values, numbers: Numbers, if_true: Function, if_false: Function
+) -> Values:
     runner = Runner(b, numbers)
 
-    def branch(body: Body) -> Values:
+    def branch(body: Function) -> Values:
         outputs, failure = runner.run(body, operands[1:], 0, runner.no_failure)
         return failure + outputs
 
@@ -72,7 +74,9 @@ def cond(b: Context, operands: Values, numbers: Numbers, if_true: Body, if_false
 
 
 @rule(bodies.WHILE)
-def while_loop(b: Context, operands: Values, numbers: Numbers, test: Body, loop: Loop) -> Values:
+def while_loop(
+    b: Context, operands: Values, numbers: Numbers, test: Function, loop: Loop
+) -> Values:
     """What is carried, the number of turns and the seed."""
     runner, (carried, shared) = Runner(b, numbers), parts(operands, loop.inputs.carried)
 
@@ -181,7 +185,8 @@ def scan(b: Context, operands: Values, numbers: Numbers, loop: Scan) -> Values:
     pick = _picker(b, parts(own, *[layers] * loop.inputs.own)[:-1])
 
     def layer(i: Value, latest: Values, stacks: Values, failure: Values) -> Groups:
-        outputs, failure = runner.run(body, latest[: len(carried)] + shared + pick(i), i, failure)
+        inputs = latest[: len(carried)] + shared + pick(i)
+        outputs, failure = runner.run(body, inputs, i, failure, loop.keys)
         return outputs[:count], _with_rows(stacks, i, outputs[count:]), failure
 
     stacks = [b.full((layers, *x.shape), 0, x.dtype) for x in b.results[count::layers]]

@@ -119,6 +119,7 @@ def _traced(
         return loop(given, {name: fill(value) for name, value in kwargs.items()})
 
     try:
-        return with_body(route, args, kwargs, refs, trace(body, [ref[1] for ref in refs]), numbers)
+        traced = trace(route.name, body, [ref[1] for ref in refs])
+        return with_body(route, args, kwargs, refs, traced, numbers)
     except UntraceableError as error:
         return Declined(str(error))

@@ -14,7 +14,7 @@ from lazytpu.execute import barrier
 from lazytpu.ir import Layout, Op, dtypes
 from lazytpu.ir.bodies import CALL_JAX
 from lazytpu.lru import LRU
-from lazytpu.record import arguments
+from lazytpu.record import arguments, tracing
 from lazytpu.record.control_flow import bodies
 from lazytpu.record.tensor import DEVICE
 from lazytpu.runtime import closures, jax_functions
@@ -103,7 +103,7 @@ class _Call:
             return bodies.holder(CALL_JAX, operands, [0.0] * floats, self._results, foreign, number)
 
         # By its text, so that equal traces are one op.
-        return bodies.interned((CALL_JAX, trace.lowered(platform).name, floats), make)
+        return tracing.interned((CALL_JAX, trace.lowered(platform).name, floats), make)
 
     def apply(self, floats: list[float], tensors: Sequence[torch.Tensor]) -> Any:
         results = _CallJax.apply(self, floats, *tensors)

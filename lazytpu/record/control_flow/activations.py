@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazytpu.ir import Layout, source
+from lazytpu.ir import Function, Layout, source
 from lazytpu.ir.collectives import COLLECTIVE
+from lazytpu.ir.primitives import INPUT
 from lazytpu.record.regions.bundles import Bundle
 from lazytpu.record.tensor import LazyTPUTensor, whole, wrap
 from lazytpu.tape.recomputing import fenced
@@ -105,21 +106,13 @@ class Recipe:
     def __init__(self, tape: Tape, start: int, saved: set[Any], layer: Any) -> None:
         #: Whether the layer's first run is inside a loop, and so cannot be merged with this one.
         self.is_in_a_loop = False
-        self._epoch, self._nodes = tape.epoch, list[Any]()
-        needed, made = set(saved), set[int]()
-        for value in reversed(range(start, len(tape.entries))):
-            if (entry := tape.entries[value]) is None or value in tape.inputs:
-                continue
-            op, results = entry[0], range(value, value + len(entry[0].results))
-            if op.target is not COLLECTIVE and not needed.isdisjoint(results):
-                place = tape.sources.get(value)
-                place = place and (*place[:5], source.BACKWARD)
-                self._nodes.append((value, entry, tape.numbers.get(value, ()), place))
-                needed.update(entry[1:])
-                made.update(results)
-        self._nodes.reverse()
-        self.wanted = saved & made
-        read = dict.fromkeys(x for node in self._nodes for x in node[1][1:] if x not in made)
+        self._epoch = tape.epoch
+        nodes = [node for node in tape.nodes(start) if node.op.target not in (INPUT, COLLECTIVE)]
+        for node in nodes:
+            node.source = node.source and (*node.source[:5], source.BACKWARD)
+        self.wanted = saved.intersection([x for node in nodes for x in node.results])
+        self._function = Function.of(nodes, self.wanted)
+        read = self._function.inputs
         # A barrier would copy a weight for a second storage, so weights are held by their tensors.
         weights = _pending_tensors(layer, tape)
         self._weights = {x: _Kept(weights[x]) for x in read if x in weights}
@@ -150,11 +143,7 @@ class Recipe:
         for value, weight in self._weights.items():
             held: Any = None if tape.epoch is self._epoch else weight.get()
             values[value] = value if held is None else tape.contents(held._ref[0])
-        for value, (op, *operands), numbers, state.source in self._nodes:
-            values[value] = first = tape.append(op, [*map(values.__getitem__, operands)], numbers)
-            for index in range(1, len(op.results)):
-                values[value + index] = first + index
-        return values
+        return tape.inline(self._function, values)
 
 
 def _pending_tensors(layer: Any, tape: Tape) -> dict[int, LazyTPUTensor]:

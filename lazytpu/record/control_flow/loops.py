@@ -1,66 +1,58 @@
 """Traces one turn of a loop, forward and backward, and cuts the trace into the loop's bodies."""
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from lazytpu.ir import Layout, dtypes
-from lazytpu.ir.bodies import Body, Counts, Loop
+from lazytpu.ir import Function, Layout, dtypes
+from lazytpu.ir.bodies import Counts, Loop
+from lazytpu.ir.op import PyNumber
 from lazytpu.record.control_flow import bodies
-from lazytpu.record.control_flow.bodies import Scratch
-from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.tape.tape import UntraceableError
 
 SEED = Layout.contiguous((2,), torch.int32)
 
 
-@dataclass
-class Turn:
-    """Its inputs are the tape's first values, in the order of `Counts`."""
+class Turn(NamedTuple):
+    """Forward and backward in one function. Turns that compare equal are one loop."""
 
-    tape: Scratch
+    function: Function
+    """It takes the inputs of `counts` and then the gradients of what is carried on. It gives what
+    is carried on, and then the gradients of the `learners`."""
     counts: Counts
-    outputs: tuple[int, ...]
-    forward_end: int
-    seeds: tuple[int, ...] = ()
-    """The inputs for the gradients of those outputs that can have one."""
-    gradients: tuple[tuple[int, int], ...] = ()
-    """For each input that gets a gradient, that value. All that can be carried on have one."""
+    learners: tuple[int, ...]
+    """The inputs that get a gradient. All that are carried on and can have one are among them."""
+    forward_checks: int
 
-    @functools.cached_property
-    def structure(self) -> Hashable:
-        ends = self.outputs, self.seeds, self.gradients
-        return self.tape.structure(), self.counts, ends
-
-    def loop(self, first_slot: int) -> tuple[Loop, tuple[int, ...]]:
+    def loop(self) -> tuple[Loop, tuple[int, ...]]:
         """And the carried values that the backward body takes. It computes the rest again."""
-        nodes, counts = self.tape.body_nodes(first_slot), self.counts
-        early, late = (
-            [x for x in self.tape.checks if (x >= self.forward_end) == i] for i in (0, 1)
-        )
-        given = [*range(counts.carried, sum(counts)), *self.seeds]
-        grads = [x for _, x in self.gradients]
-        backward = Body.cut(nodes, given, grads, late, range(counts.carried))
-        forward = Body.cut(nodes, range(sum(counts)), self.outputs, early)
-        learners = Counts(len(self.seeds), len(grads) - len(self.seeds))
-        return Loop(forward, counts, backward, learners), backward.inputs[len(given) :]
+        whole, counts, checks = self.function, self.counts, self.forward_checks
+        carried, given = counts.carried, sum(counts)
+        forward = whole.slice(whole.outputs[:carried], whole.effects[:checks], whole.inputs[:given])
+        others = whole.inputs[carried:]
+        backward = whole.slice(whole.outputs[carried:], whole.effects[checks:], others)
+        seeds = len(whole.inputs) - given
+        gradients = Counts(seeds, len(self.learners) - seeds)
+        return Loop(forward, counts, backward, gradients), backward.inputs[len(others) :]
 
 
 def trace_turn(
     fn: Callable[[list[Any]], Sequence[torch.Tensor]],
     like: Sequence[torch.Tensor],
     counts: Counts,
-    learns: Sequence[bool],
-) -> Turn:
-    """`fn` gets a stand-in for each of `like`, and returns what is carried on."""
-    has_backward = torch.is_grad_enabled() and any(learns)
+    first_slot: int,
+) -> tuple[Turn, list[PyNumber]]:
+    """And its numbers. `fn` gets a placeholder for each of `like`, and returns what it carries."""
+    has_backward = torch.is_grad_enabled() and any(x.requires_grad for x in like)
     can_learn = [dtypes.is_inexact(x.dtype) for x in like[: counts.carried]]
-    learns = [has_backward and x for x in (*can_learn, *learns[counts.carried :])]
-    with bodies.scratch(has_backward) as tape:
-        inputs: list[LazyTPUTensor] = list(map(tape.placeholder, like, learns))
+    learns = [*can_learn, *(x.requires_grad for x in like[counts.carried :])]
+    with bodies.isolated(has_backward) as tape:
+        inputs = [
+            tape.placeholder(layout).requires_grad_(has_backward and learner)
+            for layout, learner in zip(layouts(like), learns, strict=True)
+        ]
         # Clones, since a leaf cannot be written.
         operands: list[Any] = [x.clone() for x in inputs[: counts.carried]]
         with bodies.unwritten(operands := operands + inputs[counts.carried :]):
@@ -68,17 +60,25 @@ def trace_turn(
         taken, given = ([Layout.of(x).type for x in xs] for xs in (like[: counts.carried], carried))
         if taken != given:
             raise UntraceableError("it returns other types than it takes")
-        outputs = tuple(map(tape.value_of, carried))
-        turn = Turn(tape, counts, outputs, len(tape.entries))
+        outputs, checks, grads = [*map(tape.value_of, carried)], len(tape.checks), {}
         if has_backward:
             ends = [x for x, can in zip(carried, can_learn, strict=True) if can]
-            seeds, found = tape.gradients(ends, inputs)
+            _backward(ends, [*map(tape.placeholder, layouts(ends))])
+            grads = {i: tape.value_of(x.grad) for i, x in enumerate(inputs) if x.grad is not None}
             for i, can in enumerate(can_learn):
-                if can and found[i] is None:
-                    found[i] = tape.value_of(torch.zeros_like(inputs[i]))
-            turn.seeds = tuple(seeds)
-            turn.gradients = tuple((i, x) for i, x in enumerate(found) if x is not None)
-    return turn
+                if can and i not in grads:
+                    grads[i] = tape.value_of(torch.zeros_like(inputs[i]))
+    learners = tuple(sorted(grads))
+    function = tape.body([*outputs, *map(grads.__getitem__, learners)])
+    function, numbers = function.with_numbers_passed(first_slot)
+    return Turn(function, counts, learners, checks), numbers
+
+
+def _backward(outputs: Sequence[torch.Tensor], seeds: Sequence[torch.Tensor]) -> None:
+    """Not by `autograd.grad`, which a reentrant checkpoint refuses."""
+    if pairs := [pair for pair in zip(outputs, seeds, strict=True) if pair[0].requires_grad]:
+        with torch.autocast(DEVICE_TYPE, enabled=False):
+            torch.autograd.backward([x for x, _ in pairs], [seed for _, seed in pairs])
 
 
 def layouts(tensors: Sequence[torch.Tensor]) -> list[Layout]:

@@ -11,15 +11,15 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.ir import Layout, Op
-from lazytpu.ir.bodies import COND, WHILE, WHILE_BACKWARD, Body, Counts
+from lazytpu.ir import Function, Layout, Op
+from lazytpu.ir.bodies import COND, WHILE, WHILE_BACKWARD, Counts
 from lazytpu.ir.op import PyNumber
-from lazytpu.record import arguments, dispatch
+from lazytpu.record import arguments, dispatch, tracing
 from lazytpu.record.control_flow import bodies, loops
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 from lazytpu.tape.tape import UntraceableError, state
 
-Function = Callable[..., Any]
+Code = Callable[..., Any]
 #: Whether `jit` has turned Dynamo off, which would have refused a function that has effects.
 without_dynamo = contextvars.ContextVar("without_dynamo", default=False)
 _TURNS = Layout.contiguous((), torch.int32)
@@ -28,22 +28,17 @@ _TURNS = Layout.contiguous((), torch.int32)
 class _Branch:
     """A function that is traced with no backward pass, and writes nothing."""
 
-    def __init__(self, fn: Function, args: Sequence[Any]) -> None:
-        with bodies.scratch() as tape:
-            inputs = [tape.placeholder(x) for x in _tensors(args)]
+    def __init__(self, fn: Code, args: Sequence[Any], first_slot: int = 0) -> None:
+        with bodies.isolated() as tape:
+            inputs = list(map(tape.placeholder, loops.layouts(_tensors(args))))
             with bodies.unwritten(inputs):
-                leaves, self.tree = pytree.tree_flatten(fn(*_with_tensors(args, inputs)))
-            self.outputs = tuple(map(tape.value_of, _on_device(_tensors(leaves))))
-        self.tape, self.count, self.leaves = tape, len(inputs), leaves
-        self.results, self.numbers = loops.layouts(_tensors(leaves)), tape.passed_numbers()
-        self.structure = tape.structure(), self.outputs, tuple(self.results)
+                self.leaves, self.tree = pytree.tree_flatten(fn(*_with_tensors(args, inputs)))
+            outputs = list(map(tape.value_of, _on_device(_tensors(self.leaves))))
+        self.body, self.numbers = tape.body(outputs).with_numbers_passed(first_slot)
+        self.results = tuple(loops.layouts(_tensors(self.leaves)))
 
     def kinds(self) -> Any:
         return self.tree, [Layout.of(x).type if torch.is_tensor(x) else x for x in self.leaves]
-
-    def body(self, first_slot: int = 0) -> Body:
-        nodes = self.tape.body_nodes(first_slot)
-        return Body.cut(nodes, range(self.count), self.outputs, self.tape.checks)
 
 
 def _tensors(args: Sequence[Any]) -> list[torch.Tensor]:
@@ -66,7 +61,7 @@ def _can_be_operands(args: Sequence[Any]) -> bool:
     return all(is_ours) and not dispatch.interceptor
 
 
-def _can_be_traced(*functions: Function) -> bool:
+def _can_be_traced(*functions: Code) -> bool:
     """Python of the user's could do anything, at each turn. Dynamo's graphs have only ops."""
     if not all(isinstance(fn, torch.fx.GraphModule) for fn in functions):
         return without_dynamo.get()
@@ -74,32 +69,33 @@ def _can_be_traced(*functions: Function) -> bool:
     return not any(node.kwargs.get("generator") for x in modules for node in x.graph.nodes)
 
 
-def cond(pred: Any, if_true: Function, if_false: Function, operands: Sequence[Any]) -> Any:
+def cond(pred: Any, if_true: Code, if_false: Code, operands: Sequence[Any]) -> Any:
     if not (isinstance(pred, LazyTPUTensor) and pred.numel() == 1 and _can_be_operands(operands)):
         return NotImplemented
     if not _can_be_traced(if_true, if_false):
         return NotImplemented
     with state.lock:
         try:
-            first, second = (_Branch(fn, operands) for fn in (if_true, if_false))
+            first = _Branch(if_true, operands)
+            second = _Branch(if_false, operands, len(first.numbers))
         except Exception:  # it comes again if its branch is taken
             return NotImplemented
         if first.kinds() != second.kinds():
             return NotImplemented
         inputs, numbers = [pred, *_tensors(operands)], first.numbers + second.numbers
+        both = first.body, second.body
 
         def make() -> Op:
-            both = first.body(), second.body(len(first.numbers))
             return bodies.holder(
                 COND, loops.layouts(inputs), numbers, first.results, *both, runs=both
             )
 
-        op = bodies.interned((COND, Layout.of(pred).type, first.structure, second.structure), make)
+        op = tracing.interned((COND, Layout.of(pred).type, both, first.results), make)
         return first.tree.unflatten(_with_tensors(first.leaves, bodies.record(op, inputs, numbers)))
 
 
 def while_loop(
-    test: Function, body: Function, carried: Sequence[Any], extras: Sequence[Any], **options: Any
+    test: Code, body: Code, carried: Sequence[Any], extras: Sequence[Any], **options: Any
 ) -> Any:
     if options or not (_can_be_operands(extras) and _can_be_traced(test, body)):
         return NotImplemented
@@ -112,31 +108,29 @@ def while_loop(
 
         try:
             tested = _Branch(test, [*_on_device(carried), *extras])
-            turn = loops.trace_turn(turn_of, inputs, counts, [x.requires_grad for x in inputs])
+            turn, numbers = loops.trace_turn(turn_of, inputs, counts, len(tested.numbers))
         except Exception:  # it comes again if the body runs
             return NotImplemented
         if [x.type for x in tested.results] != [((), torch.bool)]:
             return NotImplemented
-        numbers = tested.numbers + turn.tape.passed_numbers()
-        key = WHILE, tested.structure, turn.structure
-        ops = bodies.interned(key, lambda: _WhileOps(tested, turn, inputs, numbers))
+        numbers, key = tested.numbers + numbers, (WHILE, tested.body, turn)
+        ops = tracing.interned(key, lambda: _WhileOps(tested.body, turn, inputs, numbers))
         return _While.apply(ops, numbers, turn_of, *inputs)
 
 
 class _WhileOps:
     def __init__(
-        self, tested: _Branch, turn: loops.Turn, inputs: list[Any], numbers: list[PyNumber]
+        self, test: Function, turn: loops.Turn, inputs: list[Any], numbers: list[PyNumber]
     ) -> None:
-        loop, saved = turn.loop(first_slot=len(tested.numbers))
-        count, test = turn.counts.carried, tested.body()
-        forward = loop.forward
-        self.learners, types = [i for i, _ in turn.gradients], loops.layouts(inputs)
+        loop, saved = turn.loop()
+        count, forward = turn.counts.carried, loop.forward
+        self.learners, types = turn.learners, loops.layouts(inputs)
         self.carried, further = types[:count], [_TURNS, loops.SEED]
         self.forward = bodies.holder(
             WHILE, types, numbers, self.carried + further, test, loop, runs=(test, forward)
         )
         grads = [types[i] for i in self.learners]
-        operands = types + further + grads[: len(turn.seeds)]
+        operands = types + further + grads[: loop.gradients.carried]
         runs = forward, loop.backward
         self.backward = bodies.holder(
             WHILE_BACKWARD, operands, numbers, grads, loop, saved, runs=runs, draws=False
@@ -146,7 +140,7 @@ class _WhileOps:
 class _While(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, ops: _WhileOps, numbers: list[PyNumber], turn: Function, *inputs: torch.Tensor
+        ctx: Any, ops: _WhileOps, numbers: list[PyNumber], turn: Code, *inputs: torch.Tensor
     ) -> Any:
         *carried, turns, seed = bodies.record(ops.forward, inputs, numbers)
         ctx.ops, ctx.numbers, ctx.turn = ops, numbers, turn

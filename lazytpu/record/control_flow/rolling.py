@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from lazytpu.ir import Layout, Node, Op, primitives, source
-from lazytpu.ir.bodies import RANDOM_KEY, SCAN, Body, Counts, Scan
+from lazytpu.ir import Function, Layout, Node, Op, primitives, source
+from lazytpu.ir.bodies import RANDOM_KEY, SCAN, Counts, Scan
 from lazytpu.ir.collectives import COLLECTIVE
 from lazytpu.ir.op import PyNumber, passed_number
+from lazytpu.record import tracing
 from lazytpu.record.control_flow import bodies, like_layers
 from lazytpu.record.control_flow.like_layers import Match, Segment
 from lazytpu.tape.storage import Storage
@@ -170,7 +171,7 @@ class Roller:
         for node in run.random_nodes():
             operands.append(tape.append(_KEY, (), tape.numbers[node][-2:]))
         numbers = run.numbers()
-        op = bodies.interned(run.key(), lambda: run.op(list(map(tape.type_of, operands)), numbers))
+        op = tracing.interned(run.key(), lambda: run.op(list(map(tape.type_of, operands)), numbers))
         self._moved |= run.results(tape.append(op, operands, numbers))
 
 
@@ -263,7 +264,10 @@ class _Run:
     def op(self, operands: list[Any], numbers: list[PyNumber]) -> Op:
         template, inputs, count = self._segments[0], iter(self._inputs()), len(self.columns)
         passed = iter(map(passed_number, numbers, itertools.count()))
-        nodes, checks, keys = [], [], dict[int, int]()
+        common = len(self._carried) + len(self._shared)
+        types = operands[:common] + operands[common :: len(self.layers)]
+        nodes = [Node.input(~i, type_) for i, type_ in enumerate(types)]
+        given, checks, keys = [node.value for node in nodes], [], dict[int, int]()
         for value, each in zip(template.nodes, template.code, strict=True):
             start = template.results[value]
             reads = tuple(next(inputs) if x is None else x for x in each.operands)
@@ -275,8 +279,7 @@ class _Run:
         carried = [*self._carried.values()]
         # What is carried is stacked as each layer takes it, which is how backward will need it.
         rows = [~carried.index(x) if x in carried else x for x in self._stacked]
-        given = [~i for i in range(count + len(keys))]
-        body = Body.cut(nodes, given, [*self._final, *rows], checks, keys=keys)
+        body = Function.of(nodes, [*self._final, *rows], checks, given)
         counts = Counts(len(carried), len(self._shared), len(self._own) + len(keys))
         layouts = [layout for each in template.code for layout in each.op.results]
         results = [x if x >= 0 else carried[~x] for x in self._final]
@@ -286,7 +289,7 @@ class _Run:
             [Layout.contiguous(*type_) for type_ in operands],
             numbers,
             [Layout.contiguous(*layouts[x].type) for x in results],
-            Scan(body, counts, len(self._final), len(self.layers)),
+            Scan(body, counts, len(self._final), len(self.layers), keys),
             runs=[body],
             draws=False,
         )

@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
-from lazytpu.ir import Op, OperandRef
+from lazytpu.ir import Op
 from lazytpu.ir.source import capture
 from lazytpu.lowering.nodes import lower_on_trial
 from lazytpu.lowering.registry import rules
@@ -144,10 +144,7 @@ class Region:
             return results
 
         with torch.no_grad():
-            traced = trace(body, [ref[1] for ref in refs])
-        operands = tuple(ref[1].type for ref in refs)
-        placeholders = tuple(OperandRef(index) for index in range(len(refs)))
-        op = Op(self.name, self.name, operands, args=placeholders, **vars(traced))
+            op = trace(self.name, body, [ref[1] for ref in refs])
         lower_on_trial(op, [])
         return _Traced(op, tuple(outputs), self._saved(outputs, len(refs)))
 

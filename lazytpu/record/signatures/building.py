@@ -18,7 +18,7 @@ from lazytpu.record.routes import Args, Kwargs, Route
 from lazytpu.record.signatures.inference import infer
 from lazytpu.record.signatures.ranges import ranges_of
 from lazytpu.record.tensor import LazyTPUTensor
-from lazytpu.record.tracing import Trace, trace
+from lazytpu.record.tracing import trace
 from lazytpu.tape import precision
 from lazytpu.tape.storage import Ref
 from lazytpu.tape.tape import UntraceableError, state
@@ -70,8 +70,11 @@ def select(
             found = route.remember(key, (traced, []))
         else:
             # Traces that differ only in their numbers are one signature.
-            traced, all_numbers = traced.with_numbers_passed_in(numbers)
-            op = route.find(same := (like, traced.structure())) or route.remember(
+            assert traced.body is not None
+            traced.body, inner = traced.body.with_numbers_passed(len(numbers))
+            traced.specializes, all_numbers = True, [*numbers, *inner]
+            same = like, traced.body, traced.results, traced.writes, repr(traced.returns)
+            op = route.find(same) or route.remember(
                 same, with_body(route, args, kwargs, refs, traced, all_numbers)
             )
             found = route.remember(key, (op, all_numbers))
@@ -137,7 +140,7 @@ def _decomposition(route: Route) -> Callable[..., Any] | None:
     return None
 
 
-def _decomposed(route: Route, args: Args, kwargs: Kwargs, refs: list[Ref]) -> Trace | Declined:
+def _decomposed(route: Route, args: Args, kwargs: Kwargs, refs: list[Ref]) -> Op | Declined:
     decompose = _decomposition(route)
     assert decompose is not None
 
@@ -154,7 +157,7 @@ def _decomposed(route: Route, args: Args, kwargs: Kwargs, refs: list[Ref]) -> Tr
     except UntraceableError as error:
         return Declined(str(error))
     try:
-        traced = trace(call, [ref[1] for ref in refs])
+        traced = trace(route.name, call, [ref[1] for ref in refs])
     except UntraceableError as error:
         return Declined(str(error))
     except Exception as error:
@@ -163,7 +166,7 @@ def _decomposed(route: Route, args: Args, kwargs: Kwargs, refs: list[Ref]) -> Tr
         return Declined(f"its decomposition failed with {type(error).__name__}: {summary}")
     fresh = len(traced.results) - len(traced.writes)
     if fresh == len(results):
-        traced = dataclasses.replace(traced, results=results + traced.results[fresh:])
+        traced.results = results + traced.results[fresh:]
     return traced
 
 
@@ -172,11 +175,12 @@ def with_body(
     args: Args,
     kwargs: Kwargs,
     refs: list[Ref],
-    traced: Trace,
+    traced: Op,
     numbers: list[PyNumber],
 ) -> Op:
     """The signature of a traced call."""
-    op = signature(route, args, kwargs, refs, **vars(traced))
+    fields = ("body", "returns", "results", "writes", "specializes")
+    op = signature(route, args, kwargs, refs, **{name: getattr(traced, name) for name in fields})
     lower_on_trial(op, numbers)
     return op
 
