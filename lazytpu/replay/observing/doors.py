@@ -53,5 +53,6 @@ HANDLERS[id(source.RUN_BACKWARD)] = _backward
 
 #: The runtime's files that a function may call. All that they do shows on the tape.
 TRUSTED = tuple(
-    os.path.join("record", f"{name}.py") for name in ("control_flow", "jax_calls", "scanning")
+    os.path.join("record", *f"{name}.py".split("/"))
+    for name in ("control_flow/operators", "composites/jax_calls", "control_flow/scanning")
 )
