@@ -112,7 +112,7 @@ def tpu_lint(monkeypatch):
 
     def lower_and_lint(lowering, *rest):
         module, interface = lower(lowering, *rest)
-        dtypes = {type_.dtype for type_ in lowering.graph.types().values()}
+        dtypes = {type_.dtype for type_ in lowering.function.types.values()}
         found.extend(findings(module, bool(dtypes & {torch.float64, torch.complex128})))
         return module, interface
 
