@@ -21,12 +21,12 @@ def isolated(with_gradients: bool = False) -> Iterator[tracing.Scratch]:
     """A scratch tape for code that must leave the random streams and outer hooks as they were."""
     stream, host_stream = vars(rng.stream).copy(), torch.default_generator.get_state()
     try:
-        rng.stream.manual_seed(0)
         with (
             tracing.scratch(labels=True) as tape,
             torch.set_grad_enabled(with_gradients),
             _own_saved_tensors(),
         ):
+            rng.stream.manual_seed(0)
             yield tape
     finally:
         vars(rng.stream).update(stream)
