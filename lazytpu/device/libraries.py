@@ -6,15 +6,18 @@ Each is patched when it is imported, before lazytpu or after. None is imported f
 import contextlib
 from typing import Any
 
-from lazytpu.patching import changes, import_hook
+from lazytpu.patching import When, changes, import_hook, patch
 from lazytpu.patching.stand_ins import stand_in
-from lazytpu.patching.table import When, patch
 from lazytpu.record.tensor import DEVICE_TYPE
 
 
 def _validate_other_devices(validate: Any, device_type: str) -> None:
     if device_type != DEVICE_TYPE:
         validate(device_type)
+
+
+def _accepting_the_device(module: str) -> changes.Change:
+    return changes.wrap(f"{module}:_validate_device_type", _validate_other_devices)
 
 
 def _open_for(
@@ -83,14 +86,14 @@ patch(
 patch(
     When.IMPORT,
     "The list of devices in `kernels`",
-    *(
-        changes.wrap(f"{module}:_validate_device_type", _validate_other_devices, optional=True)
-        for module in ("kernels._internals.layer.kernelize", "kernels.layer.kernelize")
-    ),
+    _accepting_the_device("kernels.layer").since("0.9").before("0.11.3"),
+    _accepting_the_device("kernels.layer.kernelize").since("0.11.3").before("0.19"),
+    _accepting_the_device("kernels._internals.layer.kernelize").since("0.19"),
     why="It refuses other names, and transformers calls it on `train()` and `eval()`. It "
     "finds no kernel for this device and keeps PyTorch's layers",
     test="device/kernels/test_overrides.py::test_kernels_keeps_pytorchs_layers",
     waits_for_import=True,
+    dispensable=True,
 )
 patch(
     When.IMPORT,
@@ -99,4 +102,5 @@ patch(
     why='It refuses `device="lazytpu"`',
     test="device/test_saving.py::test_safetensors_sees_ties",
     waits_for_import=True,
+    dispensable=True,
 )

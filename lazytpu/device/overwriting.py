@@ -18,8 +18,7 @@ import torch
 
 from lazytpu.diagnostics import journal
 from lazytpu.execute import barrier, in_flight
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import LazyTPUTensor, ref_of, whole
 from lazytpu.runtime import client
 from lazytpu.tape.sharded import ShardedBuffer
@@ -118,7 +117,7 @@ def _saver(
 
 
 def _checked_first(target: str, contents: Callable[[Any], Any] = lambda _: None) -> changes.Change:
-    return changes.wrap(target, functools.partial(_saver, contents), optional=True)
+    return changes.wrap(target, functools.partial(_saver, contents))
 
 
 def _tensors(*modules: torch.nn.Module) -> list[torch.Tensor]:
@@ -154,4 +153,5 @@ patch(
     why="They delete or open files before they read a tensor, which may raise a pending error",
     test="device/test_overwriting.py::test_a_late_error_leaves_the_last_checkpoint",
     waits_for_import=True,
+    dispensable=True,
 )

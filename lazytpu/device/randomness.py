@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-from lazytpu.patching import changes
+from lazytpu.patching import When, changes, patch
 from lazytpu.patching.stand_ins import stand_in
-from lazytpu.patching.table import When, patch
 from lazytpu.record import copying
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 from lazytpu.untraced import untraced

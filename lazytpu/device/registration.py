@@ -7,8 +7,7 @@ import torch
 from lazytpu.device.api import torch_module
 from lazytpu.device.training import backward
 from lazytpu.lowering.registry import import_all
-from lazytpu.patching import changes, table
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch, table
 from lazytpu.record.tensor import DEVICE_TYPE
 
 import_all("lazytpu.device")  # each module declares its patches

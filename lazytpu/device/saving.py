@@ -15,8 +15,7 @@ from torch import nn
 from lazytpu.device import storages
 from lazytpu.device.tensors import subclasses
 from lazytpu.ir import Layout
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record import copying
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of, set_ref, whole, wrap
 

@@ -20,8 +20,7 @@ from lazytpu.execute import barrier
 from lazytpu.ir import Layout, primitives
 from lazytpu.ir.types import contiguous_strides
 from lazytpu.lowering.registry import aten
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record import copying, geometry, transfers
 from lazytpu.record.routes import handler
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor, lay_out, ref_of, whole, wrap

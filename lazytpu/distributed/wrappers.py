@@ -97,11 +97,10 @@ patch(
     When.DISTRIBUTED,
     "DTensor's copy of the random state",
     changes.wrap(
-        "torch.distributed.tensor._random:OffsetBasedRNGTracker._get_device_state",
-        _random_state,
-        optional=True,
+        "torch.distributed.tensor._random:OffsetBasedRNGTracker._get_device_state", _random_state
     ),
     why="It would go to the device and back for each random op",
     test="distributed/test_ranks.py::test_two_ranks",
     waits_for_import=True,
+    dispensable=True,
 )

@@ -2,14 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from lazytpu.device.api import torch_module
 from lazytpu.errors import LazyTPUWarning
-from lazytpu.integrations import barriers, batches, torch_xla, versions
-from lazytpu.patching import changes, table
-from lazytpu.patching.table import When, patch
+from lazytpu.integrations import barriers, batches, torch_xla
+from lazytpu.patching import Function, When, changes, patch, table, versions
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 
 versions.require("accelerate")
@@ -37,12 +36,12 @@ def _is_launched(cpu: bool) -> bool:
     return not cpu and int(os.environ.get("LOCAL_RANK", -1)) != -1
 
 
-def _start(original: Callable[..., Any], state: Any, cpu: bool = False, **kwargs: Any) -> None:
+def _start(original: Function, state: Any, cpu: bool = False, **kwargs: Any) -> None:
     """A back end that is asked for by name is a GPU's."""
     original(state, cpu, **kwargs | ({"backend": DEVICE_TYPE} if _is_launched(cpu) else {}))
 
 
-def _choose_backend(original: Callable[..., Any], state: Any, cpu: bool = False, *rest: Any) -> Any:
+def _choose_backend(original: Function, state: Any, cpu: bool = False, *rest: Any) -> Any:
     """Of accelerate's kinds of job, that of GPUs is the one with a process for each device."""
     if not _is_launched(cpu):
         return original(state, cpu, *rest)
@@ -50,22 +49,22 @@ def _choose_backend(original: Callable[..., Any], state: Any, cpu: bool = False,
     return DEVICE_TYPE, DistributedType.MULTI_GPU
 
 
-def _send_batch(original: Callable[..., Any], batch: Any, device: Any, **options: Any) -> Any:
+def _send_batch(original: Function, batch: Any, device: Any, **options: Any) -> Any:
     mesh = batches.all_chips() if device == DEVICE and PartialState().num_processes == 1 else None
     return batches.to_device(batch, mesh) if mesh else original(batch, device, **options)
 
 
-def _with_barriers(original: Callable[..., Any], loader: Any) -> Iterator[Any]:
+def _with_barriers(original: Function, loader: Any) -> Iterator[Any]:
     return barriers.between(original(loader)) if _is_ours(PartialState()) else original(loader)
 
 
-def _pad(original: Callable[..., Any], accelerator: Any, tensor: Any, *args: Any, **kw: Any) -> Any:
+def _pad(original: Function, accelerator: Any, tensor: Any, *args: Any, **kw: Any) -> Any:
     """One process has nothing to pad to, and accelerate would read from the device to find out."""
     is_alone = _is_ours(accelerator) and accelerator.num_processes == 1
     return tensor if is_alone else original(accelerator, tensor, *args, **kw)
 
 
-def _step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _step(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(optimizer, *args, **kwargs)
     if _is_ours(optimizer.accelerator_state):
         barriers.after_step_of(optimizer)

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,9 +14,8 @@ from torch.utils import _pytree as pytree
 
 from lazytpu.device.api import torch_module
 from lazytpu.execute.barrier import mark_step
-from lazytpu.integrations import batches, versions
-from lazytpu.patching import changes, table
-from lazytpu.patching.table import When, patch
+from lazytpu.integrations import batches
+from lazytpu.patching import Function, When, changes, patch, table, versions
 from lazytpu.record import transfers
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of
 from lazytpu.replay import live
@@ -59,8 +58,6 @@ from keras.src.random import seed_generator  # noqa: E402
 from keras.src.utils.python_utils import is_default  # noqa: E402
 
 from lazytpu.integrations import keras_reads  # noqa: E402, F401  it declares its patches
-
-Function = Callable[..., Any]
 
 #: Each seed generator's copy on the CPU, and the version of the state that it copies.
 _twins: weakref.WeakKeyDictionary[Any, tuple[Any, Any]] = weakref.WeakKeyDictionary()
@@ -230,12 +227,12 @@ patch(
     changes.replace(
         "keras.src.tree.torchtree_impl:torch_tree",
         SimpleNamespace(**vars(pytree) | {"tree_flatten": _flatten_and_let_go}),
-        optional=True,
     ),
     why="A reference cycle would keep each layer's tensors until a garbage collection, and "
     "change the step's outputs",
     test="integrations/test_keras.py::test_a_layers_tensors_do_not_wait_for_the_garbage_collector",
     waits_for_import=True,
+    dispensable=True,
 )
 patch(
     When.KERAS,

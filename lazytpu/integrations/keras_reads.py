@@ -1,11 +1,8 @@
-"""Removes the host reads that Keras's own losses, metrics and optimizers would make on each step.
-
-These only save time, so a function that this version of Keras lacks is passed over.
-"""
+"""Removes the host reads that Keras's losses, metrics and optimizers would make on each step."""
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -13,11 +10,8 @@ import torch
 from keras.src.backend.torch.random import get_device
 from torch.utils import _pytree as pytree
 
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import Function, When, changes, patch
 from lazytpu.record.tensor import LazyTPUTensor
-
-Function = Callable[..., Any]
 
 _TORCH_BACKEND = "keras.src.backend.torch"
 #: Their branches have no effects and cannot fail, which nobody has promised of a user's.
@@ -32,25 +26,27 @@ def _updates_by_variable() -> Iterator[changes.Change]:
     # Their updates for torch read a factor. From 3.16 only Nadam's does.
     reads_rate = keras.__version__.startswith(("3.14.", "3.15."))
     for name in ("Nadam", *("SGD", "Adadelta") * reads_rate):
-        if general := getattr(getattr(keras.optimizers, name), "_backend_update_step", None):
-            for_torch = f"{_TORCH_BACKEND}.optimizers.torch_{name.lower()}:{name}"
-            update = functools.partial(_update, general)
-            yield changes.wrap(f"{for_torch}._backend_update_step", update)
+        for_torch = f"{_TORCH_BACKEND}.optimizers.torch_{name.lower()}:{name}"
+        yield changes.wrap(f"{for_torch}._backend_update_step", functools.partial(_update, name))
 
 
-def _update(general: Function, original: Function, optimizer: Any, grads: Any, *args: Any) -> None:
+def _update(name: str, original: Function, optimizer: Any, grads: Any, *args: Any) -> None:
     """Takes the optimizer's update for other back ends."""
+    general = getattr(keras.optimizers, name)._backend_update_step
     on_device = any(isinstance(grad, LazyTPUTensor) for grad in grads)
     with torch.no_grad():
         (general if on_device else original)(optimizer, grads, *args)
 
 
-def _in_backend(name: str, wrapper: Function) -> Iterator[changes.Change]:
+def _in_backend(name: str, wrapper: Function) -> list[changes.Change]:
     """Keras offers a back end's function under several modules, which differ between versions."""
-    for path, module in list(sys.modules.items()):
-        function = vars(module).get(name) if path.startswith("keras.src.backend") else None
-        if getattr(function, "__module__", "").startswith(_TORCH_BACKEND):
-            yield changes.wrap(f"{path}:{name}", wrapper)
+    paths = [
+        path
+        for path, module in list(sys.modules.items())
+        if path.startswith("keras.src.backend")
+        and getattr(vars(module).get(name), "__module__", "").startswith(_TORCH_BACKEND)
+    ]
+    return [changes.wrap(f"{path}:{name}", wrapper) for path in paths or [_TORCH_BACKEND]]
 
 
 def _choose_on_device(original: Function, pred: Any, true_fn: Function, false_fn: Function) -> Any:
@@ -96,18 +92,13 @@ def _repeat(original: Function, x: Any, repeats: Any, axis: int | None = None) -
 
 patch(
     When.KERAS,
-    "`cond`, in Keras's own losses, schedules and layers",
-    *_in_backend("cond", _choose_on_device),
-    why="It would read from the device. Such a `cond` now computes both branches",
-    test="integrations/test_keras.py::test_keras_own_branches_and_counts_need_no_read",
-)
-patch(
-    When.KERAS,
-    "`segment_sum` and `repeat`",
+    "`segment_sum`, `repeat`, and `cond` in Keras's own losses, schedules and layers",
     *_in_backend("segment_sum", _segment_sum),
     *_in_backend("repeat", _repeat),
-    why="Each would read from the device",
+    *_in_backend("cond", _choose_on_device),
+    why="Each would read from the device. Such a `cond` now computes both branches",
     test="integrations/test_keras.py::test_keras_own_branches_and_counts_need_no_read",
+    dispensable=True,
 )
 patch(
     When.KERAS,
@@ -115,4 +106,5 @@ patch(
     *_updates_by_variable(),
     why="Each would read from the device",
     test="integrations/test_keras.py::test_optimizers_need_no_read",
+    dispensable=True,
 )

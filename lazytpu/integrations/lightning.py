@@ -6,7 +6,7 @@ mixins, and each package that is installed gets its own subclasses.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +14,8 @@ import torch
 
 from lazytpu.device.api import memory, torch_module
 from lazytpu.execute.barrier import mark_step
-from lazytpu.integrations import barriers, batches, lightning_ranks, lightning_replay, versions
-from lazytpu.patching import changes, table
-from lazytpu.patching.table import When, patch
+from lazytpu.integrations import barriers, batches, lightning_ranks, lightning_replay
+from lazytpu.patching import Function, When, changes, patch, table, versions
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 from lazytpu.runtime import client, platforms
 
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
 
 __all__: list[str] = []
 
-Function = Callable[..., Any]
 _Mixin: Any = object
 REPLAYING = f"{DEVICE_TYPE}_jit"
 _STRATEGY_NAMES = ("auto", DEVICE_TYPE, "ddp", "fsdp")

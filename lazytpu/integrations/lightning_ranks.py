@@ -1,6 +1,6 @@
 """Lightning's own strategies for several processes, with one chip for each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,11 +8,9 @@ import torch
 from lazytpu import settings
 from lazytpu.execute.barrier import mark_step
 from lazytpu.integrations import barriers
-from lazytpu.patching import changes
+from lazytpu.patching import Function, changes
 from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.runtime import chips
-
-Function = Callable[..., Any]
 
 #: The strategies that have a process for each device, and work here.
 STRATEGIES = ("DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")

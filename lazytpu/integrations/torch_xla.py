@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 
 #: Each reads USE_TORCH_XLA once, and keeps it in a type of its own.
 _SWITCHES = {"accelerate.utils.imports": False, "transformers.utils.import_utils": "0"}

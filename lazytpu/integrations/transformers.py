@@ -5,7 +5,6 @@
 import copy
 import inspect
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,8 @@ import torch
 
 from lazytpu.device.api import torch_module
 from lazytpu.execute.barrier import mark_step
-from lazytpu.integrations import batches, versions
-from lazytpu.patching import changes, table
-from lazytpu.patching.table import When, patch
+from lazytpu.integrations import batches
+from lazytpu.patching import Function, When, changes, patch, table, versions
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 from lazytpu.replay.function import Replayer
 
@@ -31,7 +29,6 @@ from lazytpu.integrations import transformers_reads  # noqa: F401  it declares i
 
 __all__: list[str] = []
 
-Function = Callable[..., Any]
 _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 #: Models that were given a `device_map`. From version 5, a map of one device leaves no trace.
 _mapped: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -4,18 +4,16 @@ A model reads its mask to see if it can skip it, and `Trainer` its loss to see i
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers.utils import import_utils
+import transformers
 
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import Function, When, changes, patch
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 from lazytpu.replay.function import Replayer
 
-Function = Callable[..., Any]
 _CONVERTER = "transformers.modeling_attn_mask_utils:AttentionMaskConverter"
 
 
@@ -40,9 +38,9 @@ def _look_for_padding(original: Function, model: Any, input_ids: Any, attention_
 
 
 def _mask_readers() -> Iterator[changes.Change]:
-    if hasattr(import_utils, "is_tracing"):
+    if not transformers.__version__.startswith("4."):
         for module in ("masking_utils", "modeling_attn_mask_utils", "modeling_utils"):
-            yield changes.wrap(f"transformers.{module}:is_tracing", _is_tracing, optional=True)
+            yield changes.wrap(f"transformers.{module}:is_tracing", _is_tracing)
         return
     # Version 4 has no one test for tracing, so each function that would read is told apart.
     model = "transformers.modeling_utils:PreTrainedModel"
@@ -112,4 +110,5 @@ patch(
     *_mask_readers(),
     why="Models would read their masks to see if they can be skipped",
     test="integrations/test_transformers.py::test_models_do_not_read_their_masks",
+    dispensable=True,
 )

@@ -150,11 +150,12 @@ def _with_idle(compiled: CompiledStep, idle: int) -> CompiledStep:
 NO_MASK_READS = patch(
     When.PREFLIGHT,
     "`is_cuda_stream_capturing` in transformers",
-    changes.replace(
-        "transformers.utils.import_utils:is_cuda_stream_capturing", lambda: True, optional=True
+    changes.replace("transformers.utils.import_utils:is_cuda_stream_capturing", lambda: True).since(
+        "5"
     ),
     why="Models read their masks to find short cuts, unless a graph is being captured. "
     "`export` applies it too",
     test="parallel/test_preflight.py::test_a_transformers_model_with_a_padding_mask_reads_nothing",
     waits_for_import=True,
+    dispensable=True,
 )

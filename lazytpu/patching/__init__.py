@@ -3,3 +3,8 @@
 A module declares a row of the table with `patch`, beside the code that the row installs.
 `docs/patches.md` is generated from the table.
 """
+
+from lazytpu.patching.changes import Function
+from lazytpu.patching.table import When, patch
+
+__all__ = ["Function", "When", "patch"]

@@ -6,7 +6,6 @@ A target is written `"module:attribute.path"`, and is looked up only when the ch
 import functools
 import inspect
 import operator
-import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -14,9 +13,12 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from types import ClassMethodDescriptorType
-from typing import Any
+from typing import Any, Self
 
 import torch
+
+from lazytpu.errors import LazyTPUWarning
+from lazytpu.patching import versions
 
 Function = Callable[..., Any]
 Kernels = Mapping[Any, Function]
@@ -29,7 +31,7 @@ _lock = threading.RLock()
 class MissingTargetError(ImportError):
     def __init__(self, target: str) -> None:
         package = target.partition(":")[0].partition(".")[0]
-        version = getattr(sys.modules.get(package), "__version__", None)
+        version = versions.imported(package)
         release = f"{package} {version}" if version else f"this version of {package}"
         super().__init__(
             f"lazytpu needs {target.replace(':', '.')}, which {release} does not have. "
@@ -58,15 +60,31 @@ class Change:
     """In words, for the docs."""
     make: Callable[..., None]
     """Gets a stack for what undoes it, the target's owner and name, and the patch's context."""
-    optional: bool = False
-    """Whether some supported releases lack the target, and so need no change."""
     is_new: bool = False
     """Whether the change creates its target."""
+    is_dispensable: bool = False
+    """Whether results stay right without it. See `report_missing`."""
+    _since: str = ""
+    _before: str = ""
     _undo: ExitStack | None = None
+
+    def since(self, version: str) -> Self:
+        """Says that older releases of the target's package lack the target."""
+        self._since = version
+        return self
+
+    def before(self, version: str) -> Self:
+        """Says that this release and later ones lack the target."""
+        self._before = version
+        return self
 
     @property
     def module(self) -> str:
         return self.target.partition(":")[0]
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
 
     @property
     def is_made(self) -> bool:
@@ -79,9 +97,7 @@ class Change:
         try:  # before the lock is taken, since an import may wait for a thread that wants it
             find(owner if self.is_new else self.target)
         except MissingTargetError:
-            if self.optional:
-                return
-            raise
+            return self.report_missing()
         with _lock:
             if self.is_made:
                 return
@@ -91,6 +107,20 @@ class Change:
             except BaseException:
                 self.undo()
                 raise
+
+    def report_missing(self) -> None:
+        """A missing target is an error, except in the releases that are known to lack it.
+
+        In a release that has not been tested, a dispensable change only warns.
+        """
+        found = versions.parsed(versions.imported(self.package))
+        is_too_new = self._before and found >= versions.parsed(self._before)
+        if found < versions.parsed(self._since) or is_too_new:
+            return
+        error = MissingTargetError(self.target)
+        if not self.is_dispensable or versions.is_tested(self.package):
+            raise error from None
+        warnings.warn(f"{error} It goes on without that patch.", LazyTPUWarning, stacklevel=1)
 
     def undo(self) -> None:
         with _lock:
@@ -120,17 +150,17 @@ def assigned(owner: Any, name: str, value: Any) -> ExitStack:
     return undo
 
 
-def derive(target: str, make: Callable[[Any], Any], *, optional: bool = False) -> Change:
+def derive(target: str, make: Callable[[Any], Any]) -> Change:
     """Replaces an attribute with `make(original)`."""
 
     def change(undo: ExitStack, owner: Any, name: str) -> None:
         _assign(undo, owner, name, make(getattr(owner, name)))
 
-    return Change(target, "restoring the original", change, optional)
+    return Change(target, "restoring the original", change)
 
 
-def replace(target: str, value: Any, *, optional: bool = False) -> Change:
-    return derive(target, lambda _: value, optional=optional)
+def replace(target: str, value: Any) -> Change:
+    return derive(target, lambda _: value)
 
 
 def add(target: str, value: Any) -> Change:
@@ -142,7 +172,7 @@ def add(target: str, value: Any) -> Change:
     return Change(target, "deleting the attribute", change, is_new=True)
 
 
-def wrap(target: str, wrapper: Function, *, optional: bool = False) -> Change:
+def wrap(target: str, wrapper: Function) -> Change:
     """Sends the calls of a function or method to `wrapper(*context, original, *args, **kwargs)`."""
 
     def change(undo: ExitStack, owner: Any, name: str, *context: Any) -> None:
@@ -168,7 +198,7 @@ def wrap(target: str, wrapper: Function, *, optional: bool = False) -> Change:
         is_bound_otherwise = kind in (classmethod, staticmethod)
         _assign(undo, owner, name, kind(patched) if is_bound_otherwise else patched)
 
-    return Change(target, "restoring the original", change, optional)
+    return Change(target, "restoring the original", change)
 
 
 class _Builtin:

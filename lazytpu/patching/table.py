@@ -75,17 +75,21 @@ def patch(
     test: str,
     only_if: Callable[[], bool] | None = None,
     waits_for_import: bool = False,
+    dispensable: bool = False,
 ) -> Patch:
     """Declares a row. `what` and `why` are Markdown.
 
     `test`, a path below `tests/` and a function, must fail without the patch. With
     `waits_for_import`, each change is made only once someone else has imported its module.
+    Without a `dispensable` patch, results are still right: something is slower, or is refused.
     """
     module = sys._getframe(1).f_globals["__name__"]
     if (earlier := rows.get(what)) is not None:
         if earlier.module != module:
             raise ValueError(f"{earlier.module} has already declared the patch {what!r}")
         earlier.undo()  # the module is being imported again, as after an import that failed
+    for change in changes:
+        change.is_dispensable = dispensable
     row = rows[what] = Patch(when, what, [*changes], why, test, only_if, waits_for_import, module)
     return row
 

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.runner import flash_attention
 
 #: transformers' own names, and those of kernels on the Hub. A user may register others.

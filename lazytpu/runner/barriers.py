@@ -8,8 +8,7 @@ import torch
 
 from lazytpu.execute import barrier
 from lazytpu.ir import locations, source
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record import missing_barrier
 from lazytpu.tape.tape import state
 

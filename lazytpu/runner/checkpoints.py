@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from lazytpu.device import storages
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.runner import devices
 
 _RECORD = ".lazytpu_on_device"

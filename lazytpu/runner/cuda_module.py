@@ -1,6 +1,7 @@
 """`torch.cuda`, answered by this device."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -9,8 +10,7 @@ from typing import Any, Self
 import torch
 
 from lazytpu.device.api import memory, streams, torch_module
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record import rng
 from lazytpu.runner import askers, devices
 from lazytpu.runtime import chips
@@ -129,9 +129,9 @@ def _answers() -> Iterator[changes.Change]:
     for name, answer in (
         same | dict.fromkeys(_NOTHING_TO_DO.split(), _nothing) | _OWN_ANSWERS
     ).items():
-        yield changes.replace(f"torch:cuda.{name}", answer, optional=True)
-        if name.startswith(("memory.", "random.")):  # `torch.cuda` has these too
-            yield changes.replace(f"torch:cuda.{name.partition('.')[2]}", answer, optional=True)
+        yield changes.replace(f"torch:cuda.{name}", answer)
+        if re.match(r"(memory|random)\.[^_]", name):  # `torch.cuda` exports the public ones
+            yield changes.replace(f"torch:cuda.{name.partition('.')[2]}", answer)
 
 
 patch(
@@ -142,4 +142,5 @@ patch(
     changes.replace("torch:Event", _Event),
     why="This device answers. PyTorch and the frameworks are still told that there is no GPU",
     test="runner/test_scripts.py::test_cuda_means_this_device",
+    dispensable=True,
 )

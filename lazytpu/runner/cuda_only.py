@@ -4,8 +4,7 @@ import functools
 from typing import Any, NoReturn
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 
 _KERNELS = "Use PyTorch's own ops, which XLA fuses, or a Pallas kernel through lazytpu.call_jax."
 _ATTENTION = "Use torch.nn.functional.scaled_dot_product_attention."
@@ -30,7 +29,7 @@ def _refuse(what: str, instead: str, /, *args: Any, **kwargs: Any) -> NoReturn:
 
 def _refusing(what: str, instead: str, *targets: str) -> list[changes.Change]:
     refuse = functools.partial(_refuse, what, instead)
-    return [changes.wrap(target, refuse, optional=True) for target in targets]
+    return [changes.wrap(target, refuse) for target in targets]
 
 
 def _build_extension(build: Any, name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
@@ -81,4 +80,5 @@ patch(
     why="The error then names them, and what to use",
     test="runner/test_scripts.py::test_cuda_means_this_device",
     waits_for_import=True,
+    dispensable=True,
 )

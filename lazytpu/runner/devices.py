@@ -11,8 +11,7 @@ from torch.utils._pytree import tree_map_only
 from lazytpu.device.kernels import factories
 from lazytpu.device.tensors import pinning
 from lazytpu.ir import source
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 
 _TYPE_NAMES = {

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
 
 _INTEGRATIONS = {

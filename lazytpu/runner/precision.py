@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.runner.devices import translated_type
 from lazytpu.tape import precision

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.runner import askers, devices
 

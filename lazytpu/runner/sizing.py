@@ -12,8 +12,7 @@ from lazytpu import settings
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier
 from lazytpu.parallel import preflight
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 
 #: Of one optimizer. In the second, its state is in memory from the start.
 STEPS = 2

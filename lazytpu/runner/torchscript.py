@@ -7,8 +7,7 @@ import torch
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from lazytpu.device.kernels import factories
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE
 from lazytpu.runner import devices
 from lazytpu.untraced import untraced

@@ -3,12 +3,14 @@
 import ast
 import importlib
 import sys
+import warnings
 from types import ModuleType
 
 import pytest
 import torch
 
-from lazytpu.patching import changes, table
+from lazytpu.errors import LazyTPUWarning
+from lazytpu.patching import changes, table, versions
 from lazytpu.patching.table import When, patch
 from scripts import patches
 from tests.support import DEVICE, ROOT, output_of
@@ -85,12 +87,50 @@ def test_a_class_method_written_in_c_gets_its_class(declare, library):
         assert child.fromkeys("a") == (child, {"a": None})
 
 
-@pytest.mark.parametrize("target", ["library:gone", "library:Gone.f", "library.gone:f", "gone:f"])
-def test_a_missing_target_is_named_unless_it_is_optional(target, declare, library):
+MISSING = ["library:gone", "library:Gone.f", "library.gone:f"]
+
+
+@pytest.mark.parametrize("target", [*MISSING, "gone:f"])
+def test_a_missing_target_is_named(target, declare, library):
     with pytest.raises(ImportError, match=f"lazytpu needs {target.replace(':', '.')}, which"):
         declare(changes.replace(target, 1)).apply()
-    declare(changes.replace(target, 1, optional=True)).apply()
+
+
+@pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.parametrize("target", MISSING)
+def test_a_target_may_be_missing_only_from_the_releases_named(target, waits, declare, library):
+    row = declare(changes.replace(target, 1).since("1.2").before("1.10.1"), waits_for_import=waits)
+    for library.__version__ in ("0.9", "1.1.9", "1.10.1", "2.0.0rc1"):
+        row.apply()
+    for library.__version__ in ("1.2.0.dev0", "1.9+cpu", "1.10.0"):
+        with pytest.raises(ImportError, match="which library 1"):
+            row.apply()
     assert not hasattr(library, "gone")
+
+
+def test_an_untested_release_may_lack_what_is_dispensable(declare, library, monkeypatch):
+    monkeypatch.setitem(versions.TESTED, "library", ("1.2", "1.10"))
+    made = changes.replace("library:gone", 1), changes.wrap("library:plain", bracket)
+    row, library.__version__ = declare(*made, dispensable=True), "1.10.3"
+    with pytest.raises(ImportError, match=r"library\.gone"):
+        row.apply()
+    library.__version__ = "1.11.0"
+    with pytest.warns(LazyTPUWarning, match=r"library\.gone, which library 1\.11\.0 does not"):
+        row.apply()
+    assert library.plain(1) == [1]
+
+
+def test_a_module_that_has_moved_is_missed_when_its_package_loads(declare, tmp_path, monkeypatch):
+    (tmp_path / "moving/inner").mkdir(parents=True)
+    (tmp_path / "moving/__init__.py").write_text("__version__ = '2.0'")
+    (tmp_path / "moving/inner/here.py").write_text(SOURCE)
+    monkeypatch.syspath_prepend(tmp_path)
+    made = [changes.wrap(f"moving.inner.{name}:plain", bracket) for name in ("here", "gone")]
+    declare(*made, waits_for_import=True, dispensable=True).apply()
+    with pytest.warns(LazyTPUWarning, match=r"moving\.inner\.gone\.plain") as caught:
+        importlib.import_module("moving")
+    assert len(caught) == 1 and "moving.inner" not in sys.modules
+    assert importlib.import_module("moving.inner.here").plain(1) == [1]
 
 
 def test_a_kernel_for_a_missing_op_is_refused_and_leaves_none_behind(declare):
@@ -162,6 +202,19 @@ def test_the_page_is_current(rows):
     page = patches.PAGE.read_text(encoding="utf-8")
     assert page == patches.current_page(), "run `make patches`"
     assert all(f"| {row.what} |" in page for row in rows)
+
+
+def test_the_installed_releases_have_each_target_that_is_expected_of_them(rows):
+    """Rows that wait for an import, or for a run, would otherwise go unchecked."""
+    for change in (change for row in rows for change in row.changes):
+        if not change.is_new and importlib.util.find_spec(change.package):
+            try:
+                changes.find(change.target)
+            except changes.MissingTargetError:
+                with warnings.catch_warnings(action="error"):
+                    change.report_missing()
+            except ImportError:
+                assert change.package == "kernels"  # it refuses to load beside an old transformers
 
 
 def test_each_row_names_a_test(rows):

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from lazytpu.device.api import memory, torch_module
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record import rng
 from lazytpu.record.tensor import DEVICE_TYPE
 
@@ -29,13 +28,12 @@ def _device_type_to_scatter_over() -> str | None:
     return None if found == DEVICE_TYPE else found
 
 
+_CALLS = "torch:_C._accelerator_"
 _ANSWERS: dict[str, Any] = {
     "synchronizeDevice": torch_module.synchronize,
     "setDeviceIndex": torch_module.set_device,
-    "getDefaultGenerator": lambda device: rng.stream,
     "isAllocatorInitialized": lambda: True,
     "emptyCache": memory.empty_cache,
-    "emptyHostCache": memory.empty_cache,
     "getDeviceStats": memory.memory_stats,
     "getMemoryInfo": memory.mem_get_info,
     "resetPeakStats": memory.reset_peak_memory_stats,
@@ -52,13 +50,13 @@ patch(
 patch(
     When.FIRST_USE,
     "The synchronize, device, generator and memory calls behind `torch.accelerator`",
-    *(
-        changes.replace(f"torch:_C._accelerator_{name}", answer, optional=True)
-        for name, answer in _ANSWERS.items()
-    ),
+    *(changes.replace(f"{_CALLS}{name}", answer) for name, answer in _ANSWERS.items()),
+    changes.replace(f"{_CALLS}emptyHostCache", memory.empty_cache).since("2.12"),
+    changes.replace(f"{_CALLS}getDefaultGenerator", lambda device: rng.stream).since("2.14"),
     changes.call("torch:get_device_module", _forget_answers, _forget_answers),
     why="Their C++ hooks cannot be written in Python",
     test="device/api/test_torch_module.py::test_accelerator_answers",
+    dispensable=True,
 )
 patch(
     When.FIRST_USE,

@@ -2,17 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.amp import autocast_mode
 
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import Function, When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
-
-Function = Callable[..., Any]
 
 
 def _forward(forward: Function, dtype: torch.dtype | None) -> Function:

@@ -6,7 +6,7 @@ given stand-ins that claim to be there, and each op that it calls is run on the 
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,12 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import Function, When, changes, patch
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 from lazytpu.untraced import untraced
 
-Function = Callable[..., Any]
 _C: Any = torch._C
 _Key = _C.DispatchKey
 _KEY = "AutocastPrivateUse1"

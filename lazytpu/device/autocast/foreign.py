@@ -7,8 +7,7 @@ import torch
 from lazytpu.device.api import torch_module
 from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUWarning
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
 
 _warned: set[str] = set()

@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from lazytpu.lowering.registry import aten
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 from lazytpu.untraced import untraced
 
@@ -34,8 +32,9 @@ FLOAT32 = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
     _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa
-    linalg_matrix_sqrth
 """
+if torch.__version__ >= "2.14":
+    FLOAT32 += "linalg_matrix_sqrth"
 FLOAT32_UNLESS_DTYPE = """
     prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm linalg_norm sum
     norm
@@ -97,8 +96,8 @@ def _kernel(func: OpOverload, policy: Policy, /, *args: Any, **kwargs: Any) -> A
 def _overloads(names: str) -> Iterator[OpOverload]:
     """Those that return a new tensor. Autocast leaves in-place and `out=` calls alone."""
     for name in names.split():
-        packet = getattr(aten, name, None)  # releases differ in the ops that they have
-        for overload in packet.overloads() if packet else ():
+        packet = changes.find(f"torch:ops.aten.{name}")
+        for overload in packet.overloads():
             func = getattr(packet, overload)
             by_name = any("Dimname" in str(a.real_type) for a in func._schema.arguments)
             known = torch._C._dispatch_has_kernel(func.name())

@@ -5,8 +5,7 @@ They pass an op on to any subclass that they do not know, and so would leave it 
 
 from typing import Any
 
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE, PLAIN_CLASSES, LazyTPUTensor
 
 

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from lazytpu.device.randomness import DeviceGenerator
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE, PLAIN_CLASSES, LazyTPUTensor
 
 

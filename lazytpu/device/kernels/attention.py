@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from lazytpu.lowering.registry import aten
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.composites import long_attention
 from lazytpu.record.routes import handler
 from lazytpu.untraced import untraced

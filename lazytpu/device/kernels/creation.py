@@ -10,8 +10,7 @@ from torch.nn.parameter import is_lazy
 from lazytpu.device.api import torch_module
 from lazytpu.device.kernels import factories
 from lazytpu.lowering.registry import aten, overloads
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.dispatch import dispatch
 from lazytpu.record.tensor import LazyTPUTensor
 from lazytpu.untraced import untraced

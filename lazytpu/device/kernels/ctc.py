@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from lazytpu.lowering.registry import aten
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 
 
 def _ctc_loss(log_probs: torch.Tensor, *rest: Any) -> torch.Tensor:

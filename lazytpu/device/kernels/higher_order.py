@@ -5,7 +5,6 @@ They have a dispatcher of their own, in Python, which knows neither this device 
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,14 +12,12 @@ from torch._ops import HigherOrderOperator, _compute_keyset
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import Function, When, changes, patch
 from lazytpu.record import rng
 from lazytpu.record.control_flow import operators
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 from lazytpu.untraced import untraced
 
-Function = Callable[..., Any]
 _Key: Any = torch._C.DispatchKey
 _AUTOCAST = _Key.AutocastPrivateUse1
 #: Kernels for these keys are made of other ops, and so serve any device.
@@ -150,4 +147,5 @@ patch(
     why="It refuses other names",
     test="device/test_torch_features.py::test_flex_attention",
     waits_for_import=True,
+    dispensable=True,
 )

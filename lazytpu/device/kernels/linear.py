@@ -4,8 +4,7 @@ import torch
 from torch.autograd import forward_ad
 
 from lazytpu.lowering.registry import aten
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import PLAIN_CLASSES, ref_of
 from lazytpu.untraced import untraced
 

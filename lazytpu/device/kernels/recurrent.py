@@ -1,14 +1,12 @@
 """Keeps recurrent layers and packed sequences from being split into ops for each time step."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import Function, When, changes, patch
 from lazytpu.record.composites import packed, recurrent
 from lazytpu.untraced import untraced
 
@@ -16,7 +14,7 @@ _KEYS = torch._C.DispatchKey
 
 
 @untraced
-def _dispatch(func: OpOverload, kernel: Callable[..., Any], *args: Any) -> Any:
+def _dispatch(func: OpOverload, kernel: Function, *args: Any) -> Any:
     result = kernel(*args)
     if result is not NotImplemented:
         return result

@@ -3,8 +3,7 @@
 import functools
 from typing import Any, NoReturn
 
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record import transfers
 
 _KINDS = {

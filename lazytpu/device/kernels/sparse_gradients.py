@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from lazytpu.lowering.registry import aten
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 
 
 def _gather_backward(x: torch.Tensor, dim: int, index: Any, grad: torch.Tensor) -> torch.Tensor:

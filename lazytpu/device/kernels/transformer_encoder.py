@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import LazyTPUTensor
 
 

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from lazytpu.device.kernels import factories
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 
 
 def count_as_pinned(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import (
     PLAIN_CLASSES,
     DeviceParameter,

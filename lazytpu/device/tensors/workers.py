@@ -10,8 +10,7 @@ from torch._utils import ExceptionWrapper
 
 from lazytpu.device.storages import DeviceStorage
 from lazytpu.errors import LazyTPUError
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.runtime import client
 from lazytpu.tape.tape import state
 

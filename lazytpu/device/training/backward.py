@@ -10,15 +10,13 @@ import contextlib
 import itertools
 import re
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from lazytpu import interrupts
 from lazytpu.errors import LazyTPUError
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import Function, When, changes, patch
 
 _ENGINE = ("torch.autograd.graph:_engine_run_backward", "torch.autograd:_engine_run_backward")
 _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
@@ -50,7 +48,7 @@ def _has_another_accelerator() -> bool:
     return bool(torch.cuda.device_count() or torch._C._has_xpu or torch._C._has_mps)
 
 
-def _start_engine(backward: Callable[..., Any]) -> None:
+def _start_engine(backward: Function) -> None:
     """The first backward starts a thread for each device, and after that none works in a fork.
 
     So the first is run here, before the engine can count this device, which needs no thread.
@@ -60,7 +58,7 @@ def _start_engine(backward: Callable[..., Any]) -> None:
         backward(torch.ones((), device="cpu", requires_grad=True))
 
 
-def _naming_the_clash(run_backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _naming_the_clash(run_backward: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Only nodes on the process's one accelerator get a stream, and that is now this device."""
     try:
         return run_backward(*args, **kwargs)
@@ -74,7 +72,7 @@ def _naming_the_clash(run_backward: Callable[..., Any], /, *args: Any, **kwargs:
         ) from error
 
 
-def _guarded(run_backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _guarded(run_backward: Function, /, *args: Any, **kwargs: Any) -> Any:
     threaded = torch._C._is_multithreading_enabled()
     outer, _taken.error = _taken.error, None
     try:

@@ -1,13 +1,9 @@
 """Makes `torch.utils.checkpoint` save memory."""
 
-from collections.abc import Callable
 from typing import Any
 
-from lazytpu.patching import changes
-from lazytpu.patching.table import When, patch
+from lazytpu.patching import Function, When, changes, patch
 from lazytpu.tape.recomputing import fenced
-
-Function = Callable[..., Any]
 
 
 def _make_frame(init: Function, frame: Any, recompute: Function, *args: Any, **kwargs: Any) -> None:

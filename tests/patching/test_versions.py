@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lazytpu.integrations import versions
+from lazytpu.patching import versions
 from tests.support import ROOT
 
 
@@ -52,7 +52,7 @@ def test_extras_and_docs_state_the_same_bounds():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ]
-    bounds = {name: ".".join(map(str, oldest)) for name, oldest in versions.OLDEST.items()}
+    bounds = {name: oldest for name, (oldest, _) in versions.TESTED.items() if name != "torch"}
     stated = [*extras["lightning"], *extras["keras"], *extras["transformers"]]
     assert dict(requirement.split(">=") for requirement in stated) == bounds
     page = (ROOT / "docs/frameworks.md").read_text(encoding="utf-8")
