@@ -1,6 +1,7 @@
-"""The environment variables that lazytpu reads. Each is read when it is needed."""
+"""lazytpu's options. Each environment variable is read when it is needed."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
@@ -9,6 +10,18 @@ from lazytpu.errors import LazyTPUError, PlatformError
 
 PLATFORMS = ("tpu", "cuda", "cpu")
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
+
+
+@dataclass
+class GpuScript:
+    """Set by `python -m lazytpu run`, under which CUDA means this device."""
+
+    is_running: bool = False
+    cuda_index: int = 0
+    """What the script last gave to `torch.cuda.set_device`. Any index is this process's chip."""
+
+
+gpu_script = GpuScript()
 
 
 def _text(name: str) -> str:

@@ -7,7 +7,7 @@ import torch
 from lazytpu.patching import When, changes, patch
 from lazytpu.patching.stand_ins import stand_in
 from lazytpu.record import copying
-from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
+from lazytpu.record.tensor import DEVICE, DEVICE_TYPE, reported_device
 from lazytpu.untraced import untraced
 
 _HostGenerator: Any = torch._C.Generator
@@ -16,7 +16,7 @@ _HostGenerator: Any = torch._C.Generator
 class DeviceGenerator(_HostGenerator):
     """A CPU generator but for its `device`. A random op draws its key from it."""
 
-    device = DEVICE
+    device = reported_device
 
     def clone_state(self) -> "DeviceGenerator":
         return DeviceGenerator().set_state(self.get_state())

@@ -11,6 +11,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from lazytpu import counters, settings
 from lazytpu.diagnostics import replays
@@ -105,6 +106,8 @@ class Tally:
 last_launch: deque[Launch] = deque(maxlen=4)
 new_programs: deque[Launch] = deque(maxlen=32)
 tallies: dict[Hashable, Tally] = {}
+#: The optimizers that have stepped, by which their state is named.
+optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 _warned: set[Hashable] = set()
 _SIX_PASSES = "six passes"
 

@@ -1,6 +1,7 @@
 """The barrier: takes the pending work from the tape, and hands it to the executor."""
 
 import contextlib
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 from lazytpu.diagnostics import journal
@@ -15,6 +16,8 @@ from lazytpu.untraced import untraced
 
 executor: Executor = OneDevice()
 _barriers = 0
+#: For each of the last few flushes, the length of its step, or 0 if it was not at a barrier.
+_step_lengths = deque([0], maxlen=4)
 
 
 @untraced
@@ -37,6 +40,10 @@ def barriers() -> int:
     return _barriers
 
 
+def longest_recent_step() -> int:
+    return max(_step_lengths)
+
+
 def flush(cause: str, reading: Sequence[Storage] = ()) -> Peeked:
     """The one path by which work runs. Call it with the lock held.
 
@@ -46,6 +53,8 @@ def flush(cause: str, reading: Sequence[Storage] = ()) -> Peeked:
     tape, failure = state.tape, None
     if tape.tracing:
         raise UntraceableError("it has a barrier")
+    if tape.entries:
+        _step_lengths.append(len(tape.entries) if cause == journal.BARRIER else 0)
     while state.tape is tape:  # again, after a step that could run only in part
         try:
             peeked = executor.run(tape.take(executor.shards), cause, reading)

@@ -1,27 +1,30 @@
 """Works out what the user calls a graph's tensors and modules, at the moment of asking."""
 
-import gc
 import inspect
 import itertools
 import sys
-from collections.abc import Iterator, Mapping
-from types import FrameType
+from collections.abc import Iterable, Iterator, Mapping
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
+from lazytpu.diagnostics import journal
 from lazytpu.diagnostics.printing import BUFFER, GRADIENT, PARAMETER, STATE, Labels, Name, Scope
-from lazytpu.ir import Function, Node, locations
+from lazytpu.ir import Function, Node, locations, source
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.tape.storage import Storage
 
 _PACKAGE = __name__.partition(".")[0]
+#: A model is found as deep as `self.models["actor"]`, among the first items of each container.
+_SEARCH_DEPTH, _SEARCH_WIDTH = 3, 256
 
 
 def label(graph: Function, holders: Mapping[int, Storage]) -> Labels:
     """`holders` has the storage that holds, or once held, each of some values."""
-    variables = _callers_variables()
+    frame = _callers_frame()
+    variables = _variables(frame)
     called = {
         node.value: module
         for node in graph.nodes
@@ -30,8 +33,7 @@ def label(graph: Function, holders: Mapping[int, Storage]) -> Labels:
     names: dict[Storage, Name] = {}
     scopes: dict[int, Scope] = {}
     if called:
-        # A module does not know its parent, and no line of a Sequential calls an op.
-        everything = _live_instances(nn.Module, torch.optim.Optimizer)
+        everything = _in_reach(frame, [*called.values(), *source.running_modules.values()])
         models = _models({id(module) for module in called.values()}, everything)
         for name, model in _named(models, variables):
             # One model's parts go by their state_dict names, unless those start with a number.
@@ -69,10 +71,14 @@ def _adopt_strays(
             strays.append(node.value)
 
 
-def _callers_variables() -> dict[str, Any]:
+def _callers_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:
         frame = frame.f_back
+    return frame
+
+
+def _variables(frame: FrameType | None) -> dict[str, Any]:
     if frame is None:
         return {}
     local = frame.f_locals
@@ -87,17 +93,39 @@ def _callers_variables() -> dict[str, Any]:
     }
 
 
-def _live_instances(*classes: type) -> list[Any]:
-    objects = gc.get_objects()
-    # By type, because isinstance would wake lazy proxies.
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, classes)}
-    return [item for item in objects if type(item) in kinds]
+def _in_reach(frame: FrameType | None, modules: list[nn.Module]) -> list[Any]:
+    """The modules and optimizers that have run, and those that the callers' variables lead to.
+
+    A model may never run as a whole, as when a script calls `model.encoder` or `model.generate`.
+    """
+    level: list[Any] = []
+    while frame is not None:
+        level += [*_variables(frame).values(), *frame.f_globals.values()]
+        frame = frame.f_back
+    found = {id(x): x for x in (*modules, *journal.optimizers)}
+    for _ in range(_SEARCH_DEPTH):
+        # By type, because isinstance would wake lazy proxies.
+        found |= {id(x): x for x in level if issubclass(type(x), nn.Module | torch.optim.Optimizer)}
+        level = list({id(x): x for holder in level for x in _held_by(holder)}.values())
+    return list(found.values())
+
+
+def _held_by(holder: Any) -> Iterable[Any]:
+    kind = type(holder)
+    if kind in (list, tuple, dict):
+        return list(itertools.islice(holder.values() if kind is dict else holder, _SEARCH_WIDTH))
+    if issubclass(kind, type | ModuleType | FunctionType | torch.Tensor):
+        return ()
+    try:
+        return list(object.__getattribute__(holder, "__dict__").values())
+    except AttributeError:
+        return ()
 
 
 def _models(called: set[int], everything: list[Any]) -> list[nn.Module]:
     """The outermost modules that hold the called ones, the largest first."""
     modules = [m for m in everything if isinstance(m, nn.Module) and "_modules" in vars(m)]
-    children = {id(child) for module in modules for child in module._modules.values()}
+    children = {id(x) for module in modules for x in module.modules() if x is not module}
     reach = [
         (called.intersection(map(id, module.modules())), module)
         for module in modules

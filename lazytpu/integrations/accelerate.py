@@ -7,8 +7,9 @@ from typing import Any
 
 from lazytpu.device.api import torch_module
 from lazytpu.errors import LazyTPUWarning
-from lazytpu.integrations import barriers, batches, torch_xla
+from lazytpu.integrations import batches, torch_xla
 from lazytpu.patching import Function, When, changes, patch, table, versions
+from lazytpu.record import barrier_policy
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 
 versions.require("accelerate")
@@ -55,7 +56,9 @@ def _send_batch(original: Function, batch: Any, device: Any, **options: Any) -> 
 
 
 def _with_barriers(original: Function, loader: Any) -> Iterator[Any]:
-    return barriers.between(original(loader)) if _is_ours(PartialState()) else original(loader)
+    return (
+        barrier_policy.between(original(loader)) if _is_ours(PartialState()) else original(loader)
+    )
 
 
 def _pad(original: Function, accelerator: Any, tensor: Any, *args: Any, **kw: Any) -> Any:
@@ -67,7 +70,7 @@ def _pad(original: Function, accelerator: Any, tensor: Any, *args: Any, **kw: An
 def _step(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(optimizer, *args, **kwargs)
     if _is_ours(optimizer.accelerator_state):
-        barriers.after_step_of(optimizer)
+        barrier_policy.after_framework_step(optimizer)
     return result
 
 

@@ -31,7 +31,7 @@ from lazytpu.lowering import standalone
 from lazytpu.lowering.target import Target
 from lazytpu.parallel.preflighting import NO_MASK_READS
 from lazytpu.passes import pipeline
-from lazytpu.record import dispatch
+from lazytpu.record import debugging
 from lazytpu.record.tensor import DEVICE, ref_of
 from lazytpu.runtime import buffers, exports
 from lazytpu.runtime.jax_functions import Spec
@@ -173,14 +173,14 @@ class _Recording(OneDevice):
 
 @contextlib.contextmanager
 def _recording() -> Iterator[_Recording]:
-    recording, debugger = _Recording(barrier.executor), dispatch.interceptor
-    with barrier.using(recording), NO_MASK_READS.applied():
+    recording = _Recording(barrier.executor)
+    with barrier.using(recording), NO_MASK_READS.applied(), debugging.switched_off():
         tape = state.tape
-        review_at, tape.review_at, dispatch.interceptor = tape.review_at, sys.maxsize, None
+        review_at, tape.review_at = tape.review_at, sys.maxsize
         try:
             yield recording
         finally:
-            tape.review_at, dispatch.interceptor = review_at, debugger
+            tape.review_at = review_at
 
 
 class _Run(NamedTuple):

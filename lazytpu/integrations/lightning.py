@@ -14,8 +14,9 @@ import torch
 
 from lazytpu.device.api import memory, torch_module
 from lazytpu.execute.barrier import mark_step
-from lazytpu.integrations import barriers, batches, lightning_ranks, lightning_replay
+from lazytpu.integrations import batches, lightning_ranks, lightning_replay
 from lazytpu.patching import Function, When, changes, patch, table, versions
+from lazytpu.record import barrier_policy
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 from lazytpu.runtime import client, platforms
 
@@ -152,7 +153,7 @@ class _FabricStrategy(_Strategy):
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         result = super().optimizer_step(optimizer, **kwargs)
-        barriers.after_step_of(optimizer)
+        barrier_policy.after_framework_step(optimizer)
         return result
 
 
@@ -277,7 +278,7 @@ def _choosing_the_device(package: str, is_fabric: bool) -> list[changes.Change]:
 
 
 def _with_barriers(original: Function, loader: Any) -> Iterator[Any]:
-    return barriers.between(original(loader)) if loader.device == DEVICE else original(loader)
+    return barrier_policy.between(original(loader)) if loader.device == DEVICE else original(loader)
 
 
 _PACKAGES = {

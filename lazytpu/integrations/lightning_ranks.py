@@ -7,8 +7,8 @@ import torch
 
 from lazytpu import settings
 from lazytpu.execute.barrier import mark_step
-from lazytpu.integrations import barriers
 from lazytpu.patching import Function, changes
+from lazytpu.record import barrier_policy
 from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.runtime import chips
 
@@ -21,7 +21,10 @@ def wants_ranks(connector: Any) -> bool:
     strategy = connector._strategy_flag
     is_named = not isinstance(strategy, str) or strategy.startswith("ddp")
     is_launched = settings.count("WORLD_SIZE", 1) > 1 or settings.count("SLURM_NTASKS", 1) > 1
-    return is_named or is_launched or connector._num_nodes_flag > 1
+    # On GPUs, `devices=2` is two processes, and the batch size is that of each.
+    count = str(connector._devices_flag)
+    has_gpus = settings.gpu_script.is_running and count.isdecimal() and int(count) > 1
+    return is_named or is_launched or has_gpus or connector._num_nodes_flag > 1
 
 
 def default_count() -> int:
@@ -50,7 +53,7 @@ def _barrier_after(original: Function, strategy: Any, *args: Any, **kwargs: Any)
 def _fabric_step(original: Function, strategy: Any, optimizer: Any, **kwargs: Any) -> Any:
     result = original(strategy, optimizer, **kwargs)
     if _is_ours(strategy):
-        barriers.after_step_of(optimizer)
+        barrier_policy.after_framework_step(optimizer)
     return result
 
 

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from lazytpu import counters
-from lazytpu.integrations import barriers, batches
+from lazytpu.integrations import batches
+from lazytpu.record import barrier_policy
 
 if TYPE_CHECKING:
     from lazytpu.parallel import Mesh
@@ -49,7 +50,7 @@ class DeviceLoader:
 
     def __iter__(self) -> Iterator[Any]:
         with contextlib.closing(self._moved()) as moved:
-            yield from barriers.between(moved)
+            yield from barrier_policy.between(moved)
 
     def _moved(self) -> Any:
         # The first batch is loaded here, so that workers and shuffling start as in a plain loop.

@@ -59,6 +59,9 @@ _forward_sources: dict[int, RawSource] = {}
 #: One object for each place, because a new one for each op would keep the garbage collector busy.
 _places: dict[tuple[Any, ...], RawSource] = {}
 _in_backward: dict[int, tuple[RawSource, RawSource]] = {}
+#: Each module that was running at the first op of some place, by id. A module does not know its
+#: parent, so the diagnostics look for that among these.
+running_modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 
 
 def capture(frame: FrameType | None) -> RawSource | None:
@@ -100,8 +103,8 @@ def _walk(frame: FrameType | None, phase: str) -> RawSource | None:
         if kind == _USER:
             module, offset = module or _calling_module(frame), frame.f_lasti
             key = (id(code), offset, id(library), library_offset, id(module), phase)
-            return _places.get(key) or _remember(
-                _places, key, (code, offset, library, library_offset, module, phase)
+            return _places.get(key) or _new_place(
+                key, (code, offset, library, library_offset, module, phase)
             )
         if kind == _MODULE_CALL:
             if module is None and code is _MODULE_ENTRY:
@@ -115,6 +118,16 @@ def _walk(frame: FrameType | None, phase: str) -> RawSource | None:
             return site
         frame = frame.f_back
     return None if library is None else (library, library_offset, None, 0, module, phase)
+
+
+def _new_place(key: Any, place: RawSource) -> RawSource:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is _MODULE_ENTRY:
+            module = frame.f_locals["self"]
+            running_modules[id(module)] = module
+        frame = frame.f_back
+    return _remember(_places, key, place)
 
 
 def _calling_module(line: FrameType) -> weakref.ref[torch.nn.Module] | None:

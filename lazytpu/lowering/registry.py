@@ -41,6 +41,8 @@ class Rule:
 
 _rules: dict[OpOverload | str, Rule] = {}
 _decompositions: dict[OpOverload | str, Callable[..., Any]] = {}
+#: Each is told of an op whose rule, decomposition or handler has just been registered.
+listeners: list[Callable[[OpOverload | str], None]] = []
 
 
 def overloads(targets: tuple[Selector, ...]) -> Iterator[OpOverload | str]:
@@ -60,6 +62,12 @@ def register_once(table: dict[Any, Any], targets: tuple[Selector, ...], entry: A
         if target in table:
             raise ValueError(f"{target} is registered twice")
         table[target] = entry
+        _announce(target)
+
+
+def _announce(target: OpOverload | str) -> None:
+    for listener in listeners:
+        listener(target)
 
 
 def rule(
@@ -96,6 +104,7 @@ def override(platform: str, *targets: Selector) -> Callable[[F], F]:
         for target in overloads(targets):
             rule = _rules.get(target) or rules()[target]  # its file may not be imported yet
             rule.by_platform[platform] = fn
+            _announce(target)
         return fn
 
     return register

@@ -54,6 +54,15 @@ def debug(*, nan: bool = False, compare: bool = False) -> Iterator[None]:
         dispatch.interceptor = outer
 
 
+@contextlib.contextmanager
+def switched_off() -> Iterator[None]:
+    outer, dispatch.interceptor = dispatch.interceptor, None
+    try:
+        yield
+    finally:
+        dispatch.interceptor = outer
+
+
 def enable_from_environment() -> None:
     modes = {mode.strip() for mode in settings.debug().split(",")}
     if modes <= {"0", "false", "no", "off"}:

@@ -14,12 +14,13 @@ from lazytpu.ir.source import capture
 from lazytpu.lowering.registry import own_decompositions
 from lazytpu.record import (
     arguments,
+    barrier_policy,
     copying,
     fallback,
     geometry,
-    missing_barrier,
     mutation,
     recording,
+    routes,
     transfers,
 )
 from lazytpu.record.composites import foreach
@@ -28,7 +29,7 @@ from lazytpu.record.tensor import DeviceParameter, LazyTPUTensor
 from lazytpu.tape.tape import state
 from lazytpu.untraced import untraced
 
-_routes: dict[int, Route] = {}  # by id, because an overload hashes in Python
+_routes = routes.known
 _NO_KWARGS: Kwargs = {}
 _OURS = (DeviceParameter, LazyTPUTensor)  # the usual pair, in the order that PyTorch gives it
 _clock = counters.clock
@@ -58,7 +59,7 @@ def dispatch(
         state.source = capture(caller)
         tape = state.tape
         if len(tape.entries) >= tape.review_at:
-            missing_barrier.review(route, args)
+            barrier_policy.review(route, args)
         result = (interceptor or route.run)(route, args, kwargs or _NO_KWARGS)
         spent = perf_counter() - _clock.accounted - start
         _clock.recording += spent

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload
 
-from lazytpu.lowering.registry import Rule, Selector, import_all, register_once, rules
+from lazytpu.lowering.registry import Rule, Selector, import_all, listeners, register_once, rules
 
 F = TypeVar("F", bound=Callable[..., Any])
 Args = tuple[Any, ...]
@@ -19,6 +19,17 @@ Runner = Callable[["Route", Args, Kwargs], Any]
 _SIGNATURES_PER_OP = 4096
 
 handlers: dict[OpOverload | str, Callable[..., Any]] = {}
+#: The overloads that have been called, by id, because an overload hashes in Python.
+known: dict[int, Route] = {}
+
+
+def _forget_if_known(target: OpOverload | str) -> None:
+    """All routes go, since an in-place form or a decomposition may be built on this op."""
+    if id(target) in known:
+        known.clear()
+
+
+listeners.append(_forget_if_known)
 
 
 def handler(*targets: Selector) -> Callable[[F], F]:

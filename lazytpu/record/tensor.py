@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.utils._mode_utils import no_dispatch
 
-from lazytpu.ir import Layout
+from lazytpu import settings
+from lazytpu.ir import Layout, source
 from lazytpu.tape.storage import Ref, Storage
 from lazytpu.tape.tape import state
 from lazytpu.untraced import untraced
@@ -29,6 +30,18 @@ _make_wrapper = torch.Tensor._make_wrapper_subclass
 _STRIDED = torch.strided
 #: A tensor's own dict as it is, with or without the ref. It is cheaper than `vars`.
 instance_dict: Callable[[Any], dict[str, Any]] = vars(torch.Tensor)["__dict__"].__get__
+
+
+def as_reported(device: torch.device) -> torch.device:
+    """For a `device` property. The files of a GPU script, and no others, see ours as CUDA."""
+    script = settings.gpu_script
+    if script.is_running and device == DEVICE and source.is_users(sys._getframe(2).f_code):
+        return torch.device("cuda", script.cuda_index)
+    return device
+
+
+#: The `device` of generators, storages and streams.
+reported_device: Any = property(lambda _: as_reported(DEVICE))
 
 
 def _placeholder(tensor: torch.Tensor) -> Any:
@@ -109,6 +122,32 @@ class LazyTPUTensor(torch.Tensor):
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+    # The modules of `objects` are built on this class, so these methods import them late.
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        from lazytpu.record.objects import storages
+
+        return storages.untyped_storage(self)
+
+    def data_ptr(self) -> int:
+        from lazytpu.record.objects import storages
+
+        return storages.data_ptr(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        from lazytpu.record.objects import pickling
+
+        return pickling.reduce(self, protocol)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
+        from lazytpu.record.objects import pickling
+
+        return pickling.deepcopy(self, memo)
+
+    def __coerce_same_metadata_as_tangent__(self, *expected: Any) -> LazyTPUTensor:
+        """AOTAutograd traces device tensors as plain ones, and asks a gradient to become one."""
+        return self
 
     def record_stream(self, s: Any) -> None:
         """All streams are one."""

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from lazytpu.device import storages
 from lazytpu.patching import When, changes, patch
+from lazytpu.record.objects import storages
 from lazytpu.runner import devices
 
 _RECORD = ".lazytpu_on_device"

@@ -14,6 +14,7 @@ from lazytpu.patching import When, changes, patch
 from lazytpu.record import rng
 from lazytpu.runner import askers, devices
 from lazytpu.runtime import chips
+from lazytpu.settings import gpu_script
 
 #: An A100's. Scripts ask for it to learn whether there is bfloat16 and TF32.
 _CAPABILITY = (8, 0)
@@ -55,11 +56,11 @@ def _index_of(device: Any) -> int:
     if device is not None and not devices.is_gpu(device):
         raise ValueError(f"Expected a cuda device, but got: {device}")
     index = torch.device(device).index if isinstance(device, str | torch.device) else device
-    return devices.current_index if index is None or index < 0 else index
+    return gpu_script.cuda_index if index is None or index < 0 else index
 
 
 def _set_device(device: Any) -> None:
-    devices.current_index = _index_of(device)
+    gpu_script.cuda_index = _index_of(device)
 
 
 class _Device(contextlib.AbstractContextManager[None]):
@@ -67,10 +68,10 @@ class _Device(contextlib.AbstractContextManager[None]):
         self.idx = _index_of(device)
 
     def __enter__(self) -> None:
-        self._outer, devices.current_index = devices.current_index, self.idx
+        self._outer, gpu_script.cuda_index = gpu_script.cuda_index, self.idx
 
     def __exit__(self, *error: object) -> None:
-        devices.current_index = self._outer
+        gpu_script.cuda_index = self._outer
 
 
 class _Event(streams.Event, torch.Event):  # type: ignore[misc]
@@ -104,7 +105,7 @@ _OWN_ANSWERS: dict[str, Any] = {
     "is_available": _if_expected(lambda: True, False),
     "is_initialized": _if_expected(torch_module.is_initialized, False),
     "device_count": _if_expected(_device_count, 0),
-    "current_device": lambda: devices.current_index,
+    "current_device": lambda: gpu_script.cuda_index,
     "set_device": _set_device,
     "device": _Device,
     "device_of": lambda tensor: contextlib.nullcontext(),

@@ -1,7 +1,6 @@
 """`"cuda"`, `"cuda:N"` and a bare index name this device, wherever a device is taken."""
 
 import functools
-import sys
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 from lazytpu.device.kernels import factories
 from lazytpu.device.tensors import pinning
-from lazytpu.ir import source
 from lazytpu.patching import When, changes, patch
-from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
+from lazytpu.record.tensor import DEVICE, DEVICE_TYPE, as_reported
 
 _TYPE_NAMES = {
     "BFloat16": torch.bfloat16,
@@ -27,9 +25,6 @@ _TYPE_NAMES = {
     "Short": torch.int16,
 }
 _true_device = vars(torch._C.TensorBase)["device"].__get__
-
-#: What the script last gave to `torch.cuda.set_device`. Every index is this process's own chip.
-current_index = 0
 
 
 def is_gpu(device: Any) -> bool:
@@ -142,27 +137,16 @@ def _data_parallel(
     return torch.nn.DataParallel(module)(*args, **module_kwargs or {})
 
 
-def _as_told(device: torch.device) -> torch.device:
-    """To whoever called the caller."""
-    if device == DEVICE and source.is_users(sys._getframe(2).f_code):
-        return torch.device("cuda", current_index)
-    return device
-
-
 def _device(tensor: torch.Tensor) -> torch.device:
-    return _as_told(_true_device(tensor))
-
-
-def _device_of_others(owner: Any) -> torch.device:
-    return _as_told(DEVICE)
+    return as_reported(_true_device(tensor))
 
 
 def _default_device(original: Any) -> Any:
-    return functools.wraps(original)(lambda: _as_told(original()))
+    return functools.wraps(original)(lambda: as_reported(original()))
 
 
 def _is_cuda(tensor: torch.Tensor) -> bool:
-    return source.is_users(sys._getframe(1).f_code) and _true_device(tensor) == DEVICE
+    return as_reported(_true_device(tensor)).type == "cuda"
 
 
 patch(
@@ -196,20 +180,11 @@ patch(
 )
 patch(
     When.RUN,
-    "`is_cuda`, and the `device` of tensors, generators, storages and streams, in the user's own "
-    "files; `get_default_device`",
-    *(
-        changes.replace(f"{owner}.{name}", property(answer))
-        for owner in ("lazytpu.record.tensor:LazyTPUTensor", "torch.distributed.tensor:DTensor")
-        for name, answer in (("device", _device), ("is_cuda", _is_cuda))
-    ),
-    *(
-        changes.replace(f"lazytpu.device.{owner}.device", property(_device_of_others))
-        for owner in ("randomness:DeviceGenerator", "storages:DeviceStorage", "api.streams:Stream")
-    ),
+    "`Tensor.device`, `Tensor.is_cuda` and `get_default_device`, in the user's own files",
+    changes.replace("torch:Tensor.device", property(_device)),
+    changes.replace("torch:Tensor.is_cuda", property(_is_cuda)),
     changes.derive("torch:get_default_device", _default_device),
     why="The script finds its tensors where it put them. Installed libraries do not, so they "
     "choose no CUDA kernel",
     test="runner/test_scripts.py::test_cuda_means_this_device",
-    waits_for_import=True,
 )

@@ -49,19 +49,12 @@ def _connect(init: Any, connector: Any, **options: Any) -> None:
     init(connector, **options)
 
 
-def _wants_ranks(original: Any, connector: Any) -> bool:
-    """On GPUs, `devices=2` is two processes, and the batch size is that of each."""
-    count = str(connector._devices_flag)
-    return original(connector) or (count.isdecimal() and int(count) > 1)
-
-
 def _through_the_runner(original: Any) -> list[str]:
     python, *rest = original()
     return [python, "-m", "lazytpu", "run", *rest]
 
 
 def _lightning_changes() -> Iterator[changes.Change]:
-    yield changes.wrap("lazytpu.integrations.lightning_ranks:wants_ranks", _wants_ranks)
     for package, connector in _CONNECTORS.items():
         launcher = f"{package}.strategies.launchers.subprocess_script"
         yield changes.wrap(f"{package}.{connector}.__init__", _connect)

@@ -1,4 +1,4 @@
-"""Autocast, loss scaling and TF32, as they are set for CUDA."""
+"""Autocast and loss scaling, as they are set for CUDA."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ import torch
 from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.runner.devices import translated_type
-from lazytpu.tape import precision
 
 
 def _autocast(init: Any, self: Any, device_type: str, dtype: Any = None, *a: Any, **k: Any) -> None:
@@ -62,12 +61,5 @@ patch(
     changes.wrap_builtin("torch:set_autocast_enabled", _set),
     changes.wrap_builtin("torch:set_autocast_dtype", _set_dtype),
     why="They apply to this device, and the default is CUDA's float16",
-    test="runner/test_scripts.py::test_cuda_means_this_device",
-)
-patch(
-    When.RUN,
-    "The precision of convolutions",
-    changes.replace(f"{precision.__name__}:follows_cudnn", True),
-    why="It follows `torch.backends.cudnn`, which allows TF32 by default",
     test="runner/test_scripts.py::test_cuda_means_this_device",
 )

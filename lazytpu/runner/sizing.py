@@ -13,10 +13,11 @@ from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier
 from lazytpu.parallel import preflight
 from lazytpu.patching import When, changes, patch
+from lazytpu.record.tensor import LazyTPUTensor
 
-#: Of one optimizer. In the second, its state is in memory from the start.
+#: How many steps of one optimizer to compile. Only the second starts with its state in memory.
 STEPS = 2
-#: For a script that has no optimizer. An evaluation may come before the first step.
+#: Where to stop a script that has no optimizer. High, since it may evaluate before it trains.
 MOST_BARRIERS = 1000
 
 
@@ -39,6 +40,8 @@ def _count_step(progress: _Progress, optimizer: torch.optim.Optimizer, *_: Any) 
 
 def _read_number(progress: _Progress, original: Any, tensor: torch.Tensor, *args: Any) -> Any:
     """Zero lets a script log its loss, and a `GradScaler` find no overflow."""
+    if not isinstance(tensor, LazyTPUTensor):
+        return original(tensor, *args)
     barrier.mark_step()
     if not progress.steps and len(progress.report.steps) >= MOST_BARRIERS:
         raise _Enough
@@ -54,7 +57,7 @@ _FIRST_STEPS = patch(
     When.PREFLIGHT,
     "Under `run --preflight`: reads of one number, `torch.save`, and a hook after optimizer steps",
     *(
-        changes.wrap(f"lazytpu.record.tensor:LazyTPUTensor.{name}", _read_number)
+        changes.wrap(f"torch:Tensor.{name}", _read_number)
         for name in ("item", "__bool__", "__float__", "__int__")
     ),
     changes.wrap("torch:save", _skip_saving),

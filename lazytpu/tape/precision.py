@@ -2,10 +2,10 @@
 
 import torch
 
+from lazytpu.settings import gpu_script
+
 _setting = torch._C._get_fp32_precision_getter  # type: ignore[attr-defined]
 _NAMES = {"tf32": "high", "bf16": "medium", "ieee": "highest"}
-#: Set for a script that was written for GPUs.
-follows_cudnn = False
 
 #: What to tell a user whose float32 products take six passes.
 ADVICE = (
@@ -18,9 +18,9 @@ def current(kind: str) -> str:
     """For `"matmul"` or `"conv"`.
 
     Convolutions follow matmuls unless `torch.backends.mkldnn.conv` is set. cuDNN's own setting is
-    ignored: it is TF32 by default, and the default here must give eager CPU's answer.
+    ignored, but in a GPU script: it is TF32 by default, and the default must be the CPU's.
     """
-    if kind == "conv" and follows_cudnn:
+    if kind == "conv" and gpu_script.is_running:
         return "high" if _setting("cuda", "conv") == "tf32" else "highest"
     if kind == "conv":
         return _NAMES.get(_setting("mkldnn", "conv")) or current("matmul")

@@ -217,6 +217,10 @@ def test_the_installed_releases_have_each_target_that_is_expected_of_them(rows):
                 assert change.package == "kernels"  # it refuses to load beside an old transformers
 
 
+def test_no_row_patches_lazytpu_itself(rows):
+    assert [x.target for row in rows for x in row.changes if x.package == "lazytpu"] == []
+
+
 def test_each_row_names_a_test(rows):
     """`make patches ARGS=--check` shows that each fails without its patch."""
     for row in rows:

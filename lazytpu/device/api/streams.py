@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from lazytpu.execute import barrier, in_flight
-from lazytpu.record.tensor import DEVICE
+from lazytpu.record.tensor import DEVICE, reported_device
 from lazytpu.tape.tape import state
 
 
@@ -67,7 +67,7 @@ def _time_when_ready(status: Any, recorded_at: float) -> float:
 
 
 class Stream(contextlib.AbstractContextManager["Stream"]):
-    device = DEVICE
+    device = reported_device
 
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
         self.priority = priority

@@ -37,14 +37,9 @@ def _compile_graph(
 
 patch(
     When.FIRST_USE,
-    "Dynamo's table of types, `infer_subclass_type`, and a coercion of gradients",
+    "Dynamo's table of types, and `infer_subclass_type`",
     changes.call("torch._dynamo:variables.builder.VariableBuilder", _add_types, _remove_types),
     changes.wrap("torch._dynamo:variables.builder.infer_subclass_type", _infer_subclass_type),
-    # AOTAutograd then expects plain gradients too, and asks a subclass to become one.
-    changes.add(
-        "lazytpu.record.tensor:LazyTPUTensor.__coerce_same_metadata_as_tangent__",
-        lambda self, *_: self,
-    ),
     why="`torch.compile` would take a device tensor for an opaque object",
     test="device/compilers/test_torch_compile.py::test_a_compiled_model_trains_as_one_program",
     waits_for_import=True,

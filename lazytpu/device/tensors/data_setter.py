@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from lazytpu.device.tensors import subclasses
 from lazytpu.patching import When, changes, patch
 from lazytpu.record.handlers.assigning import can_assign_data
+from lazytpu.record.objects import subclasses
 from lazytpu.record.tensor import LazyTPUTensor, ref_of, set_ref, swap_impls
 from lazytpu.record.transactions import assignments
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch._utils import ExceptionWrapper
 
-from lazytpu.device.storages import DeviceStorage
 from lazytpu.errors import LazyTPUError
 from lazytpu.patching import When, changes, patch
+from lazytpu.record.objects.storages import DeviceStorage
 from lazytpu.runtime import client
 from lazytpu.tape.tape import state
 

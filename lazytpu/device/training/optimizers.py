@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from lazytpu import interrupts
+from lazytpu.diagnostics import journal
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
-from lazytpu.record import missing_barrier
+from lazytpu.record import barrier_policy
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 from lazytpu.record.transactions import optimizer_steps
 
@@ -25,8 +26,8 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         return
     optimizer_steps.end(optimizer)
     interrupts.resume(sys._getframe(1))
-    if _steps_on_device(optimizer):
-        missing_barrier.after_optimizer_step(optimizer)
+    journal.optimizers.add(optimizer)
+    barrier_policy.after_optimizer_step(optimizer, _steps_on_device(optimizer))
 
 
 def _steps_on_device(optimizer: torch.optim.Optimizer) -> bool:
@@ -67,7 +68,7 @@ patch(
     changes.hook("torch.optim.optimizer:register_optimizer_step_pre_hook", _before_step),
     changes.hook("torch.optim.optimizer:register_optimizer_step_post_hook", _after_step),
     why="They make Ctrl-C wait for the step, and cut the graph of a loop that has no barrier",
-    test="record/test_missing_barrier.py::"
+    test="record/test_barrier_policy.py::"
     "test_a_training_loop_with_no_barrier_is_cut_after_the_optimizer",
 )
 patch(

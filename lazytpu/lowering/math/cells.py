@@ -13,7 +13,7 @@ from lazytpu.hlo.value import Value
 State = Sequence[Value]
 
 
-class Step(NamedTuple):
+class CellOutput(NamedTuple):
     state: State
     workspace: Value
     """What the derivative needs, besides the old state."""
@@ -27,7 +27,7 @@ class Gradients(NamedTuple):
 
 
 class Cell(NamedTuple):
-    forward: Callable[[Value, Value, State], Step]
+    forward: Callable[[Value, Value, State], CellOutput]
     backward: Callable[[State, State, Value], Gradients]
     """It takes the new state's gradients, the old state and the workspace."""
 
@@ -45,12 +45,12 @@ def _through_tanh(grad: Value, out: Value) -> Value:
     return grad * (1 - out * out)
 
 
-def lstm(fed: Value, recalled: Value, old: State) -> Step:
+def lstm(fed: Value, recalled: Value, old: State) -> CellOutput:
     admit, keep, new, show = _chunks(fed + recalled, 4)
     admit, keep, show = map(hlo.logistic, (admit, keep, show))
     new = hlo.tanh(new)
     cell = keep * old[-1] + admit * new
-    return Step([show * hlo.tanh(cell), cell], hlo.concatenate([admit, keep, new, show], 1))
+    return CellOutput([show * hlo.tanh(cell), cell], hlo.concatenate([admit, keep, new, show], 1))
 
 
 def lstm_backward(
@@ -71,11 +71,13 @@ def lstm_backward(
     return Gradients(gates_grad, gates_grad, [None, cell_grad * keep])
 
 
-def gru(fed: Value, recalled: Value, old: State) -> Step:
+def gru(fed: Value, recalled: Value, old: State) -> CellOutput:
     feds, recalls = _chunks(fed, 3), _chunks(recalled, 3)
     reset, keep = (hlo.logistic(feds[gate] + recalls[gate]) for gate in range(2))
     new = hlo.tanh(feds[2] + reset * recalls[2])
-    return Step([new + keep * (old[0] - new)], hlo.concatenate([reset, keep, new, recalls[2]], 1))
+    return CellOutput(
+        [new + keep * (old[0] - new)], hlo.concatenate([reset, keep, new, recalls[2]], 1)
+    )
 
 
 def gru_backward(grads: State, old: State, workspace: Value) -> Gradients:
@@ -92,9 +94,9 @@ def gru_backward(grads: State, old: State, workspace: Value) -> Gradients:
 def _without_gates(
     activation: Callable[[Value], Value], through: Callable[[Value, Value], Value]
 ) -> Cell:
-    def forward(fed: Value, recalled: Value, old: State) -> Step:
+    def forward(fed: Value, recalled: Value, old: State) -> CellOutput:
         hidden = activation(fed + recalled)
-        return Step([hidden], hidden)
+        return CellOutput([hidden], hidden)
 
     def backward(grads: State, old: State, hidden: Value) -> Gradients:
         grad = through(grads[0], hidden)

@@ -15,7 +15,7 @@ from lazytpu.ir.source import capture
 from lazytpu.lowering.nodes import lower_on_trial
 from lazytpu.lowering.registry import rules
 from lazytpu.lru import LRU
-from lazytpu.record import dispatch, missing_barrier, recording
+from lazytpu.record import barrier_policy, dispatch, recording
 from lazytpu.record.regions import bundles
 from lazytpu.record.regions.bundles import Contents, SavedView
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, whole
@@ -98,7 +98,7 @@ class Region:
         if self.epoch is tape.epoch:
             tape.count_folded(len(self.module.graph.nodes))
         if len(tape.entries) >= tape.review_at:
-            missing_barrier.review_region(self.name, is_followed=self.saved_from is not None)
+            barrier_policy.review_region(self.name, needs_grad=self.saved_from is not None)
         self.epoch = state.tape.epoch
 
     def _signature(self, call: _Call) -> _Traced:

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import lazytpu
-from lazytpu.diagnostics import journal
 from lazytpu.errors import PerformanceWarning
-from lazytpu.record import missing_barrier
+from lazytpu.execute import barrier
+from lazytpu.record import barrier_policy
 from lazytpu.tape import tape
 from lazytpu.tape.tape import state
 from tests.support import DEVICE, assert_same
@@ -20,12 +20,12 @@ KIB = 256  # elements
 
 @pytest.fixture(autouse=True)
 def unwarned(monkeypatch):
-    monkeypatch.setattr(missing_barrier, "_watch", missing_barrier._Watch())
-    monkeypatch.setattr(journal, "last_launch", deque(maxlen=4))
+    monkeypatch.setattr(barrier_policy, "_watch", barrier_policy._Watch())
+    monkeypatch.setattr(barrier, "_step_lengths", deque([0], maxlen=4))
 
 
 def test_a_training_loop_with_no_barrier_is_cut_after_the_optimizer(monkeypatch):
-    monkeypatch.setattr(missing_barrier, "OPTIMIZER_VALUES", 50)
+    monkeypatch.setattr(barrier_policy, "OPTIMIZER_VALUES", 50)
 
     def train(device):
         torch.manual_seed(0)
@@ -63,11 +63,25 @@ def test_a_long_recurrence_inside_one_step_is_not_cut():
     assert lazytpu.metrics().executions == 0
 
 
+def test_a_step_as_long_as_the_users_own_is_not_cut(monkeypatch):
+    def step(x, turns):
+        for _ in range(turns):
+            x = x.cos()
+        lazytpu.mark_step()
+
+    x = torch.zeros(2).to(DEVICE)
+    step(x, 150)
+    monkeypatch.setattr(tape, "FIRST_REVIEW", 110)
+    lazytpu.mark_step()
+    step(x, 250)
+    assert lazytpu.metrics().executions == 2
+
+
 @pytest.fixture
 def kibibytes_for_mebibytes(monkeypatch):
     monkeypatch.setattr(tape, "BYTES_BETWEEN_REVIEWS", tape.BYTES_BETWEEN_REVIEWS // 1024)
     for name in ("LOOP_BYTES", "MOST_BYTES"):
-        monkeypatch.setattr(missing_barrier, name, getattr(missing_barrier, name) // 1024)
+        monkeypatch.setattr(barrier_policy, name, getattr(barrier_policy, name) // 1024)
 
 
 def held_kibibytes():
@@ -122,7 +136,7 @@ def chain(x):
 
 def test_a_compiled_loop_is_cut_into_equal_pieces(monkeypatch):
     monkeypatch.setattr(tape, "FIRST_REVIEW", 200)
-    monkeypatch.setattr(missing_barrier, "LOOP_REPEATS", 10)
+    monkeypatch.setattr(barrier_policy, "LOOP_REPEATS", 10)
     lazytpu.mark_step()
     step, x = torch.compile(chain, backend="lazytpu"), torch.zeros(2).to(DEVICE)
     expected = torch.zeros(2)
@@ -134,7 +148,7 @@ def test_a_compiled_loop_is_cut_into_equal_pieces(monkeypatch):
 
 
 def test_a_compiled_training_loop_counts_the_ops_in_its_regions(monkeypatch):
-    monkeypatch.setattr(missing_barrier, "OPTIMIZER_VALUES", 200)
+    monkeypatch.setattr(barrier_policy, "OPTIMIZER_VALUES", 200)
     weight = torch.ones(2).to(DEVICE).requires_grad_()
     step, optimizer = torch.compile(chain, backend="lazytpu"), torch.optim.SGD([weight], lr=0.1)
     with pytest.warns(PerformanceWarning, match="after each optimizer step"):

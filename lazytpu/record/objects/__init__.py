@@ -1,0 +1,1 @@
+"""What stands behind the methods of a device tensor: its storage, its class and its copies."""
