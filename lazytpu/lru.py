@@ -1,8 +1,8 @@
 """A mapping that forgets its least recently used entry."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
 
@@ -23,3 +23,8 @@ class LRU(Generic[V]):
         self.entries.move_to_end(key)
         while len(self.entries) > self.capacity:
             self.entries.popitem(last=False)
+
+    def memoized(self, function: Callable[..., V], *args: Any) -> V:
+        if (value := self.get(key := (function, *args))) is None:
+            self.put(key, value := function(*args))
+        return value

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.distributed import ReduceOp
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 
 from lazytpu.distributed import transfers
 from lazytpu.ir import dtypes
@@ -24,7 +25,10 @@ _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bi
 
 
 class Exchanges:
-    """Those of one rank in one group. A rank that has no use for a result still takes part."""
+    """Those of one rank in one group. A rank that has no use for a result still takes part.
+
+    The methods take the arguments of `ProcessGroup`'s, and write the first.
+    """
 
     def __init__(
         self, rank: int, call: Callable[[str], Call], meet: Callable[..., list[Any]]
@@ -32,40 +36,67 @@ class Exchanges:
         self._rank, self._call, self._meet = rank, call, meet
         self._size = len(call("").ranks)
 
-    def all_reduce(self, x: Tensor, op: ReduceOp) -> None:
-        write(x, self._reduced(ALL_REDUCE, flat(x), op, "all_reduce"))
+    def allreduce(self, tensors: Any, options: Any = None) -> None:
+        for x in tree_leaves(tensors):
+            write(x, self._reduced(ALL_REDUCE, flat(x), options, "all_reduce"))
 
-    def reduce(self, x: Tensor, op: ReduceOp, root: int) -> None:
-        total = self._reduced(ALL_REDUCE, flat(x), op, f"reduce to rank {self._checked(root)}")
+    def reduce(self, tensors: Tensors, options: Any) -> None:
+        what = f"reduce to rank {(root := self._root(options))}"
+        total = self._reduced(ALL_REDUCE, flat(tensors[0]), options, what)
         if self._rank == root:
-            write(x, total)
+            write(tensors[0], total)
 
-    def reduce_scatter(self, out: Tensor, parts: Tensors, op: ReduceOp) -> None:
+    def reduce_scatter(self, outs: Any, parts: Any, options: Any = None) -> None:
         """`parts` has one tensor for each rank, or one for all."""
-        sizes = self._sizes(parts, out, "reduce_scatter")
-        total = self._reduced(REDUCE_SCATTER, _joined(parts, max(sizes)), op, "reduce_scatter")
+        (out,), parts = tree_leaves(outs), tree_leaves(parts)
+        joined = _joined(parts, max(self._sizes(parts, out, "reduce_scatter")))
+        total = self._reduced(REDUCE_SCATTER, joined, options, "reduce_scatter")
         write(out, _first(total, out.numel()))
 
-    def broadcast(self, x: Tensor, root: int) -> None:
-        what = f"broadcast from rank {self._checked(root)}"
-        write(x, self._from_root(ALL_REDUCE, flat(x), root, what))
+    def broadcast(self, tensors: Any, options: Any = None) -> None:
+        what = f"broadcast from rank {(root := self._root(options))}"
+        for x in tree_leaves(tensors):
+            write(x, self._from_root(ALL_REDUCE, flat(x), root, what))
 
-    def scatter(self, out: Tensor, parts: Tensors | None, root: int) -> None:
-        if parts is None:
-            parts = [torch.zeros_like(out)] * self._size
+    def scatter(self, outs: Tensors, parts: Any, options: Any) -> None:
+        (out,), root = outs, self._root(options)
+        parts = tree_leaves(parts) or [torch.zeros_like(out)] * self._size
         self._sizes(parts, out, "scatter", must_be_equal=True)
-        what = f"scatter from rank {self._checked(root)}"
+        what = f"scatter from rank {root}"
         write(out, self._from_root(REDUCE_SCATTER, _joined(parts, out.numel()), root, what))
 
-    def all_gather(self, outs: Tensors | None, x: Tensor, root: int | None = None) -> None:
-        """`outs` has one tensor for each rank, or one for all. Only a `root` has any."""
-        what = "all_gather" if root is None else f"gather to rank {self._checked(root)}"
-        sizes = [x.numel()] if outs is None else self._sizes(outs, x, what, root is not None)
+    def allgather(self, outs: Any, x: Any, options: Any = None, what: str = "all_gather") -> None:
+        """`outs` has one tensor for each rank, or one for all, or none."""
+        outs, (x,) = tree_leaves(outs), tree_leaves(x)
+        sizes = self._sizes(outs, x, what, what != "all_gather") if outs else [x.numel()]
         gathered = self._record(ALL_GATHER, _joined([x], max(sizes)), what)
-        if outs is not None:
+        if outs:
             _write_parts(outs, gathered)
 
-    def all_to_all_evenly(self, out: Tensor, x: Tensor) -> None:
+    def gather(self, outs: Any, tensors: Tensors, options: Any) -> None:
+        self.allgather(outs, tensors, options, f"gather to rank {self._root(options)}")
+
+    def allgather_coalesced(self, outs: Any, tensors: Tensors, options: Any = None) -> None:
+        self.all_gather_single_coalesced([*zip(*outs, strict=True)], tensors)
+
+    def all_gather_single_coalesced(self, outs: Any, tensors: Tensors, options: Any = None) -> None:
+        for out, x in zip(outs, tensors, strict=True):
+            self.allgather(out, x)
+
+    def reduce_scatter_single_coalesced(self, outs: Any, tensors: Any, options: Any = None) -> None:
+        for out, x in zip(outs, tensors, strict=True):
+            self.reduce_scatter(out, x, options)
+
+    allreduce_coalesced = allreduce
+    all_gather_single = allgather
+    reduce_scatter_single = reduce_scatter
+
+    def all_to_all_single(
+        self, out: Any, x: Any, out_rows: list[int], rows: list[int], options: Any = None
+    ) -> None:
+        if out_rows or rows:
+            evenly = [len(out) // self._size] * self._size, [len(x) // self._size] * self._size
+            return self.alltoall(out.split(out_rows or evenly[0]), x.split(rows or evenly[1]))
         _check_dtypes([out, x], "all_to_all")
         if out.numel() != x.numel() or not x.dim() or len(x) % self._size:
             raise ValueError(
@@ -74,7 +105,7 @@ class Exchanges:
             )
         write(out, self._record(ALL_TO_ALL, flat(x), "all_to_all"))
 
-    def all_to_all(self, outs: Tensors, parts: Tensors) -> None:
+    def alltoall(self, outs: Tensors, parts: Tensors, options: Any = None) -> None:
         """No rank knows all the sizes, so they meet first. Parts are padded to the largest."""
         _check_dtypes([*outs, *parts], "all_to_all")
         if not len(outs) == len(parts) == self._size:
@@ -84,12 +115,21 @@ class Exchanges:
         if [*map(list, zip(*sent, strict=True))] != [*expected]:
             raise ValueError(f"in all_to_all, ranks send {sent} elements, and expect {expected}")
         room = max(map(max, sent))
-        if min(map(min, sent)) < room:  # so that few programs serve
+        if min(map(min, sent)) < room:  # a power of two, so that few programs are needed
             room = 1 << (room - 1).bit_length()
         _write_parts(outs, self._record(ALL_TO_ALL, _joined(parts, room), "all_to_all"))
 
-    def transfer(self, x: Tensor, sender: int, receiver: int, tag: int) -> None:
-        if self._checked(sender) == self._checked(receiver):
+    def send(self, tensors: Tensors, receiver: int, tag: int = 0) -> None:
+        self._transfer(tensors[0], self._rank, receiver, tag)
+
+    def recv(self, tensors: Tensors, sender: int, tag: int = 0) -> None:
+        self._transfer(tensors[0], sender, self._rank, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> None:
+        raise NotImplementedError("to receive a tensor on the device, give its `src`, as for NCCL")
+
+    def _transfer(self, x: Tensor, sender: int, receiver: int, tag: int) -> None:
+        if self._root(sender) == self._root(receiver):
             raise ValueError("a rank cannot send to itself")
         call = self._call("")
         pair = call.ranks[sender], call.ranks[receiver]
@@ -103,7 +143,8 @@ class Exchanges:
         transfers.record_pending()
         return collective.record(kind, x, self._call(_sized(what, x)), reduction)
 
-    def _reduced(self, kind: str, x: Tensor, op: Any, what: str) -> Tensor:
+    def _reduced(self, kind: str, x: Tensor, options: Any, what: str) -> Tensor:
+        op: Any = ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
         name = getattr(op, "op", op).name
         what = f"{what} with {name}"
         if name in _BITWISE and not x.is_floating_point():
@@ -128,8 +169,9 @@ class Exchanges:
         total = self._record(kind, bits * int(self._rank == root), f"{what} ({x.dtype})", "add")
         return total.bool() if x.dtype == torch.bool else total.view(x.dtype)
 
-    def _checked(self, rank: int) -> int:
-        if not 0 <= rank < self._size:
+    def _root(self, options: Any) -> int:
+        """`options` may be the rank itself."""
+        if not 0 <= (rank := getattr(options, "rootRank", options or 0)) < self._size:
             raise ValueError(f"there is no rank {rank} in a group of {self._size}")
         return rank
 

@@ -1,10 +1,8 @@
 """The process group. Device tensors take XLA's collectives, and CPU tensors take Gloo's."""
 
 import datetime
-import functools
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,23 +35,21 @@ _OLDER_NAMES = {
     "reduce_scatter_single": "_reduce_scatter_base",
     "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
 }
-#: The job of the default group, and how many default groups there have been.
-_job: joining.Job | None = None
+_world = joining.World()
+#: How many default groups there have been. A store can outlive its groups' names.
 _defaults = 0
 
 
 def make(options: Any) -> "Group":
-    global _job, _defaults
+    global _world, _defaults
     torch_module.init()
     table.apply(table.When.DISTRIBUTED)
-    ranks, store = tuple(options.global_ranks_in_group), options.store
-    if not ranks:
-        _job = joining.join(store, options.group_rank, options.group_size)
+    if not options.global_ranks_in_group:
+        _world = joining.join(options.store, options.group_rank, options.group_size)
         _defaults += 1
     elif not isinstance(dist.group.WORLD, Group):
-        _job = None
-    store = dist.PrefixStore(str(_defaults), store)  # a store can outlive its groups' names
-    return Group(store, options.group_rank, options.group_size, ranks, options.timeout, _job)
+        _world = joining.World()
+    return Group(options, _world)
 
 
 class Done(dist.Work):
@@ -79,144 +75,39 @@ class Done(dist.Work):
         return future
 
 
-def _collective(method: Callable[..., None]) -> Any:
-    """Serves each kind of tensor. `method` is for the device's, and writes its first argument."""
+def _collective(name: str) -> Any:
+    """The group's method of this name, for tensors on the device or on the CPU."""
 
-    @functools.wraps(method)
     @untraced
     def serve(self: "Group", *args: Any, **kwargs: Any) -> Any:
         args = pytree.tree_map_only(torch.Tensor, collective.plain, (*args, *kwargs.values()))
         tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
         on_device = [isinstance(x, LazyTPUTensor) for x in tensors]
         if not any(on_device):
-            return self._with_gloo(method.__name__, args, tensors)
+            return self._with_gloo(name, args, tensors)
         if not all(on_device):
-            raise RuntimeError(f"{method.__name__} takes tensors that are all on one device")
+            raise RuntimeError(f"{name} takes tensors that are all on one device")
         if self._executor is None and self.size() > 1:
-            return self._by_way_of_host(method.__name__, args)
+            return self._through_host(name, args)
         with state.lock, torch.no_grad():
-            method(self, *args)
+            getattr(self._exchanges, name)(*args)
         return Done(args[0])
 
     return serve
 
 
-def _op(options: Any) -> Any:
-    return dist.ReduceOp.SUM if options is None else getattr(options, "reduceOp", options)
-
-
-def _root(options: Any) -> int:
-    return getattr(options, "rootRank", options or 0)
-
-
 class Group(dist.ProcessGroup):
     supports_splitting = supports_coalescing = False
 
-    def __init__(
-        self,
-        store: dist.Store,
-        rank: int,
-        size: int,
-        ranks: tuple[int, ...],
-        timeout: datetime.timedelta,
-        job: joining.Job | None,
-    ) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
-        self._store, self._is_default, self._ranks = store, not ranks, ranks or tuple(range(size))
-        self._seconds, self._executor = timeout.total_seconds(), job.executor if job else None
+    def __init__(self, options: Any, world: joining.World) -> None:
+        rank, size, ranks = options.group_rank, options.group_size, options.global_ranks_in_group
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        self._store = dist.PrefixStore(str(_defaults), options.store)
+        self._is_default, self._ranks = not ranks, tuple(ranks or range(size))
+        self._seconds, self._executor = options.timeout.total_seconds(), world.executor
         self._name = self._description = ""
-        self._gloo = _gloo(store, rank, size, timeout, job is not None and job.is_on_one_machine)
+        self._gloo = _gloo(self._store, rank, size, options.timeout, world.is_on_one_machine)
         self._exchanges = Exchanges(rank, self._call, self._meet)
-
-    @_collective
-    def allreduce(self, tensors: Any, options: Any = None) -> None:
-        for x in pytree.tree_leaves(tensors):
-            self._exchanges.all_reduce(x, _op(options))
-
-    @_collective
-    def allreduce_coalesced(self, tensors: Tensors, options: Any = None) -> None:
-        self.allreduce(tensors, options)
-
-    @_collective
-    def reduce(self, tensors: Tensors, options: Any) -> None:
-        self._exchanges.reduce(tensors[0], _op(options), _root(options))
-
-    @_collective
-    def broadcast(self, tensors: Any, options: Any = None) -> None:
-        for x in pytree.tree_leaves(tensors):
-            self._exchanges.broadcast(x, _root(options))
-
-    @_collective
-    def allgather(self, outs: Any, tensors: Any, options: Any = None) -> None:
-        self._exchanges.all_gather(pytree.tree_leaves(outs), *pytree.tree_leaves(tensors))
-
-    @_collective
-    def allgather_coalesced(
-        self, outs: list[Tensors], tensors: Tensors, options: Any = None
-    ) -> None:
-        for column, x in zip(zip(*outs, strict=True), tensors, strict=True):
-            self._exchanges.all_gather(column, x)
-
-    @_collective
-    def all_gather_single(self, out: torch.Tensor, x: torch.Tensor, options: Any = None) -> None:
-        self._exchanges.all_gather([out], x)
-
-    @_collective
-    def all_gather_single_coalesced(
-        self, outs: Tensors, tensors: Tensors, options: Any = None
-    ) -> None:
-        for out, x in zip(outs, tensors, strict=True):
-            self._exchanges.all_gather([out], x)
-
-    @_collective
-    def gather(self, outs: list[Tensors], tensors: Tensors, options: Any) -> None:
-        self._exchanges.all_gather(outs[0] if outs else None, tensors[0], _root(options))
-
-    @_collective
-    def scatter(self, outs: Tensors, parts: list[Tensors], options: Any) -> None:
-        self._exchanges.scatter(outs[0], parts[0] if parts else None, _root(options))
-
-    @_collective
-    def reduce_scatter(self, outs: Tensors, parts: list[Tensors], options: Any = None) -> None:
-        self._exchanges.reduce_scatter(outs[0], parts[0], _op(options))
-
-    @_collective
-    def reduce_scatter_single(
-        self, out: torch.Tensor, x: torch.Tensor, options: Any = None
-    ) -> None:
-        self._exchanges.reduce_scatter(out, [x], _op(options))
-
-    @_collective
-    def reduce_scatter_single_coalesced(
-        self, outs: Tensors, tensors: Tensors, options: Any = None
-    ) -> None:
-        for out, x in zip(outs, tensors, strict=True):
-            self._exchanges.reduce_scatter(out, [x], _op(options))
-
-    @_collective
-    def alltoall(self, outs: Tensors, parts: Tensors, options: Any = None) -> None:
-        self._exchanges.all_to_all(outs, parts)
-
-    @_collective
-    def all_to_all_single(
-        self, out: Any, x: Any, out_rows: list[int], rows: list[int], options: Any = None
-    ) -> None:
-        if not (out_rows or rows):
-            return self._exchanges.all_to_all_evenly(out, x)
-        evenly = [len(out) // self.size()] * self.size(), [len(x) // self.size()] * self.size()
-        self._exchanges.all_to_all(out.split(out_rows or evenly[0]), x.split(rows or evenly[1]))
-
-    @_collective
-    def send(self, tensors: Tensors, receiver: int, tag: int = 0) -> None:
-        self._exchanges.transfer(tensors[0], self.rank(), receiver, tag)
-
-    @_collective
-    def recv(self, tensors: Tensors, sender: int, tag: int = 0) -> None:
-        self._exchanges.transfer(tensors[0], sender, self.rank(), tag)
-
-    @_collective
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> None:
-        raise NotImplementedError("to receive a tensor on the device, give its `src`, as for NCCL")
 
     def barrier(self, opts: Any = None) -> Any:
         if self._executor is None or threading.current_thread() is not threading.main_thread():
@@ -229,11 +120,11 @@ class Group(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         """`destroy_process_group` calls it."""
-        if self._executor is not None and not self._executor.meetings.failure:
+        if self._executor is not None and not self._executor.rendezvous.failure:
             joining.launch_collectives()
             in_flight.wait()
             if self._is_default:
-                self._executor.meetings.fail("it has destroyed its process group")
+                self._executor.rendezvous.fail("it has destroyed its process group")
         self._gloo.shutdown()
 
     def _call(self, what: str) -> Call:
@@ -245,7 +136,7 @@ class Group(dist.ProcessGroup):
             return [note]
         with state.lock:
             joining.launch_collectives()
-            return offers.on_host(self._executor.meetings, self._call(what), note)
+            return offers.on_host(self._executor.rendezvous, self._call(what), note)
 
     def _with_gloo(self, name: str, args: Any, tensors: Tensors) -> Any:
         """The ranks meet first, because Gloo would wait or abort if one had made another call."""
@@ -256,7 +147,7 @@ class Group(dist.ProcessGroup):
             self._meet(f"{name}{size} on the CPU")
         return getattr(self._gloo, name if hasattr(self._gloo, name) else _OLDER_NAMES[name])(*args)
 
-    def _by_way_of_host(self, name: str, args: Any) -> Done:
+    def _through_host(self, name: str, args: Any) -> Done:
         label, start = f"c10d.{name}", time.perf_counter()
         if settings.strict():
             raise FallbackError(f"{label} would run on the CPU, because {_NOT_JOINED}")
@@ -266,7 +157,7 @@ class Group(dist.ProcessGroup):
         work = self._with_gloo(name, copies, pytree.tree_leaves(copies[0]) or copies[1])
         counters.totals.fallbacks[label] = counters.totals.fallbacks.get(label, 0) + 1
         journal.fallback(label, _NOT_JOINED, time.perf_counter() - start)
-        return _ByWayOfHost(args[0], work, None if name == "send" else copies[0])
+        return _ThroughHost(args[0], work, None if name == "send" else copies[0])
 
     # What PyTorch asks of a group that has no back end in C++.
 
@@ -296,11 +187,12 @@ class Group(dist.ProcessGroup):
         return [torch.device("cpu"), torch.device(DEVICE.type)]
 
 
-for _name, _older in _OLDER_NAMES.items():
-    setattr(Group, _older, getattr(Group, _name))
+for _name in [name for name in vars(Exchanges) if not name.startswith("_")]:
+    for _alias in {_name, _OLDER_NAMES.get(_name, _name)}:
+        setattr(Group, _alias, _collective(_name))
 
 
-class _ByWayOfHost(Done):
+class _ThroughHost(Done):
     def __init__(self, tensors: Any, work: Any, copies: Any) -> None:
         super().__init__(tensors)
         self._work, self._copies = work, copies
@@ -319,12 +211,10 @@ def _gloo(
     store: dist.Store, rank: int, size: int, timeout: datetime.timedelta, on_loopback: bool
 ) -> Any:
     kind: Any = dist.ProcessGroupGloo
+    options: Any = kind._Options() if on_loopback else timeout
     if on_loopback:
-        options = kind._Options()
         options._timeout, options._devices = timeout, [kind.create_device(hostname="127.0.0.1")]
-        backend = kind(store, rank, size, options)
-    else:
-        backend = kind(store, rank, size, timeout)
+    backend = kind(store, rank, size, options)
     group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)

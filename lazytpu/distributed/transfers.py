@@ -12,7 +12,6 @@ from lazytpu.ir import collectives
 from lazytpu.ir.collectives import Call
 from lazytpu.ir.source import RawSource, here
 from lazytpu.record import collective
-from lazytpu.runtime.meetings import Meetings
 from lazytpu.tape.tape import state
 
 
@@ -24,28 +23,18 @@ class _Transfer(NamedTuple):
     source: RawSource | None
 
 
-_pending: list[_Transfer] = []
+pending: list[_Transfer] = []
 
 
 def hold(call: Call, tag: int, values: torch.Tensor, target: torch.Tensor | None) -> None:
     """A receiver gives a `target`, and `values` of the same type."""
+    pending.append(_Transfer(call, tag, values, target, here()))
+
+
+def record_pending() -> None:
     with state.lock:
-        _pending.append(_Transfer(call, tag, values, target, here()))
-
-
-def pending_count() -> int:
-    return len(_pending)
-
-
-def record_pending(only_if_awaited_by: Meetings | None = None) -> None:
-    with state.lock:
-        pairs = {(min(x.call.ranks), max(x.call.ranks)) for x in _pending}
-        if only_if_awaited_by and not any(map(only_if_awaited_by.is_awaited, pairs)):
-            return
-        due = sorted(
-            _pending, key=lambda x: (sorted(x.call.ranks), x.call.ranks, x.call.group, x.tag)
-        )
-        _pending.clear()
+        due = sorted(pending, key=lambda x: (x.call.members, x.call.ranks, x.call.group, x.tag))
+        pending.clear()
         for call, _, values, target, source in due:
             received = collective.record(collectives.PERMUTE, values, call, source=source)
             if target is not None:

@@ -6,14 +6,13 @@ give wrong numbers silently.
 
 import functools
 import hashlib
-import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.runtime import buffers, hosts
+from lazytpu.runtime import buffers, job
 from lazytpu.tape.sharded import ShardedBuffer, checksum
 
 _PROGRAM, _NUMBERS, _LEAVING = "program", "numbers", "leaving"
@@ -46,7 +45,7 @@ class RetryError(Exception):
 
 
 class Recourse(NamedTuple):
-    """What a host brings to a meeting besides its program, in case the programs differ."""
+    """What a host can still do if the hosts' programs differ."""
 
     reading: Sequence[int] = ()
     """The values that it is launching the program to read."""
@@ -76,17 +75,16 @@ def check(
 
 
 def check_all_leave() -> None:
-    """The meeting of a host whose script has ended."""
+    """Call it when this host's script has ended."""
     _compare({_PROGRAM: _LEAVING}, NO_RECOURSE)
 
 
 def _compare(claims: dict[str, object], recourse: Recourse) -> None:
-    messages = [
-        json.loads(message) for message in hosts.exchange(json.dumps([claims, recourse.reading]))
-    ]
+    assert job.current is not None
+    messages = job.current.exchange([claims, recourse.reading])
     programs = [theirs[_PROGRAM] for theirs, _ in messages]
     if len(set(programs)) > 1:
-        if str(True) in hosts.exchange(str(recourse.run_own_work())):
+        if any(job.current.exchange(recourse.run_own_work())):
             raise RetryError
         if wanted := next((values for _, values in messages if values), None):
             raise LoneReadError(wanted)

@@ -13,7 +13,7 @@ from lazytpu.errors import ExecutionError
 from lazytpu.execute import undoing
 from lazytpu.execute.flights import Flight
 from lazytpu.ir.source import describe
-from lazytpu.runtime import buffers, hosts
+from lazytpu.runtime import buffers, job
 from lazytpu.tape.step import Step
 from lazytpu.tape.tape import state
 
@@ -68,7 +68,7 @@ def look() -> None:
 
     The processes of a job do not look, so that all find a failure at the same barrier.
     """
-    while _steps and hosts.job is None and _steps[0].status.is_ready():
+    while _steps and job.current is None and _steps[0].status.is_ready():
         _finish_oldest()
 
 

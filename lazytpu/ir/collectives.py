@@ -31,6 +31,10 @@ class Call(NamedTuple):
     """Whether the group is all ranks, or a row of a `DeviceMesh` like the other rows."""
     timeout: float
 
+    @property
+    def members(self) -> tuple[int, ...]:
+        return tuple(sorted(self.ranks))
+
 
 @functools.lru_cache(maxsize=4096)
 def collective_op(operand: TensorType, kind: str, reduction: str, call: Call) -> Op:

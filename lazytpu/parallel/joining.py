@@ -6,14 +6,14 @@ import datetime
 import math
 import os
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 
-from lazytpu.distributed.joining import free_port, own_seat
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import agreement, meshes
-from lazytpu.runtime import buffers, chips, client, hosts
+from lazytpu.runtime import buffers, client, job
+from lazytpu.runtime.rendezvous import PeerLostError
 
 
 class Hosts(NamedTuple):
@@ -31,13 +31,13 @@ def join_hosts(timeout: float = 300) -> Hosts:
     """
     if not 1 <= timeout < math.inf:
         raise ValueError(f"timeout must be a number of seconds, 1 or more, not {timeout!r}")
-    if hosts.job is not None:
-        if hosts.job.has_ranks:
+    if job.current is not None:
+        if job.current.has_ranks:
             raise LazyTPUError(
                 "join_hosts() cannot follow init_process_group() on this device, or run under "
                 "`lazytpu run`: there each process keeps to its own chip"
             )
-        return Hosts(hosts.job.rank, hosts.job.count)
+        return Hosts(job.current.rendezvous.rank, job.current.count)
     size = int(os.environ.get("WORLD_SIZE", "1"))
     if size == 1:
         return Hosts(0, 1)
@@ -50,30 +50,28 @@ def join_hosts(timeout: float = 300) -> Hosts:
     if client.started():
         raise LazyTPUError("call join_hosts() before making any Mesh or tensor on the device")
 
-    rank, leader = int(os.environ["RANK"]), os.environ["MASTER_ADDR"]
-    loopback = hosts.loopback_address(leader)
+    rank, seconds = int(os.environ["RANK"]), math.ceil(timeout)
     if not dist.is_initialized():
-        if loopback:
+        if job.loopback_address(os.environ["MASTER_ADDR"]):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=timeout))
-    everyone: list[Any] = [None] * size
-    dist.all_gather_object(everyone, (own_seat(), free_port(loopback)))
-    chip = chips.take([seat for seat, _ in everyone], rank)
-    hosts.join(leader, everyone[0][1], rank, size, math.ceil(timeout), chip)
+    rendezvous = job.on_store(dist.distributed_c10d._get_default_store(), "hosts", rank)
+    peers = job.gather_peers(rendezvous, size, timeout, is_free=True)
+    joined = job.join(peers, rank, seconds, heartbeat=seconds, has_ranks=False)
     client.get()  # hosts swap their device lists here, so none may put it off
-    atexit.register(_leave)
+    atexit.register(_leave, joined)
     return Hosts(rank, size)
 
 
-def _leave() -> None:
+def _leave(joined: job.Job) -> None:
     """Stays to help with the others' last reads, and tells those at a further step that we left."""
     while not client.in_bad_fork():
-        try:
-            with contextlib.suppress(agreement.HostsDisagreeError, agreement.RetryError):
-                try:
-                    agreement.check_all_leave()
-                    return
-                except agreement.LoneReadError as request:
+        with contextlib.suppress(agreement.HostsDisagreeError, agreement.RetryError):
+            try:
+                agreement.check_all_leave()
+                return job.leave(joined, has_failed=False)
+            except agreement.LoneReadError as request:
+                with contextlib.suppress(PeerLostError):
                     buffers.wait(meshes.OnMeshes().peek(request.values)[0].array)
-        except hosts.HostLostError:
-            return
+            except PeerLostError:
+                return job.leave(joined, has_failed=True)

@@ -16,8 +16,8 @@ _BOUNDS = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1), 8: (4, 2, 1)}
 _met_on_host = 0
 
 
-class Seat(NamedTuple):
-    """Where a process is."""
+class Peer(NamedTuple):
+    """What a process tells the others before they join."""
 
     machine: str
     """Equal for processes that share their chips, their loopback interface and their ids."""
@@ -26,6 +26,11 @@ class Seat(NamedTuple):
     """A free one, for libtpu."""
     worker: int | None
     """The host's place in its TPU slice, if the VM's environment has it."""
+    pid: int = 0
+    service_port: int = 0
+    """A free one, for JAX's coordination service."""
+    is_free: bool = True
+    """Whether it has not started its XLA client yet."""
 
 
 def worker_id() -> int | None:
@@ -55,24 +60,24 @@ def on_host() -> int:
     return chips or max(settings.count("JAX_NUM_CPU_DEVICES", 1), 1)
 
 
-def take(seats: Sequence[Seat], rank: int) -> int | None:
+def take(peers: Sequence[Peer], rank: int) -> int | None:
     """Takes a chip, as one of a job's processes, and gives its index if the host is shared."""
     global _met_on_host
-    machines = list(dict.fromkeys(seat.machine for seat in seats))
-    mates = [other for other, seat in enumerate(seats) if seat.machine == seats[rank].machine]
+    machines = list(dict.fromkeys(peer.machine for peer in peers))
+    mates = [other for other, peer in enumerate(peers) if peer.machine == peers[rank].machine]
     _met_on_host = len(mates)
     if len(mates) == 1:
         return None
     if _uses_tpu():
         # libtpu numbers the processes host by host, in the slice's order of hosts.
-        by_host = [(seat.worker or 0, machines.index(seat.machine)) for seat in seats]
-        tasks = sorted(range(len(seats)), key=by_host.__getitem__)
-        hosts = ["localhost" if len(machines) == 1 else seat.host for seat in seats]
+        by_host = [(peer.worker or 0, machines.index(peer.machine)) for peer in peers]
+        tasks = sorted(range(len(peers)), key=by_host.__getitem__)
+        hosts = ["localhost" if len(machines) == 1 else peer.host for peer in peers]
         _take_tpu(
             mates.index(rank),
             TPU_PROCESS_BOUNDS=",".join(map(str, _process_bounds(len(mates), len(machines)))),
-            TPU_PROCESS_ADDRESSES=",".join(f"{hosts[task]}:{seats[task].port}" for task in tasks),
-            TPU_PROCESS_PORT=str(seats[rank].port),
+            TPU_PROCESS_ADDRESSES=",".join(f"{hosts[task]}:{peers[task].port}" for task in tasks),
+            TPU_PROCESS_PORT=str(peers[rank].port),
             CLOUD_TPU_TASK_ID=str(tasks.index(rank)),
         )
     return mates.index(rank)

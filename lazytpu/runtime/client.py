@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lazytpu.errors import LazyTPUError, PlatformError
-from lazytpu.runtime import hosts, platforms
+from lazytpu.runtime import job, platforms
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def started() -> bool:
 
 def host_count() -> int:
     """The processes that a mesh spans."""
-    return hosts.job.count if hosts.job and not hosts.job.has_ranks else 1
+    return job.current.count if job.current and not job.current.has_ranks else 1
 
 
 def in_bad_fork() -> bool:
@@ -76,11 +76,11 @@ def _start() -> Client:
 def _check_hosts(backend: Any) -> None:
     """libtpu joins the hosts of a slice by itself, and each would take its rows for the batch."""
     found = len({device.process_index for device in backend.devices()})
-    if found == (hosts.job.count if hosts.job else 1):
+    if found == (job.current.count if job.current else 1):
         return
-    if hosts.job:
+    if job.current:
         raise PlatformError(
-            f"the job has {hosts.job.count} processes, but the devices belong to {found}. "
+            f"the job has {job.current.count} processes, but the devices belong to {found}. "
             "Start one process on each host of the slice."
         )
     raise PlatformError(

@@ -13,7 +13,7 @@ import numpy as np
 
 from lazytpu import counters, settings
 from lazytpu.lru import LRU
-from lazytpu.runtime import client, compiling, disk_cache, hosts, meshes, options
+from lazytpu.runtime import client, compiling, disk_cache, job, meshes, options
 from lazytpu.runtime.buffers import Buffer
 from lazytpu.runtime.code import Code
 
@@ -92,7 +92,7 @@ def get(key: str, code: Code) -> tuple[Executable, bool]:
 
 
 def _replicas(code: Code) -> list[int]:
-    return [hosts.job.device_ids[rank] for rank in code.ranks if hosts.job]
+    return [job.current.device_ids[rank] for rank in code.ranks if job.current]
 
 
 def _placement(code: Code) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from lazytpu import settings
 from lazytpu.errors import PlatformError
-from lazytpu.runtime import chips, hosts
+from lazytpu.runtime import chips, job
 
 log = logging.getLogger("lazytpu")
 
@@ -92,7 +92,7 @@ def _backend(platform: str) -> Any:
 
     if platform == "cpu":
         # A client of our own: JAX's would load every plugin, and fix the user's JAX settings.
-        return xla_bridge.make_cpu_client(hosts.cpu_collectives())
+        return xla_bridge.make_cpu_client(job.cpu_collectives())
     survive_libtpus_profiler()
     keep_libtpu_offline()
     if platform == "tpu":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -89,6 +89,8 @@ class Step:
     """For a piece with a recording of its own, the step that it was cut from."""
     is_continued: bool = False
     """Whether another piece of that step has just been launched."""
+    on_results: Callable[[Iterable[Any]], None] | None = None
+    """For a piece, what takes its results in place of `destinations`."""
     memo: dict[Any, Any] | None = None
     """Shared by steps with the same entries, which then find their program with no hashing."""
 
@@ -98,7 +100,8 @@ class Step:
     def replace_input(self, value: int, buffer: Any) -> None:
         """With the same contents in another form. The storage keeps it, for the next step."""
         self.inputs[value] = buffer
-        if (owner := self.owners[value]()) is not None and owner.input == value:
+        owner = None if self.whole else self.owners[value]()  # a piece's values are not the tape's
+        if owner is not None and owner.input == value:
             owner.buffer = buffer
 
     def part(self, positions: Sequence[int], values: Container[int]) -> Step:

@@ -255,6 +255,8 @@ class State:
 
         It can be called again if it is interrupted.
         """
+        if step.on_results is not None:
+            return step.on_results(buffers)
         is_checked = step.is_checked
         for storage, buffer in zip(step.destinations, buffers, strict=True):
             storage.buffer, storage.is_checked = buffer, is_checked  # `assign`, inlined

@@ -1,6 +1,7 @@
 """Checks of PyTorch's wrappers. Each runs in every rank, on the device and then on the CPU."""
 
 import copy
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import lazytpu
+from lazytpu.runtime.rendezvous import Rendezvous
 from tests.distributed.collectives import own
 from tests.support import DEVICE, assert_same
 
@@ -27,8 +29,13 @@ def whole(tensors):
     return [x.full_tensor() if isinstance(x, DTensor) else x for x in tensors]
 
 
+def counted_messages():
+    """Every write to the rendezvous' store goes through this method."""
+    return mock.patch.object(Rendezvous, "_claim", autospec=True, side_effect=Rendezvous._claim)
+
+
 def train(model, loss_at, steps=3):
-    """The losses and the weights, and what the last step cost."""
+    """The losses and weights, and the last step's programs, reads, compiles and messages."""
     optimizer, losses = torch.optim.AdamW(model.parameters(), 0.1), []
     for step in range(steps):
         before = lazytpu.metrics()
@@ -36,11 +43,12 @@ def train(model, loss_at, steps=3):
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
         optimizer.zero_grad()
-        lazytpu.mark_step()
+        with counted_messages() as messages:
+            lazytpu.mark_step()
     after = lazytpu.metrics()
     names = ("executions", "host_reads", "compiles")
     cost = tuple(getattr(after, name) - getattr(before, name) for name in names)
-    return (losses, whole(model.parameters())), cost, optimizer
+    return (losses, whole(model.parameters())), (*cost, messages.call_count), optimizer
 
 
 def backward(model, seed, device, rows=4, **options):
@@ -66,8 +74,10 @@ def ddp(rank, folder):
 
         return train(model, accumulate, 4)  # DDP changes its buckets in the second
 
-    compare(lambda device: run(device, device_ids=[rank] if device == DEVICE else None), (1, 0, 0))
-    compare(lambda device: run(device, gradient_as_bucket_view=True), (1, 0, 0))
+    compare(
+        lambda device: run(device, device_ids=[rank] if device == DEVICE else None), (1, 0, 0, 1)
+    )
+    compare(lambda device: run(device, gradient_as_bucket_view=True), (1, 0, 0, 1))
 
 
 def ddp_with_ranks_that_differ(rank, folder):
@@ -83,8 +93,8 @@ def ddp_with_ranks_that_differ(rank, folder):
 
         return train(model, step_and_log, 4)
 
-    compare(lambda device: run(device, rows=3 + rank), (2, 0, 0))
-    compare(lambda device: run(device, logs=True), (3, 1, 0) if rank == 0 else (2, 0, 0))
+    compare(lambda device: run(device, rows=3 + rank), (2, 0, 0, 2))
+    compare(lambda device: run(device, logs=True), (3, 1, 0, 0) if rank == 0 else (2, 0, 0, 1))
 
 
 class Branches(nn.Module):
@@ -132,10 +142,10 @@ def fsdp(rank, folder):
         model = sharded(device, *args, **options)
         return train(model, lambda step: backward(model, 2 * step + rank, device))
 
-    compare(run, (1, 0, 0))
-    compare(lambda device: run(device, 5), (4, 0, 0))  # the shards are uneven
+    compare(run, (1, 0, 0, 1))
+    compare(lambda device: run(device, 5), (4, 0, 0, 3))  # the shards are uneven
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
-    compare(lambda device: run(device, mp_policy=policy), (1, 0, 0), atol=0.02, rtol=0.02)
+    compare(lambda device: run(device, mp_policy=policy), (1, 0, 0, 1), atol=0.02, rtol=0.02)
 
 
 def checkpoints(rank, folder):
@@ -165,7 +175,7 @@ def tensor_parallelism(rank, folder):
         model = split_by_columns_and_rows(device, init_device_mesh(device, (2,)))
         return train(model, lambda step: backward(model, step, device))
 
-    compare(run, (1, 0, 0))
+    compare(run, (1, 0, 0, 1))
     ones = distribute_tensor(torch.ones(2, 64), init_device_mesh(DEVICE, (2,)), [Shard(0)])
     reads = lazytpu.metrics().host_reads
     masks = nn.functional.dropout(ones).full_tensor()
@@ -182,7 +192,7 @@ def two_axes(rank, folder):
         model = fully_shard(split_by_columns_and_rows(device, mesh["model"]), mesh=mesh["data"])
         return train(model, lambda step: backward(model, 2 * step + rank // 2, device))
 
-    compare(run, (1, 0, 0))
+    compare(run, (1, 0, 0, 1))
 
 
 def overlapping_groups(rank, folder):

@@ -69,7 +69,7 @@ def test_two_hosts_train_as_one_and_a_lost_host_is_an_error(tmp_path):
 
     assert codes[1] == -9
     assert codes[0] != 0 and "survived" not in seen[0]
-    assert "HostLostError" in errors[0] or "detected fatal errors" in errors[0], errors[0]
+    assert "host 1 has died" in errors[0] or "detected fatal errors" in errors[0], errors[0]
 
     assert len(list((tmp_path / "checkpoint").glob("parts-*/*.distcp"))) == 2
     mesh, state = lazytpu.Mesh({"data": 2}), host_script.build()

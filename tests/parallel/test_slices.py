@@ -10,7 +10,7 @@ import pytest
 
 import lazytpu
 from lazytpu.parallel import data_group
-from lazytpu.runtime import client, hosts, meshes
+from lazytpu.runtime import client, job, meshes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ def groups_on(monkeypatch):
             devices=lambda: chips, local_devices=lambda: own, device_count=lambda: len(chips)
         )
         monkeypatch.setattr(client, "_client", client.Client("tpu", "", backend, own[0], None))
-        monkeypatch.setattr(hosts, "job", hosts._Job(host, len(chips) // len(own), 1, None, None))
+        monkeypatch.setattr(job, "current", job.Job(None, len(chips) // len(own), 1))
         return data_group(lazytpu.Mesh(axes))
 
     return lambda chips, **axes: [

@@ -1,12 +1,11 @@
 import gc
 import tracemalloc
-from types import SimpleNamespace
 
 import jaxlib.version
 import numpy as np
 import pytest
 
-from lazytpu.runtime import buffers, hosts
+from lazytpu.runtime import buffers
 
 
 def test_a_download_leaves_no_copy_on_the_host():
@@ -25,20 +24,3 @@ def test_a_download_leaves_no_copy_on_the_host():
     if peak < 2**20 and jaxlib.version.__version_info__ >= (0, 12):
         pytest.skip("this jaxlib makes no host copy that can be traced")
     assert peak >= 2**20 and kept < 3 * 2**20
-
-
-def test_meetings_leave_nothing_in_the_coordination_service(monkeypatch):
-    keys = {}
-
-    def inside(folder):
-        return [(key, value) for key, value in keys.items() if key.startswith(f"{folder}/")]
-
-    service = SimpleNamespace(
-        key_value_set=keys.__setitem__,
-        key_value_dir_get=inside,
-        key_value_delete=lambda folder: [keys.pop(key) for key, _ in inside(folder)],
-    )
-    monkeypatch.setattr(hosts, "job", hosts._Job(0, 1, 1, None, service))
-    turns = range(10 * hosts._TURNS_IN_A_BATCH + 1)
-    assert [hosts.exchange(str(turn)) for turn in turns] == [[str(turn)] for turn in turns]
-    assert len(keys) == 1

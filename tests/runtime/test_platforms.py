@@ -9,7 +9,7 @@ import pytest
 from jax._src import hardware_utils, xla_bridge
 
 from lazytpu.errors import PlatformError
-from lazytpu.runtime import client, hosts, platforms
+from lazytpu.runtime import client, job, platforms
 
 
 @pytest.fixture
@@ -110,8 +110,8 @@ def test_a_slice_is_refused_unless_all_its_hosts_have_joined(machine, monkeypatc
     machine("tpu", lambda: backend_of(4))
     with pytest.raises(PlatformError, match=r"join_hosts\(\).*torchrun --nnodes 4"):
         client.get()
-    monkeypatch.setattr(hosts, "job", SimpleNamespace(count=2))
+    monkeypatch.setattr(job, "current", SimpleNamespace(count=2))
     with pytest.raises(PlatformError, match="has 2 processes, but the devices belong to 4"):
         client.get()
-    hosts.job.count = 4
+    job.current.count = 4
     assert client.get().platform == "tpu"

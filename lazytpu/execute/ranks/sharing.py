@@ -1,63 +1,68 @@
-"""Gets one text for a piece in every rank, if there is one."""
+"""Lowers a piece to the same text in every rank, if that can be done."""
 
 import dataclasses
-import json
 from collections.abc import Callable
+from typing import Any
 
 from lazytpu.execute import programs
 from lazytpu.execute.program import Artifact, Program
 from lazytpu.execute.ranks.offers import Terms
-from lazytpu.execute.ranks.pieces import Piece
+from lazytpu.execute.ranks.pieces import Pending
 from lazytpu.ir import Recording, collectives
 from lazytpu.ir.numbers import Slot
 from lazytpu.lowering.target import Target
 from lazytpu.runtime import buffers
-from lazytpu.tape.step import Step
+from lazytpu.tape.pieces import Piece
+from lazytpu.tape.step import Demand, Step
 
-Meet = Callable[[str], list[str]]
-
-_PROGRAMS_PER_PIECE = 16
-
-
-def common_program(
-    piece: Piece, step: Step, terms: Terms, target: Target, meet: Meet
-) -> Program | None:
-    """A number in the text that differs, as a rank's offset does, becomes an input."""
-    while True:
-        program = _own_program(piece, step, terms, target)
-        if len(set(meet(program.artifact.code.digest))) == 1:
-            return program
-        assumed = program.interface.assumptions
-        constants = [(*slot, repr(number)) for slot, number in assumed.constants.items()]
-        heard = [json.loads(text) for text in meet(json.dumps([[*assumed.moving], constants]))]
-        movings = [frozenset((node, index) for node, index in moving) for moving, _ in heard]
-        seen: dict[Slot, set[str]] = {}
-        for node, index, number in (row for _, rows in heard for row in rows):
-            seen.setdefault((node, index), set()).add(number)
-        differing = [slot for slot, numbers in seen.items() if len(numbers) > 1]
-        piece.moving = frozenset(differing).union(*movings)
-        if all(moving == piece.moving for moving in movings):
-            return None
+_MOST_PROGRAMS = 16
 
 
-def _own_program(piece: Piece, step: Step, terms: Terms, target: Target) -> Program:
-    numbers = step.recording.numbers
-    known = piece.programs.setdefault((step.demand, terms.ranks, terms.groups), [])
-    for program in known:
-        assumed = program.interface.assumptions
-        if assumed.moving == piece.moving and assumed.hold(numbers):
-            return program
-    piece.moving = piece.moving.union(*(x.interface.assumptions.moved(numbers) for x in known))
-    entries = list(piece.entries)
-    for node, groups in zip(piece.source.collectives, terms.groups, strict=False):
-        if (value := piece.own_nodes.get(node)) is not None:
-            op, operand = entries[value]
-            entries[value] = collectives.among(op, groups), operand
-    recording = Recording(entries, numbers, step.recording.sources)
-    program = programs.build(recording, step.demand, target, piece.moving)
-    code = dataclasses.replace(program.artifact.code, ranks=terms.ranks)
-    program.artifact = Artifact(
-        code, wrappers=[buffers.own_replica] * len(program.interface.results)
-    )
-    known[:] = [program, *known[: _PROGRAMS_PER_PIECE - 1]]
-    return program
+@dataclasses.dataclass(eq=False)
+class SharedPiece:
+    piece: Piece[Pending]
+    demand: Demand
+    terms: Terms
+    _programs: list[Program] = dataclasses.field(default_factory=list)
+    _moving: frozenset[Slot] = frozenset()
+
+    def cached_program(self, step: Step) -> Program | None:
+        for program in self._programs:
+            assumed = program.interface.assumptions
+            if assumed.moving == self._moving and assumed.hold(step.recording.numbers):
+                return program
+        return None
+
+    def common_program(
+        self, step: Step, target: Target, exchange: Callable[[Any], list[Any]]
+    ) -> Program | None:
+        """A built-in number that differs among the ranks, such as an offset, becomes an input."""
+        while True:
+            program = self.cached_program(step) or self._lower(step, target)
+            constants = program.interface.assumptions.constants
+            own = [*self._moving], [(*slot, repr(number)) for slot, number in constants.items()]
+            heard = exchange([program.artifact.code.digest, *own])
+            if len({digest for digest, _, _ in heard}) == 1:
+                return program
+            movings = [frozenset(map(tuple, moving)) for _, moving, _ in heard]
+            seen: dict[Slot, set[str]] = {}
+            for node, index, number in (row for _, _, rows in heard for row in rows):
+                seen.setdefault((node, index), set()).add(number)
+            self._moving = self._moving.union(*movings, (x for x in seen if len(seen[x]) > 1))
+            if all(moving == self._moving for moving in movings):
+                return None
+
+    def _lower(self, step: Step, target: Target) -> Program:
+        numbers, entries = step.recording.numbers, list(self.piece.entries)
+        moved = (program.interface.assumptions.moved(numbers) for program in self._programs)
+        self._moving = self._moving.union(*moved)
+        calls = [i for i, x in enumerate(entries) if x and x[0].target == collectives.COLLECTIVE]
+        for value, groups in zip(calls, self.terms.groups, strict=False):
+            entries[value] = collectives.among(entries[value][0], groups), entries[value][1]
+        recording = Recording(entries, numbers, step.recording.sources)
+        program = programs.build(recording, self.demand, target, self._moving)
+        code = dataclasses.replace(program.artifact.code, ranks=self.terms.ranks)
+        wrappers = [buffers.own_replica] * len(program.interface.results)
+        program.artifact = Artifact(code, wrappers=wrappers)
+        self._programs = [program, *self._programs[: _MOST_PROGRAMS - 1]]
+        return program

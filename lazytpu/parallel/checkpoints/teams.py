@@ -1,10 +1,9 @@
-"""The processes that write one checkpoint: all of a job's, or one that the others leave to it."""
+"""The processes that write one checkpoint: all of a job's, or one that saves alone."""
 
-import contextlib
-import os
 import time
 import warnings
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
@@ -13,13 +12,16 @@ from lazytpu.errors import LazyTPUError, PerformanceWarning
 from lazytpu.execute import barrier
 from lazytpu.execute.ranks.executor import AmongRanks
 from lazytpu.record.tensor import DEVICE_TYPE
+from lazytpu.runtime import job
+from lazytpu.runtime.rendezvous import Rendezvous
 
 T = TypeVar("T")
 
 #: How long a rank that could save alone waits for the others. The first is for a back end that
 #: cannot tell whether they have gone on.
 PATIENCE_SECONDS, _INFORMED_PATIENCE_SECONDS = 10.0, 60.0
-_POLL_SECONDS = 0.01
+#: For each default group whose ranks' devices are not joined.
+_on_store: weakref.WeakKeyDictionary[Any, Rendezvous] = weakref.WeakKeyDictionary()
 
 
 class Team(NamedTuple):
@@ -61,54 +63,23 @@ def everyone() -> Team:
     return Team(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Team()
 
 
-@contextlib.contextmanager
-def assembled(needs_all: bool) -> Iterator[Team]:
-    """Ranks count themselves in through the store, since a collective could not be taken back."""
-    team = everyone()
-    if team.size == 1 or barrier.executor.host_count > 1:
-        yield team
-        return
-    store = dist.distributed_c10d._get_default_store()
-    key = f"lazytpu/checkpoints/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{team.size}"
-    count = store.add(key, 1)
-    full = count + -count % team.size
-
-    def withdraw() -> bool:
-        """False if all have come."""
-        while int(now := store.get(key).decode()) < full:
-            # The zeros tell this rank's write from that of another which withdraws at once.
-            fewer = "0" * (team.rank + 1) + str(int(now) - 1)
-            if store.compare_set(key, now, fewer).decode() == fewer:
-                return True
-        return False
-
-    is_counted = True
-    try:
-        if not needs_all:
-            waited_out = _wait(lambda: store.add(key, 0) >= full)
-            if withdraw():
-                is_counted, team = False, Team()
-                if waited_out:
-                    message = "the other ranks did not call save_checkpoint in time, so this one"
-                    warnings.warn(f"{message} saves alone", PerformanceWarning, stacklevel=5)
-        yield team
-    except BaseException:
-        if is_counted:
-            with contextlib.suppress(RuntimeError):
-                withdraw()
-        raise
-
-
-def _wait(have_all_come: Callable[[], bool]) -> bool:
-    """Until they have, or one is known to have gone on. True if the time ran out instead."""
+def assemble(needs_all: bool) -> Team:
+    """All ranks if they come, or else this one. A collective could not be given up in that way."""
+    team, executor = everyone(), barrier.executor
     world: Any = dist.group.WORLD
-    executor, meetings = barrier.executor, None
+    if team.size == 1 or executor.host_count > 1:
+        return team
     if isinstance(executor, AmongRanks) and world.name() == DEVICE_TYPE:
-        meetings = executor.meetings
-    ranks = tuple(range(dist.get_world_size()))
-    deadline = time.monotonic() + (_INFORMED_PATIENCE_SECONDS if meetings else PATIENCE_SECONDS)
-    while time.monotonic() < deadline:
-        if have_all_come() or (meetings and (meetings.is_awaited(ranks) or meetings.lost(ranks))):
-            return False
-        time.sleep(_POLL_SECONDS)
-    return True
+        rendezvous, patience = executor.rendezvous, _INFORMED_PATIENCE_SECONDS
+    else:
+        fresh = job.on_store(dist.distributed_c10d._get_default_store(), "teams", team.rank)
+        rendezvous, patience = _on_store.setdefault(world, fresh), PATIENCE_SECONDS
+    ranks, start = tuple(range(team.size)), time.monotonic()
+    if needs_all:
+        rendezvous.announce("checkpoint", ranks, None)
+    elif rendezvous.try_exchange("checkpoint", ranks, None, patience) is None:
+        if time.monotonic() - start > patience:
+            message = "the other ranks did not call save_checkpoint in time, so this one"
+            warnings.warn(f"{message} saves alone", PerformanceWarning, stacklevel=4)
+        return Team()
+    return team

@@ -68,8 +68,8 @@ def save(state: Mapping[str, Any], folder: Path) -> None:
         prints = share.prints(team.size) if team.size > 1 else {}
         return folder.resolve(), share.needs_others, prints
 
-    with teams.assembled(needs_all=share is not None and share.needs_others) as team:
-        places, needs, prints = zip(*team.gather(introduce), strict=True)
+    team = teams.assemble(needs_all=share is not None and share.needs_others)
+    places, needs, prints = zip(*team.gather(introduce), strict=True)
     assert share is not None
     if len(set(places)) > 1 and not any(needs) and barrier.executor.host_count == 1:
         team.gather(lambda: _write(share, folder, teams.Team(), {}))
