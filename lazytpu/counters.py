@@ -17,7 +17,7 @@ class Metrics:
     """Counts since the start, or since `reset_metrics()`."""
 
     compiles: int = 0
-    """Calls of the XLA compiler."""
+    """Calls of the XLA compiler, with those in the background."""
     disk_hits: int = 0
     """Executables loaded from the disk cache."""
     cache_hits: int = 0
@@ -29,7 +29,8 @@ class Metrics:
     fallbacks: dict[str, int] = field(default_factory=dict)
     """How often each op ran on the CPU."""
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
-    """Host time per phase. `executing` is the launch; the device's own time shows as `waiting`."""
+    """Host time per phase. `compiling` is the wait for the compiler, and `executing` the launch.
+    The device's own time shows as `waiting`."""
     bytes: dict[str, int] = field(default_factory=lambda: {"upload": 0, "download": 0})
 
 
@@ -47,6 +48,8 @@ class Clock:
 
 
 totals, clock = Metrics(), Clock()
+#: For the counts that several threads add to at once.
+lock = threading.Lock()
 _thread = threading.local()
 
 

@@ -64,8 +64,9 @@ def nothing_compiled_yet(clean_device, monkeypatch):
     from lazytpu.diagnostics import journal
     from lazytpu.execute import programs
     from lazytpu.lru import LRU
-    from lazytpu.runtime import executables
+    from lazytpu.runtime import compiling, executables
 
+    compiling.forget()
     monkeypatch.setattr(executables, "_loaded", LRU(capacity=256))
     programs.forget()
     journal.new_programs.clear()

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -83,12 +83,15 @@ def get(key: str, code: Code) -> tuple[Executable, bool]:
     if executable is not None:
         counters.totals.cache_hits += 1
         return executable, True
-    executable = _from_disk(key, code)
-    if executable is None:
-        executable = compile_code(code)
-        _to_disk(key, executable)
+    executable = _wait(key, functools.partial(_fetch, key, code, _placement(code)))
     _loaded.put(key, executable)
     return executable, False
+
+
+def prefetch(key: str, code: Code, background: bool = False) -> None:
+    """Starts what `get` would wait for. A `background` compile holds up no other."""
+    if _loaded.get(key) is None:
+        compiling.start(key, functools.partial(_fetch, key, code, _placement(code)), background)
 
 
 def _replicas(code: Code) -> list[int]:
@@ -106,33 +109,36 @@ def compile_code(code: Code, quick: bool = False) -> Executable:
     devices, chosen = _placement(code)
     if quick:
         options.lower_effort(chosen)
+    return _wait((code, quick), functools.partial(_compile, code, (devices, chosen)))
 
-    def work() -> Executable:
-        counters.totals.compiles += 1
-        return client.get().backend.compile_and_load(code.text, devices, chosen)
 
+def _wait(key: Hashable, work: Callable[[], Executable]) -> Executable:
     with counters.timed("compiling"):
         try:
-            return compiling.run((code, quick), work)
+            return compiling.run(key, work)
         except RuntimeError as error:
             raise RefusedError(str(error)) from None
 
 
-def _from_disk(key: str, code: Code) -> Executable | None:
-    with counters.timed("compiling"), contextlib.suppress(RuntimeError):
-        payload = disk_cache.load(key)
-        if payload is not None:
-            load = client.get().backend.deserialize_executable
-            executable = compiling.run(key, functools.partial(load, payload, *_placement(code)))
-            counters.totals.disk_hits += 1
+def _compile(code: Code, placement: tuple[Any, Any]) -> Executable:
+    with counters.lock:
+        counters.totals.compiles += 1
+    return client.get().backend.compile_and_load(code.text, *placement)
+
+
+def _fetch(key: str, code: Code, placement: tuple[Any, Any]) -> Executable:
+    backend = client.get().backend
+    with contextlib.suppress(RuntimeError):
+        if (payload := disk_cache.load(key)) is not None:
+            executable = backend.deserialize_executable(payload, *placement)
+            with counters.lock:
+                counters.totals.disk_hits += 1
             return executable
-    return None
-
-
-def _to_disk(key: str, executable: Executable) -> None:
+    executable = _compile(code, placement)
     if settings.cache_bytes():
-        with counters.timed("compiling"), contextlib.suppress(RuntimeError):
-            disk_cache.store(key, client.get().backend.serialize_executable(executable))
+        with contextlib.suppress(RuntimeError):
+            disk_cache.store(key, backend.serialize_executable(executable))
+    return executable
 
 
 def peak_bytes(executable: Executable) -> int:
