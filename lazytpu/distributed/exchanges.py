@@ -9,7 +9,6 @@ from torch.distributed import ReduceOp
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
-from lazytpu.distributed import transfers
 from lazytpu.ir import dtypes
 from lazytpu.ir.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER, Call
 from lazytpu.record import collective
@@ -135,12 +134,11 @@ class Exchanges:
         pair = call.ranks[sender], call.ranks[receiver]
         what = _sized(f"a transfer from rank {pair[0]} to rank {pair[1]} with tag {tag}", x)
         call = call._replace(what=what, ranks=pair, is_axis=False)
-        transfers.hold(call, tag, flat(x).clone(), x if self._rank == receiver else None)
+        collective.hold_transfer(call, tag, x, receives=self._rank == receiver)
 
     def _record(self, kind: str, x: Tensor, what: str, reduction: str = "") -> Tensor:
         if self._size == 1:
             return x.clone()
-        transfers.record_pending()
         return collective.record(kind, x, self._call(_sized(what, x)), reduction)
 
     def _reduced(self, kind: str, x: Tensor, options: Any, what: str) -> Tensor:

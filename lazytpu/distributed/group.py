@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from lazytpu import counters, settings
 from lazytpu.device.api import torch_module
 from lazytpu.diagnostics import journal
-from lazytpu.distributed import joining, transfers, wrappers  # noqa: F401  it declares patches
+from lazytpu.distributed import joining, wrappers  # noqa: F401  it declares patches
 from lazytpu.distributed.exchanges import Exchanges
 from lazytpu.errors import FallbackError, FallbackWarning
 from lazytpu.execute import in_flight
@@ -60,7 +60,7 @@ class Done(dist.Work):
         self._tensors = pytree.tree_leaves(tensors)
 
     def wait(self, timeout: Any = None) -> bool:
-        transfers.record_pending()
+        collective.record_transfers()
         return True
 
     is_completed = is_success = synchronize = wait  # type: ignore[assignment]
@@ -139,7 +139,7 @@ class Group(dist.ProcessGroup):
             return offers.on_host(self._executor.rendezvous, self._call(what), note)
 
     def _with_gloo(self, name: str, args: Any, tensors: Tensors) -> Any:
-        """The ranks meet first, because Gloo would wait or abort if one had made another call."""
+        """The ranks compare their calls first, because Gloo would hang or abort on a mismatch."""
         is_transfer = name.startswith(("send", "recv"))
         if not is_transfer and threading.current_thread() is threading.main_thread():
             own = tensors[0] if name.startswith(("scatter", "reduce")) else tensors[-1]

@@ -14,10 +14,10 @@ import torch.distributed as dist
 
 from lazytpu import settings
 from lazytpu.diagnostics import journal
-from lazytpu.distributed import transfers
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier, in_flight
 from lazytpu.execute.ranks.executor import AmongRanks, pending_calls
+from lazytpu.record import collective
 from lazytpu.runtime import client, job
 from lazytpu.runtime.rendezvous import Rendezvous
 from lazytpu.tape.tape import state
@@ -80,7 +80,7 @@ def join(store: Any, rank: int, size: int) -> World:
 def launch_collectives() -> None:
     """Call it before this rank waits for the others in another way, or leaves."""
     with state.lock:
-        transfers.record_pending()
+        collective.record_transfers()
         if pending_calls():
             barrier.flush(journal.OTHER_RANK)
 
@@ -91,10 +91,10 @@ def _watch(executor: AmongRanks) -> None:
     while True:
         time.sleep(_IDLE_SECONDS)
         with state.lock:
-            now = state.tape.epoch, len(state.tape.entries), len(transfers.pending)
+            now = state.tape.epoch, len(state.tape.entries), len(collective.transfers)
             if now == before and barrier.executor is executor:
-                if executor.is_awaited(transfer.call for transfer in transfers.pending):
-                    transfers.record_pending()
+                if executor.is_awaited(transfer.call for transfer in collective.transfers):
+                    collective.record_transfers()
                 executor.serve_waiting_ranks()
             before = now
 

@@ -19,7 +19,7 @@ from lazytpu.record import rng
 from lazytpu.record.arguments import tensors_in
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.record.transactions.optimizer_steps import HostState
-from lazytpu.tape.storage import Storage
+from lazytpu.tape.storage import Ref, Storage
 
 Undo = Callable[[Any], None]
 """It gets the object, so that noting one does not keep it alive."""
@@ -63,12 +63,13 @@ class _Log(TorchFunctionMode):
     def _note_tensor(self, tensor: Any) -> None:
         if tensor in self._undos:
             return
+        is_weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
         if isinstance(tensor, LazyTPUTensor):
             is_old = tensor.is_leaf and self._is_from_outside(ref_of(tensor)[0])
-            self._undos[tensor] = _device_tensor(tensor) if is_old else None
-        elif _is_on_host(tensor) and tensor.is_leaf and _is_weight(tensor):
+            self._undos[tensor] = _leaf(tensor) if is_old else None
+        elif _is_on_host(tensor) and tensor.is_leaf and is_weight:
             is_new = tensor.untyped_storage() in self._new_memory
-            self._undos[tensor] = None if is_new else _host_tensor(tensor)
+            self._undos[tensor] = None if is_new else _leaf(tensor)
 
     def note_module(
         self, method: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
@@ -89,10 +90,6 @@ class _Log(TorchFunctionMode):
                 undo(changed)
 
 
-def _is_weight(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad or isinstance(tensor, nn.Parameter)
-
-
 def _is_on_host(tensor: torch.Tensor) -> bool:
     return not nn.parameter.is_lazy(tensor) and tensor.is_cpu and tensor.layout == torch.strided
 
@@ -108,36 +105,26 @@ def _leaves_behind(roots: list[torch.Tensor]) -> Iterator[torch.Tensor]:
                 yield node.variable
 
 
-def _device_tensor(tensor: Any) -> Undo:
+def _leaf(tensor: Any) -> Undo:
+    """The block may give it a gradient or other data, or move it and its gradient to the device."""
     grad, version = tensor.grad, None if tensor.is_inference() else tensor._version
-    data, ref = tensor.data, ref_of(tensor)
+    data, grad_data = tensor.data, None if grad is None else grad.data
 
     def undo(tensor: Any) -> None:
         if tensor.is_leaf:
             tensor.grad = None
-            if not isinstance(tensor, LazyTPUTensor) or ref_of(tensor) != ref:
-                tensor.data = data
+            for now, old in ((tensor, data), (grad, grad_data)):
+                if now is not None and _window(now) != _window(old):
+                    now.data = old
             tensor.grad = grad
-        if version is not None:  # a graph that was recorded outside may still need it
+        if version is not None and not data.is_cpu:  # a graph from outside may still need it
             torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
     return undo
 
 
-def _host_tensor(tensor: torch.Tensor) -> Undo:
-    """It may be moved to the device, with its gradient, or get a gradient."""
-    data, grad = tensor.data, tensor.grad
-    grad_data = None if grad is None else grad.data
-
-    def undo(tensor: Any) -> None:
-        tensor.grad = None
-        if isinstance(tensor, LazyTPUTensor):
-            tensor.data = data
-        if grad is not None and grad_data is not None:
-            grad.data = grad_data
-        tensor.grad = grad
-
-    return undo
+def _window(tensor: torch.Tensor) -> Ref | None:
+    return ref_of(tensor) if isinstance(tensor, LazyTPUTensor) else None
 
 
 def _module(module: nn.Module) -> Undo:

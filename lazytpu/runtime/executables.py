@@ -99,9 +99,9 @@ def _replicas(code: Code) -> list[int]:
 
 
 def _placement(code: Code) -> tuple[Any, Any]:
-    if code.ranks:
-        return meshes.replicas_placement(code, _replicas(code))
-    return meshes.placement(code, meshes.devices_for(code.mesh), client.get().platform)
+    by_id = {device.id: device for device in client.get().backend.devices()}
+    devices = [by_id[id_] for id_ in _replicas(code)] or meshes.devices_for(code.mesh)
+    return meshes.placement(code, devices, client.get().platform)
 
 
 def compile_code(code: Code, quick: bool = False) -> Executable:

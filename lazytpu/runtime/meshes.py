@@ -23,11 +23,14 @@ _MOST_SEPARATE_TPU_ARGUMENTS = 2000
 
 
 def placement(code: Code, devices: Sequence[Any], platform: str) -> tuple[Any, Any]:
-    """The device list and compile options for a program, given the devices that it may use."""
+    """The device list and compile options for a program, given the devices that it may use.
+
+    A program of several ranks has a replica on each.
+    """
     from jaxlib import xla_client
 
     axes = code.mesh
-    chosen = _arranged(axes, devices)
+    chosen = devices if code.ranks else _arranged(axes, devices)
     settings = options.compile_options(platform, code, [device.id for device in chosen])
     if platform == "tpu":
         settings.parameter_is_tupled_arguments = code.arguments > _MOST_SEPARATE_TPU_ARGUMENTS
@@ -36,18 +39,6 @@ def placement(code: Code, devices: Sequence[Any], platform: str) -> tuple[Any, A
         build.use_shardy_partitioner = True  # whatever JAX is set to use
         build.allow_spmd_sharding_propagation_to_output = [True]
     return xla_client.DeviceList(tuple(chosen)), settings
-
-
-def replicas_placement(code: Code, device_ids: Sequence[int]) -> tuple[Any, Any]:
-    """The same, for a program of which each of these devices runs a copy."""
-    from jaxlib import xla_client
-
-    running = client.get()
-    by_id = {device.id: device for device in running.backend.devices()}
-    settings = options.compile_options(running.platform, code, device_ids)
-    if running.platform == "tpu":
-        settings.parameter_is_tupled_arguments = code.arguments > _MOST_SEPARATE_TPU_ARGUMENTS
-    return xla_client.DeviceList(tuple(by_id[id_] for id_ in device_ids)), settings
 
 
 def _arranged(axes: Axes, devices: Sequence[Any]) -> list[Any]:

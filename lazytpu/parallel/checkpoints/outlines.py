@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from lazytpu.errors import LazyTPUError
 from lazytpu.record.tensor import LazyTPUTensor
 
-Route = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 
 
@@ -42,7 +42,7 @@ class Node(TypedDict, total=False):
 
 
 class Leaf(NamedTuple):
-    route: Route
+    path: KeyPath
     node: Node
     value: torch.Tensor | bytes
 
@@ -53,36 +53,36 @@ class Outline:
         self.leaves: dict[str, Leaf] = {}
         self.entries = {key: self._node(value, (key,)) for key, value in state.items()}
 
-    def _node(self, value: Any, route: Route) -> Node:
+    def _node(self, value: Any, path: KeyPath) -> Node:
         if is_stateful(value):
             is_optimizer = isinstance(value, Optimizer)
             held = self._by_name(value) if is_optimizer else value.state_dict()
-            return self._node(held, route) | {"owner": type(value).__name__}
+            return self._node(held, path) | {"owner": type(value).__name__}
         if _is_dense(value):
-            node = self._leaf(value, route)
+            node = self._leaf(value, path)
             node["device"], node["requires_grad"] = str(value.device), value.requires_grad
             node["is_parameter"] = isinstance(value, nn.Parameter)
             return node
         if type(value) not in _MAPPINGS and not _is_branching_sequence(value):
             try:
-                return self._leaf(_pickled(value), route)
+                return self._leaf(_pickled(value), path)
             except (pickle.PicklingError, TypeError, AttributeError) as error:
                 if not isinstance(value, Mapping):
-                    raise LazyTPUError(f"cannot save {dotted(route)!r}: {error}") from error
+                    raise LazyTPUError(f"cannot save {dotted(path)!r}: {error}") from error
         if isinstance(value, Mapping):
-            node = {"children": {k: self._node(x, (*route, str(k))) for k, x in value.items()}}
+            node = {"children": {k: self._node(x, (*path, str(k))) for k, x in value.items()}}
         else:
-            node = {"children": [self._node(x, (*route, i)) for i, x in enumerate(value)]}
+            node = {"children": [self._node(x, (*path, i)) for i, x in enumerate(value)]}
         if (empty := _empty(value)) is not None:
             node["empty"] = empty
         return node
 
-    def _leaf(self, value: torch.Tensor | bytes, route: Route) -> Node:
-        name = dotted(route)
+    def _leaf(self, value: torch.Tensor | bytes, path: KeyPath) -> Node:
+        name = dotted(path)
         while name in self.leaves:  # as for the keys 1 and "1", or a key with a dot
             name = f"{name}#{len(self.leaves)}"
-            route = (name,)
-        self.leaves[name] = leaf = Leaf(route, {"name": name}, value)
+            path = (name,)
+        self.leaves[name] = leaf = Leaf(path, {"name": name}, value)
         return leaf.node
 
     def _by_name(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -99,8 +99,8 @@ class Outline:
         }
 
 
-def dotted(route: Route) -> str:
-    return ".".join(map(str, route))
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
 
 
 def is_stateful(value: Any) -> bool:
@@ -122,12 +122,12 @@ def parameter_names(state: Mapping[str, Any]) -> dict[torch.Tensor, list[str]]:
     return names
 
 
-def _modules(value: Any, route: Route) -> Iterator[tuple[str, nn.Module]]:
+def _modules(value: Any, path: KeyPath) -> Iterator[tuple[str, nn.Module]]:
     if isinstance(value, nn.Module):
-        yield dotted(route), value
+        yield dotted(path), value
     elif isinstance(value, Mapping) or _is_branching_sequence(value):
         for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _modules(child, (*route, key))
+            yield from _modules(child, (*path, key))
 
 
 def leaves_of(node: Node) -> Iterator[Node]:

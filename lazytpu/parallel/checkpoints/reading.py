@@ -38,11 +38,11 @@ class Reader:
         self._guessed = {} if self._outlines else _from_names(self._metadata)
         self.has_outlines = bool(self._outlines)
         team = teams.everyone()
-        #: Each rank takes back its own, if there are as many as there were.
+        #: This rank's outline, if the job has as many ranks as saved the checkpoint.
         self._own = self._outlines.get(team.rank) if len(self._outlines) == team.size else None
 
     def keys(self) -> list[str]:
-        """Of the entries that are meant for this process."""
+        """The keys of the entries that are meant for this process."""
         groups: Any = [self._own] if self._own is not None else self._outlines.values()
         return [*self._guessed, *dict.fromkeys(key for entries in groups for key in entries)]
 
@@ -50,10 +50,10 @@ class Reader:
         if self._own and key in self._own:
             return pickle.loads(self._own[key])
         found = dict.fromkeys(each[key] for each in self._outlines.values() if key in each)
-        return _united(list(map(pickle.loads, found))) if found else self._guessed.get(key)
+        return _merged(list(map(pickle.loads, found))) if found else self._guessed.get(key)
 
     def names_of_others(self, rank: int) -> set[str]:
-        """Of the leaves that only other ranks have saved."""
+        """The names of the leaves that only other ranks have saved."""
 
         def names(ranks: Iterable[int]) -> set[str]:
             pickles = {x for each in ranks for x in self._outlines.get(each, {}).values()}
@@ -79,8 +79,8 @@ class Reader:
         return planner.state_dict
 
 
-def _united(nodes: Sequence[Node]) -> Node:
-    """The first rank's, with the keys that only later ranks have."""
+def _merged(nodes: Sequence[Node]) -> Node:
+    """The first rank's node, with the keys that only later ranks have."""
     if len(nodes) == 1 or not isinstance(nodes[0].get("children"), dict):
         return nodes[0]
     versions: dict[Any, list[Node]] = {}
@@ -88,11 +88,11 @@ def _united(nodes: Sequence[Node]) -> Node:
         children = node.get("children")
         for key, child in children.items() if isinstance(children, dict) else ():
             versions.setdefault(key, []).append(child)
-    return nodes[0] | {"children": {key: _united(each) for key, each in versions.items()}}
+    return nodes[0] | {"children": {key: _merged(each) for key, each in versions.items()}}
 
 
 def _from_names(metadata: Any) -> dict[str, Node]:
-    """A step of a leaf's route is a list's index or a key as text. An empty dict leaves a gap."""
+    """A step of a leaf's path is a list's index or a key as text. An empty dict leaves a gap."""
     root: Any = guessed({})
     for name in metadata.state_dict_metadata:
         place = root

@@ -12,8 +12,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.parallel.checkpoints import rooms
-from lazytpu.parallel.checkpoints.outlines import Node, Route, dotted, is_stateful, parameter_names
+from lazytpu.parallel.checkpoints import staging
+from lazytpu.parallel.checkpoints.outlines import (
+    KeyPath,
+    Node,
+    dotted,
+    is_stateful,
+    parameter_names,
+)
 from lazytpu.parallel.checkpoints.reading import Reader, guessed
 
 Action = Callable[[], Any]
@@ -34,7 +40,7 @@ class _Role(enum.Enum):
 class Restoration:
     def __init__(self, state: MutableMapping[str, Any], reader: Reader) -> None:
         self._state, self._reader, self._names = state, reader, parameter_names(state)
-        self._rooms: dict[str, rooms.Room] = {}
+        self._staged: dict[str, staging.StagedTensor] = {}
         self._objects: dict[str, Any] = {}
         #: The containers that are to be filled in place. It keeps them, and so their ids, alive.
         self._claimed: dict[int, Any] = {}
@@ -42,13 +48,13 @@ class Restoration:
         for key, value in state.items():
             if (node := reader.entry(key)) is not None:
                 self._add(key, node, value)
-            elif reader.has_outlines or not _is_hollow(value):
+            elif reader.has_outlines or not _has_no_leaves(value):
                 raise LazyTPUError(f"it has no entry {key!r}")
         for key in reader.keys() if isinstance(state, MutableMapping) else ():
             if key not in state:
-                self._add_unasked(key)
-        reader.fill({name: room.parts for name, room in self._rooms.items()})
-        rooms.separate(self._rooms.values())
+                self._add_missing(key)
+        reader.fill({name: staged.parts for name, staged in self._staged.items()})
+        staging.unalias(self._staged.values())
 
     def apply(self) -> None:
         for key, action in self._actions.items():
@@ -60,8 +66,8 @@ class Restoration:
         self._objects |= self._reader.objects(node)
         self._actions[key] = self._plan(node, fresh, (key,), _Role.NAMED, in_place=True)
 
-    def _add_unasked(self, key: str) -> None:
-        """Modules and the like are left out, so that a model can be loaded by itself."""
+    def _add_missing(self, key: str) -> None:
+        """Adds a saved entry that the state lacks, unless it needs a module or the like."""
         try:
             node = self._reader.entry(key)
             if node is not None and not _has_owner(node):
@@ -69,40 +75,40 @@ class Restoration:
         except (ImportError, AttributeError) as error:
             warnings.warn(f"the checkpoint's {key!r} is left out: {error}", stacklevel=4)
 
-    def _plan(self, node: Node, fresh: Any, route: Route, role: _Role, in_place: bool) -> Action:
+    def _plan(self, node: Node, fresh: Any, path: KeyPath, role: _Role, in_place: bool) -> Action:
         if is_stateful(fresh):
-            return self._stateful(node, fresh, route)
+            return self._stateful(node, fresh, path)
         if "owner" in node and not isinstance(fresh, Mapping):
             raise LazyTPUError(
-                f"{dotted(route)!r} is the state of a {node['owner']}. Put one there to load it "
+                f"{dotted(path)!r} is the state of a {node['owner']}. Put one there to load it "
                 "into, or a dict."
             )
         if self._reader.tensor(node):
-            return self._tensor(node, fresh, route, role)
+            return self._tensor(node, fresh, path, role)
         if "children" in node:
-            return self._container(node, fresh, route, role, in_place)
+            return self._container(node, fresh, path, role, in_place)
         value = self._objects[node["name"]]
         if in_place and type(value) is type(fresh) is list and self._claim(fresh):
             return lambda: _filled(fresh, value)
         return lambda: value
 
-    def _stateful(self, node: Node, fresh: Any, route: Route) -> Action:
+    def _stateful(self, node: Node, fresh: Any, path: KeyPath) -> Action:
         whole: Any = self._objects.get(node.get("name", ""))
         if is_stateful(whole):
             contents = whole.state_dict  # format 1 pickled the ones that were inside a dict
         elif isinstance(fresh, Optimizer):
-            contents = self._optimizer(node, fresh, route)
+            contents = self._optimizer(node, fresh, path)
         elif isinstance(fresh, nn.Module):
-            contents = self._module(node, fresh, route)
+            contents = self._module(node, fresh, path)
         else:
             plain, held = node.copy(), fresh.state_dict()
             if not plain.pop("owner", None) and isinstance(held, Mapping):
-                _keyed(node, route)
-            contents = self._plan(plain, held, route, _Role.LOOSE, in_place=False)
+                _keyed(node, path)
+            contents = self._plan(plain, held, path, _Role.LOOSE, in_place=False)
         return lambda: _loaded(fresh, contents())
 
-    def _module(self, node: Node, module: nn.Module, route: Route) -> Action:
-        current, saved = module.state_dict(), _keyed(node, route)
+    def _module(self, node: Node, module: nn.Module, path: KeyPath) -> Action:
+        current, saved = module.state_dict(), _keyed(node, path)
         if saved.keys() != current.keys():
             ours = {_unwrapped(key): key for key in current}
             theirs = {ours.get(_unwrapped(key), key): child for key, child in saved.items()}
@@ -110,40 +116,40 @@ class Restoration:
         if node.get("has_text_keys"):
             saved = _with_text_keys_matched(saved, current)
         if extra := [key for key in saved if key not in current]:
-            raise LazyTPUError(f"it has {dotted((*route, extra[0]))!r}, which the module lacks")
+            raise LazyTPUError(f"it has {dotted((*path, extra[0]))!r}, which the module lacks")
         if missing := [key for key in current if key not in saved]:
-            raise LazyTPUError(f"it lacks {dotted((*route, missing[0]))!r}, which the module has")
+            raise LazyTPUError(f"it lacks {dotted((*path, missing[0]))!r}, which the module has")
         actions = {}
         for key, child in saved.items():
             role = _Role.LOOSE if key.rpartition(".")[2] == "_extra_state" else _Role.WEIGHT
-            actions[key] = self._plan(child, current[key], (*route, key), role, in_place=False)
-            if room := self._rooms.get(child.get("name", "")):
-                room.may_yield = False
+            actions[key] = self._plan(child, current[key], (*path, key), role, in_place=False)
+            if staged := self._staged.get(child.get("name", "")):
+                staged.may_be_replaced = False
         # The module's own state dict carries version numbers.
         return lambda: _filled(current, {key: action() for key, action in actions.items()})
 
-    def _optimizer(self, node: Node, optimizer: Optimizer, route: Route) -> Action:
-        saved, groups = _keyed(node, route), optimizer.param_groups
+    def _optimizer(self, node: Node, optimizer: Optimizer, path: KeyPath) -> Action:
+        saved, groups = _keyed(node, path), optimizer.param_groups
         saved_groups: Any = saved.get("param_groups", {}).get("children", ())
         if len(saved_groups) != len(groups):
             raise LazyTPUError(
-                f"{dotted((*route, 'param_groups'))!r} has {len(saved_groups)} groups, and the "
+                f"{dotted((*path, 'param_groups'))!r} has {len(saved_groups)} groups, and the "
                 f"optimizer has {len(groups)}"
             )
         owners: dict[str, torch.Tensor] = {}
         orders = []
         for index, (saved_group, group) in enumerate(zip(saved_groups, groups, strict=True)):
             names = [*map(str, self._objects[saved_group["children"]["params"]["name"]])]
-            where = dotted((*route, "param_groups", index))
+            where = dotted((*path, "param_groups", index))
             orders.append(self._in_order(names, group["params"], where))
             owners.update(zip(orders[-1], group["params"], strict=True))
         entries = {
-            str(name): self._beside(entry, owners.get(str(name)), (*route, "state", name))
-            for name, entry in _keyed(saved.get("state", {"children": {}}), route).items()
+            str(name): self._optimizer_state(entry, owners.get(str(name)), (*path, "state", name))
+            for name, entry in _keyed(saved.get("state", {"children": {}}), path).items()
         }
         rest = node | {"children": {key: x for key, x in saved.items() if key != "state"}}
         current = {"param_groups": [group | {"params": None} for group in groups]}
-        settings = self._container(rest, current, route, _Role.LOOSE, in_place=False)
+        settings = self._container(rest, current, path, _Role.LOOSE, in_place=False)
 
         def contents() -> dict[str, Any]:
             packed = settings() | {"state": {name: entry() for name, entry in entries.items()}}
@@ -177,19 +183,21 @@ class Restoration:
             )
         return order
 
-    def _beside(self, node: Node, parameter: torch.Tensor | None, route: Route) -> Action:
+    def _optimizer_state(self, node: Node, parameter: torch.Tensor | None, path: KeyPath) -> Action:
         """A parameter's state, which a new optimizer has none of, is split as the parameter is."""
         if stored := self._reader.tensor(node):
-            like = _if_tensor(parameter) if route[-1] != "step" else None
-            room = self._rooms[node["name"]] = rooms.Room(stored, node, like)
-            return room.deliver
+            like = _if_tensor(parameter) if path[-1] != "step" else None
+            staged = self._staged[node["name"]] = staging.StagedTensor(stored, node, like)
+            return staged.deliver
         if "name" in node:
             return lambda: self._objects[node["name"]]
-        actions = {k: self._beside(x, parameter, (*route, k)) for k, x in _children(node).items()}
+        actions = {
+            k: self._optimizer_state(x, parameter, (*path, k)) for k, x in _children(node).items()
+        }
         return lambda: _built(node, None, {key: action() for key, action in actions.items()})
 
     def _container(
-        self, node: Node, fresh: Any, route: Route, role: _Role, in_place: bool
+        self, node: Node, fresh: Any, path: KeyPath, role: _Role, in_place: bool
     ) -> Action:
         is_mapping, saved = isinstance(node["children"], dict), _children(node)
         if not isinstance(fresh, Mapping if is_mapping else Sequence) or isinstance(fresh, str):
@@ -202,11 +210,13 @@ class Restoration:
         elif not is_mapping:
             role = _Role.LOOSE
         # Without an outline, a tensor that is new goes where the others in its container are.
-        kin = next((x.device for x in current.values() if isinstance(x, torch.Tensor)), "cpu")
+        sibling_device = next(
+            (x.device for x in current.values() if isinstance(x, torch.Tensor)), "cpu"
+        )
         for child in saved.values():
-            child.setdefault("device", str(kin))
+            child.setdefault("device", str(sibling_device))
         actions = {
-            key: self._plan(child, current.get(key), (*route, key), role, in_place)
+            key: self._plan(child, current.get(key), (*path, key), role, in_place)
             for key, child in saved.items()
         }
         is_alike = type(node.get("empty", fresh)) is type(fresh)
@@ -222,17 +232,17 @@ class Restoration:
         return rebuild
 
     def _claim(self, container: Any) -> bool:
-        """One that stands in two places can hold only one of the saved values."""
+        """Whether the container may be filled in place. One that is held twice is filled once."""
         is_free = id(container) not in self._claimed
         self._claimed[id(container)] = container
         return is_free
 
-    def _tensor(self, node: Node, fresh: Any, route: Route, role: _Role) -> Action:
+    def _tensor(self, node: Node, fresh: Any, path: KeyPath, role: _Role) -> Action:
         stored = self._reader.tensor(node)
         assert stored is not None
         like = _if_tensor(fresh)
         role = _Role.WEIGHT if isinstance(like, nn.Parameter) else role
-        misfit = like is not None and _misfit(stored, like, dotted(route), role is _Role.WEIGHT)
+        misfit = like is not None and _misfit(stored, like, dotted(path), role is _Role.WEIGHT)
         if misfit and like is not None:
             is_placeholder = like.numel() == 0 or like.is_meta
             if role is _Role.WEIGHT or (role is _Role.NAMED and not is_placeholder):
@@ -240,8 +250,8 @@ class Restoration:
                 raise LazyTPUError(misfit + hint)
             like = None if like.is_meta else like
         overwrites = like is not None and not misfit and not _is_expanded(like)
-        room = self._rooms[node["name"]] = rooms.Room(stored, node, like, overwrites)
-        return room.deliver
+        staged = self._staged[node["name"]] = staging.StagedTensor(stored, node, like, overwrites)
+        return staged.deliver
 
 
 def _if_tensor(value: Any) -> torch.Tensor | None:
@@ -274,9 +284,9 @@ def _children(node: Node) -> dict[Any, Node]:
     return children if isinstance(children, dict) else dict(enumerate(children))
 
 
-def _keyed(node: Node, route: Route) -> dict[Any, Node]:
+def _keyed(node: Node, path: KeyPath) -> dict[Any, Node]:
     if not isinstance(children := node.get("children"), dict):
-        raise LazyTPUError(f"{dotted(route)!r} is not a state dict")
+        raise LazyTPUError(f"{dotted(path)!r} is not a state dict")
     return children
 
 
@@ -289,12 +299,12 @@ def _has_owner(node: Node) -> bool:
     return "owner" in node or any(map(_has_owner, children))
 
 
-def _is_hollow(value: Any) -> bool:
+def _has_no_leaves(value: Any) -> bool:
     """Whether it has no leaves, so that format 1 kept no trace of it."""
     value = value.state_dict() if is_stateful(value) else value
     if isinstance(value, list):
-        return bool(value) and all(map(_is_hollow, value))
-    return isinstance(value, Mapping) and all(map(_is_hollow, value.values()))
+        return bool(value) and all(map(_has_no_leaves, value))
+    return isinstance(value, Mapping) and all(map(_has_no_leaves, value.values()))
 
 
 def _with_text_keys_matched(saved: dict[Any, Node], current: Mapping[Any, Any]) -> dict[Any, Node]:
@@ -308,7 +318,7 @@ def _with_text_keys_matched(saved: dict[Any, Node], current: Mapping[Any, Any]) 
 
     matched = {key_for(text): child for text, child in saved.items()}
     for key, value in current.items():
-        if key not in matched and _is_hollow(value):
+        if key not in matched and _has_no_leaves(value):
             matched[key] = guessed([] if isinstance(value, list) else {})
     return matched
 

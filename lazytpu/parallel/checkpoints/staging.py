@@ -1,4 +1,4 @@
-"""Room on the host for this process's share of a saved tensor, and its way to the device."""
+"""Holds this process's part of a saved tensor on the host, until the whole load has been read."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -14,14 +14,14 @@ from lazytpu.parallel.marking import sharding_of
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
 
 
-class Room:
+class StagedTensor:
     def __init__(
         self, stored: TensorStorageMetadata, node: Node, like: Any, overwrites: bool = False
     ) -> None:
         """It is placed as `like` is, or as it was when saved. `overwrites` puts it into `like`."""
         self._node, self._like, self.target = node, like, like if overwrites else None
-        #: Whether it may become a new tensor, if another one goes into its target's memory.
-        self.may_yield = True
+        #: Whether a new tensor may be made for it, if its target aliases another's.
+        self.may_be_replaced = True
         shape = tuple(stored.size)
         dtype = stored.properties.dtype if self.target is None else like.dtype
         is_alike = like is not None and shape == like.shape
@@ -65,14 +65,14 @@ class Room:
         )
 
 
-def separate(rooms: Iterable[Room]) -> None:
+def unalias(tensors: Iterable[StagedTensor]) -> None:
     """Fresh tensors may share memory where the saved ones differ, as `[torch.zeros(2)] * 3` do."""
-    first: dict[Hashable, Room] = {}
-    for room in sorted(rooms, key=lambda room: room.may_yield):
-        if room.target is not None:
-            other = first.setdefault(_address(_local(room.target)), room)
-            if room.may_yield and other is not room and not _hold_the_same(room, other):
-                room.target = None
+    first: dict[Hashable, StagedTensor] = {}
+    for staged in sorted(tensors, key=lambda staged: staged.may_be_replaced):
+        if staged.target is not None:
+            other = first.setdefault(_address(_local(staged.target)), staged)
+            if staged.may_be_replaced and other is not staged and not _hold_the_same(staged, other):
+                staged.target = None
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
@@ -85,7 +85,7 @@ def _address(tensor: torch.Tensor) -> Hashable:
     return tensor.data_ptr()
 
 
-def _hold_the_same(a: Room, b: Room) -> bool:
+def _hold_the_same(a: StagedTensor, b: StagedTensor) -> bool:
     if (a.parts.shape, a.parts.chunks) != (b.parts.shape, b.parts.chunks):
         return False
     pairs = zip(chunks.pieces_of(a.parts), chunks.pieces_of(b.parts), strict=True)
