@@ -9,6 +9,7 @@ from lazytpu.execute import in_flight, recovery
 from lazytpu.execute.executor import Executor, Peeked
 from lazytpu.execute.meshes import OnMeshes
 from lazytpu.execute.one_device import OneDevice
+from lazytpu.tape import listener
 from lazytpu.tape.step import Step
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import UntraceableError, state
@@ -21,6 +22,7 @@ _step_lengths = deque([0], maxlen=4)
 
 
 @untraced
+@listener.live(listener.Role.LAUNCH)
 def mark_step(wait: bool = False) -> None:
     """Compiles and launches all pending work as one program.
 
@@ -71,9 +73,9 @@ def flush(cause: str, reading: Sequence[Storage] = ()) -> Peeked:
 
 
 def launch_beside_tape(step: Step) -> None:
-    """For a step that is not on the tape, which must be empty. A launch begins a new one."""
+    """For a step that has the tape's work and more. A launch begins a new tape."""
     with contextlib.suppress(*recovery.REFUSALS):
-        executor.run(step, journal.BARRIER)
+        executor.run_beside_tape(step)
 
 
 def use_meshes() -> None:

@@ -54,6 +54,14 @@ class Executor(abc.ABC):
     def moved(self, buffer: Any, shape: Shape, sharding: Sharding) -> ShardedBuffer:
         """A copy of any buffer under another sharding."""
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether it runs programs with no other process, and so takes steps beside the tape."""
+        return False
+
+    def run_beside_tape(self, step: Step) -> None:  # noqa: B027
+        """Launches and commits all of a step that is not on the tape, or else does nothing."""
+
     def why_no_values(self) -> str | None:
         """Where tensors have no values, a phrase that says where that is."""
         return None

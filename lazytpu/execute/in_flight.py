@@ -14,6 +14,7 @@ from lazytpu.execute import undoing
 from lazytpu.execute.flights import Flight
 from lazytpu.ir.source import describe
 from lazytpu.runtime import buffers, job
+from lazytpu.tape import listener
 from lazytpu.tape.step import Step
 from lazytpu.tape.tape import state
 
@@ -60,6 +61,7 @@ def inherited_failure(causes: Sequence[Flight], place: Hashable) -> buffers.Buff
 
 def latest() -> buffers.Buffer | None:
     """What is ready once all the steps so far are done, if any may still be running."""
+    listener.tell(listener.Event.UNREPEATABLE, "it asks how far the device has got")
     return _steps[-1].status if _steps and not _steps[-1].status.is_ready() else None
 
 

@@ -1,5 +1,6 @@
 """The executor for tensors that may be sharded over meshes, on one host or several."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from lazytpu.diagnostics import journal
 from lazytpu.execute import agreement, programs
 from lazytpu.execute.executor import Peeked
 from lazytpu.execute.one_device import OneDevice, Run
@@ -43,6 +45,10 @@ class OnMeshes(OneDevice):
             if request.values == wanted:
                 return dict(zip(pending, results, strict=True))
         return None
+
+    def run_beside_tape(self, step: Step) -> None:
+        with contextlib.suppress(SeveralMeshesError):
+            self.launch(step, journal.BARRIER, functools.partial(_prepare, agreement.NO_RECOURSE))
 
     def _launch_own_work(self, step: Step, cause: str) -> bool:
         """Runs what depends on no split tensor, and says whether there was any such work."""

@@ -18,7 +18,7 @@ from lazytpu.ir.types import Shape
 from lazytpu.lowering.target import Target
 from lazytpu.padding import resizing
 from lazytpu.padding.resizing import PaddedBuffer
-from lazytpu.runtime import buffers, client, executables, memory
+from lazytpu.runtime import buffers, client, executables, job, memory
 from lazytpu.tape import sharded
 from lazytpu.tape.step import Step
 from lazytpu.tape.storage import Storage
@@ -124,6 +124,13 @@ class OneDevice(Executor):
     def run(self, step: Step, cause: str, reading: Sequence[Storage] = ()) -> Peeked | None:
         self.launch(step, cause, Run)
         return None
+
+    @property
+    def is_alone(self) -> bool:
+        return job.current is None
+
+    def run_beside_tape(self, step: Step) -> None:
+        self.launch(step, journal.BARRIER, Run)
 
     def launch(self, step: Step, cause: str, prepare: Callable[[Step, Program], Run]) -> None:
         if not step.demand.outputs and not step.demand.checks:

@@ -18,8 +18,8 @@ from lazytpu.integrations import batches
 from lazytpu.patching import Function, When, changes, patch, table, versions
 from lazytpu.record import transfers
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of
-from lazytpu.replay import live
 from lazytpu.replay.function import jit
+from lazytpu.tape import listener
 
 __all__: list[str] = []
 
@@ -154,6 +154,7 @@ def _initialize_on_host(original: Function, variable: Any, initializer: Function
     original(variable, on_host if _is_on_device() else initializer)
 
 
+@listener.live(listener.Role.UPDATE)
 def _seed_from_host(original: Function, seed: Any) -> Any:
     """Keras would read its seed state from the device before each random op."""
     if not _is_on_device() or in_stateless_scope():
@@ -168,9 +169,6 @@ def _seed_from_host(original: Function, seed: Any) -> Any:
     source.state.assign(twin.state.value)
     _twins[source] = (source.state.value._version, twin)
     return torch.Generator().manual_seed(int(first + second) % 2**32)
-
-
-live.declare(live.Role.UPDATE, _seed_from_host)
 
 
 def _host_twin(source: Any) -> Any:

@@ -8,14 +8,14 @@ from types import CodeType
 from typing import Any
 
 from lazytpu.patching import changes
-from lazytpu.replay import live
 from lazytpu.replay.function import Replayer
+from lazytpu.replay.observing import live_calls
 
 _replayers: weakref.WeakKeyDictionary[Any, Replayer] = weakref.WeakKeyDictionary()
 
 
 def change(package: str) -> changes.Change:
-    live.declare_method(changes.find(f"{package}:LightningModule"), "log")
+    live_calls.METHODS[changes.find(f"{package}:LightningModule")] = "log"
     loop = f"{package}.loops.optimization.automatic:_AutomaticOptimization"
     return changes.wrap(f"{loop}._make_closure", _make_closure)
 

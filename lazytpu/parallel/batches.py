@@ -15,9 +15,8 @@ from lazytpu.parallel import marking
 from lazytpu.parallel.mesh import Mesh, usable_axes
 from lazytpu.record import transfers
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor, whole
-from lazytpu.replay import live
 from lazytpu.runtime import meshes
-from lazytpu.tape import sharded
+from lazytpu.tape import listener, sharded
 from lazytpu.tape.storage import Storage
 from lazytpu.untraced import untraced
 
@@ -89,6 +88,7 @@ def by_rows(shape: Sequence[int], mesh: Axes, names: tuple[str, ...]) -> Shardin
     return marking.parse(shape, mesh, [names, *[None] * (len(shape) - 1)])
 
 
+@listener.live(listener.Role.LAUNCH)
 def _shard_rows(tensor: torch.Tensor, mesh: Axes, names: tuple[str, ...]) -> torch.Tensor:
     if tensor.dim() == 0:
         return tensor.to(DEVICE)
@@ -129,6 +129,3 @@ def _from_own_rows(rows: torch.Tensor, mesh: Axes, names: tuple[str, ...]) -> La
         grid.upload(parts, sharding.spec, layout.shape), sharding, layout.shape, claim
     )
     return whole(Storage(layout, held))
-
-
-live.declare(live.Role.LAUNCH, _shard_rows)

@@ -16,8 +16,7 @@ from lazytpu.ir.sharding import Axes, Sharding, describe_mesh, split_alike
 from lazytpu.parallel.mesh import Mesh, usable_axes
 from lazytpu.record.control_flow import scanning
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of
-from lazytpu.replay import live
-from lazytpu.tape import sharded
+from lazytpu.tape import listener, sharded
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import covers, state
 from lazytpu.untraced import untraced
@@ -99,6 +98,7 @@ def axis_names(entry: Any, mesh: Axes) -> tuple[str, ...]:
     return names
 
 
+@listener.live(listener.Role.PLACE)
 def apply(t: LazyTPUTensor, sharding: Sharding) -> None:
     global _last_weight
     _place(t, sharding)
@@ -111,6 +111,7 @@ def apply(t: LazyTPUTensor, sharding: Sharding) -> None:
         _place_gradient(t)
 
 
+@listener.live(listener.Role.PLACE)
 def _place(t: LazyTPUTensor, sharding: Sharding) -> None:
     """What is on one device, or on another mesh, moves now. The rest is left to the program."""
     with state.lock:
@@ -183,6 +184,3 @@ def _place_gradient_now(leaf: torch.Tensor) -> None:
     sharding = sharding_of(leaf)
     if sharding and isinstance(leaf.grad, LazyTPUTensor):
         _place(leaf.grad, sharding)
-
-
-live.declare(live.Role.PLACE, apply, _place)

@@ -15,8 +15,7 @@ from lazytpu.parallel.batches import BatchAxis, batch_axes, by_rows
 from lazytpu.parallel.mesh import Mesh, usable_axes
 from lazytpu.record import transfers
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor, ref_of
-from lazytpu.replay import live
-from lazytpu.tape import sharded
+from lazytpu.tape import listener, sharded
 from lazytpu.tape.storage import Storage
 
 M = TypeVar("M", bound=nn.Module)
@@ -103,6 +102,7 @@ class _InputSplitter:
         self.mesh, self.names = mesh, names
         self.ways = math.prod(dict(mesh)[name] for name in names)
 
+    @listener.live(listener.Role.PLACE)
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
             return
@@ -118,6 +118,3 @@ class _InputSplitter:
         mark = sharded.mark_of(storage)
         is_free = mark is None or (mark.mesh != self.mesh and storage in _split_unasked)
         return is_free and layout is storage.layout and len(x) % self.ways == 0
-
-
-live.declare(live.Role.PLACE, _InputSplitter.__call__)

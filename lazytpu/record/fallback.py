@@ -16,6 +16,7 @@ from lazytpu.record import arguments, geometry, rng, transfers
 from lazytpu.record.host import cpu_dispatch
 from lazytpu.record.routes import Args, Kwargs, Route
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor, wrap
+from lazytpu.tape import listener
 from lazytpu.tape.tape import UntraceableError, state
 
 #: Arguments that an op updates, though its schema does not say so.
@@ -43,6 +44,7 @@ def run_custom_op(route: Route, args: Args, kwargs: Kwargs) -> Any:
 def run_on_cpu(route: Route, args: Args, kwargs: Kwargs, reason: str) -> Any:
     if state.tape.tracing:
         raise UntraceableError(f"it needs {route.name}, and {reason}")
+    listener.tell(listener.Event.UNREPEATABLE, "one of its ops runs on the CPU")
     start = time.perf_counter()
     operands = arguments.tensors_in(args, *kwargs.values())
     for tensor in operands:

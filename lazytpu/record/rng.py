@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 
+from lazytpu.tape.listener import Event, tell
+
+#: Why a function that does so cannot be replayed, and what to do about it.
+SEEDING = "it sets or reads a seed or a random state", "Do that outside the function."
 _STATE = struct.Struct("<QQ")
 _MASK = 2**64 - 1
 
@@ -25,9 +29,11 @@ class Stream:
         self.manual_seed(seed)
 
     def manual_seed(self, seed: int) -> None:
+        tell(Event.UNREPEATABLE, *SEEDING)
         self.seed, self.draws = int(seed) & _MASK, 0
 
     def initial_seed(self) -> int:
+        tell(Event.UNREPEATABLE, *SEEDING)
         return self.seed
 
     def next_key(self) -> int:
@@ -35,10 +41,12 @@ class Stream:
         return _mix(_mix(self.seed) + self.draws * 0x9E3779B97F4A7C15 & _MASK)
 
     def get_state(self) -> torch.Tensor:
+        tell(Event.RANDOM_STATE)
         packed = _STATE.pack(self.seed, self.draws)
         return torch.tensor(list(packed), dtype=torch.uint8, device="cpu")
 
     def set_state(self, state: torch.Tensor) -> None:
+        tell(Event.RANDOM_STATE)
         if state.dtype != torch.uint8 or state.shape != (_STATE.size,):
             raise RuntimeError(f"lazytpu's RNG state is a ByteTensor of {_STATE.size} elements")
         self.seed, self.draws = _STATE.unpack(bytes(state.tolist()))
@@ -51,6 +59,8 @@ def next_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, int]:
     """Two 32-bit words, from the call's own generator if it has one."""
     for generator in (kwargs.get("generator"), *args):
         if isinstance(generator, torch.Generator):
+            tell(Event.DRAW, generator)
             high, low = torch.randint(2**32, (2,), generator=generator, device="cpu").tolist()
             return high, low
+    tell(Event.DRAW, None)
     return divmod(stream.next_key(), 2**32)

@@ -16,7 +16,7 @@ from lazytpu.ir.dtypes import SIGNED
 from lazytpu.ir.sharding import Sharding
 from lazytpu.record.tensor import LazyTPUTensor, lay_out, whole
 from lazytpu.runtime import buffers, client
-from lazytpu.tape import sharded
+from lazytpu.tape import listener, sharded
 from lazytpu.tape.storage import Ref, Storage
 from lazytpu.tape.tape import Tape, UntraceableError, state
 
@@ -40,6 +40,7 @@ def unsupported(kind: str) -> NotImplementedError:
     return NotImplementedError(f"lazytpu does not support {kind} tensors; keep them on the CPU")
 
 
+@listener.live(listener.Role.UPLOAD)
 def upload(
     tensor: torch.Tensor, layout: Layout | None = None, sharding: Sharding | None = None
 ) -> LazyTPUTensor:
@@ -88,6 +89,7 @@ def download(tensor: LazyTPUTensor) -> torch.Tensor:
         return download_together([ref])[0]
 
 
+@listener.live(listener.Role.READ)
 def download_together(refs: list[Ref]) -> list[torch.Tensor]:
     """One host read. The CPU tensors have the strides, offsets and aliasing of the device's."""
     start = time.perf_counter()

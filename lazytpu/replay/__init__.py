@@ -1,5 +1,5 @@
-"""`jit`: runs a function under observation until it repeats, and then does its work without it.
+"""`jit`: observes a function until it repeats, and then does its work without running it.
 
-`tracing` follows the Python of one run, and `observing` its ops. What the run read becomes
-`guards`, and what it did becomes one of `plans`, which performs it again while the guards hold.
+`tracing` follows the Python of one run, and `observing` records what it reads and does. The reads
+become `guards`. The rest becomes one of the `plans`, which a replay performs while the guards hold.
 """

@@ -14,22 +14,18 @@ from torch.utils.hooks import RemovableHandle
 from lazytpu.execute import barrier
 from lazytpu.record import dispatch
 from lazytpu.record.tensor import DEVICE_TYPE
+from lazytpu.replay.tracing import frames
 from lazytpu.tape import precision
 from lazytpu.tape.tape import state
 
 _C: Any = torch._C
-_FLAGS = (
-    torch.is_anomaly_enabled,
-    torch.is_autocast_cache_enabled,
-    torch.is_autocast_enabled,  # for CUDA
-    _C._get_deterministic_algorithms,
-    _C._get_deterministic_fill_uninitialized_memory,
-    _C._get_flash_sdp_enabled,
-    _C._get_math_sdp_enabled,
-    _C._get_mem_efficient_sdp_enabled,
-    _C._get_math_sdp_allow_fp16_bf16_reduction,
-    _C._get_mkldnn_enabled,
-    _C._get_cudnn_enabled,
+_AUTOCAST_DEVICES = (DEVICE_TYPE, "cpu")
+_SETTINGS = (
+    *(torch.is_anomaly_enabled, torch.is_autocast_cache_enabled, torch.is_autocast_enabled),
+    *(_C._get_deterministic_algorithms, _C._get_deterministic_fill_uninitialized_memory),
+    *(_C._get_flash_sdp_enabled, _C._get_math_sdp_enabled, _C._get_mem_efficient_sdp_enabled),
+    *(_C._get_math_sdp_allow_fp16_bf16_reduction, _C._get_mkldnn_enabled, _C._get_cudnn_enabled),
+    *(torch.get_default_dtype, precision.settings),
 )
 
 
@@ -38,40 +34,36 @@ class Local(NamedTuple):
 
     grad: bool
     inference: bool
-    autocast: tuple[torch.dtype | None, ...]
+    autocast: dict[str, torch.dtype]
+
+    @classmethod
+    def now(cls) -> "Local":
+        devices = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+        autocast = {device: torch.get_autocast_dtype(device) for device in devices}
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        with contextlib.ExitStack() as stack:
+            if self.inference != torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for device in _AUTOCAST_DEVICES:
+                if (dtype := self.autocast.get(device)) != Local.now().autocast.get(device):
+                    stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
+            return function()
 
 
-_AUTOCAST_DEVICES = (DEVICE_TYPE, "cpu")
+def pytorchs() -> tuple[Any, ...]:
+    """All of PyTorch's modes, which a function that replays must leave as it found them."""
+    (grad, inference, autocast), settings = Local.now(), [setting() for setting in _SETTINGS]
+    settings += map(torch.get_autocast_dtype, _AUTOCAST_DEVICES)
+    settings += [getattr(mode, "device", None) for mode in _function_modes()]
+    return grad, inference, *autocast, *settings, barrier.executor.shards, *warnings.filters
 
 
-def local() -> Local:
-    autocast = [
-        torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        for device in _AUTOCAST_DEVICES
-    ]
-    return Local(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), tuple(autocast))
-
-
-def call_under(modes: Local, function: Callable[[], Any]) -> Any:
-    now = local()
-    with contextlib.ExitStack() as stack:
-        if modes.inference != now.inference:
-            stack.enter_context(torch.inference_mode(modes.inference))
-        stack.enter_context(torch.set_grad_enabled(modes.grad))
-        for device, dtype, other in zip(
-            _AUTOCAST_DEVICES, modes.autocast, now.autocast, strict=True
-        ):
-            if dtype != other:
-                stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
-        return function()
-
-
-def current() -> tuple[Any, ...]:
-    devices = [getattr(mode, "device", None) for mode in _function_modes()]
-    flags = [flag() for flag in _FLAGS]
-    dtypes = torch.get_default_dtype(), *map(torch.get_autocast_dtype, _AUTOCAST_DEVICES)
-    settings = precision.settings(), barrier.executor.shards, dtypes
-    return local(), *settings, *flags, *devices, tuple(warnings.filters)
+def current() -> Hashable:
+    """All the modes that a trace is good for. After a check, ops keep what they overwrite."""
+    return pytorchs(), bool(state.tape.checks) or state.tape.reads_checked
 
 
 def registrations() -> Hashable:
@@ -84,7 +76,9 @@ def _function_modes() -> list[Any]:
 
 
 def obstacle() -> str | None:
-    """What needs to see each op now, if anything does."""
+    """What keeps any function from being replayed now."""
+    if not frames.ARE_READABLE:
+        return "this build of Python is not one whose frames lazytpu can read"
     if dispatch.interceptor:
         return "a debug mode is on"
     if barrier.executor.why_no_values():

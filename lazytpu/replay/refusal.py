@@ -3,6 +3,8 @@
 from lazytpu.ir import source
 from lazytpu.ir.source import RawSource
 
+MOVE_OUT = "Do that outside the function, and pass the result as a number or a tensor."
+
 
 class NotReplayableError(Exception):
     """It never reaches the user: the function runs, and `explain()` gives the reason."""
@@ -12,5 +14,5 @@ class NotReplayableError(Exception):
         self.reason, self.advice, self.site = reason, advice, site or source.here()
 
     def bare(self) -> "NotReplayableError":
-        """A copy to keep. Frames would keep tensors alive, and make them outputs of the step."""
+        """A copy with no traceback, whose frames would keep tensors alive as outputs."""
         return NotReplayableError(self.reason, self.advice, self.site)

@@ -99,10 +99,10 @@ class Step:
 
     def replace_input(self, value: int, buffer: Any) -> None:
         """With the same contents in another form. The storage keeps it, for the next step."""
-        self.inputs[value] = buffer
         owner = None if self.whole else self.owners[value]()  # a piece's values are not the tape's
-        if owner is not None and owner.input == value:
+        if owner is not None and owner.buffer is self.inputs[value]:
             owner.buffer = buffer
+        self.inputs[value] = buffer
 
     def part(self, positions: Sequence[int], values: Container[int]) -> Step:
         """Some of the outputs, and the checks among `values`.

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
+from lazytpu.tape import listener
 
 History: TypeAlias = "tuple[int | None, Layout, History] | None"
 
@@ -67,6 +68,7 @@ class Storage:
 
     def assign(self, buffer: Any) -> None:
         """Takes the storage off the tape, with these contents."""
+        listener.tell(listener.Event.UNREPEATABLE, "it replaces a tensor's memory")
         self.buffer, self.epoch, self.input, self.history = buffer, None, None, None
 
 

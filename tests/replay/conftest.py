@@ -13,7 +13,7 @@ def exact_shapes(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def one_device(clean_device, monkeypatch):
-    """No step is kept once an earlier test has used a mesh."""
+    """The executor for meshes stays once an earlier test has used one."""
     monkeypatch.setattr(barrier, "executor", OneDevice())
     yield
     lazytpu.mark_step(wait=True)

@@ -175,10 +175,11 @@ def test_batches_of_other_sizes(rows, monkeypatch):
 
     def loop(wrap):
         t = training(wrap)
-        losses = [t.step(*batch(i, rows[i % len(rows)])).item() for i in range(STEPS)]
+        losses = [t.step(*batch(i, rows[i % len(rows)])).item() for i in range(2 * STEPS)]
         return losses, state_of(t.model)
 
-    compare(loop, most_runs=len(set(rows)) + 4, is_exact=len(rows) == 4)
+    later_sizes = max(0, len(set(rows)) - 3)  # each runs eight times before it replays
+    compare(loop, most_runs=7 + 8 * later_sizes, is_exact=len(rows) == 4)
     assert lazytpu.metrics().compiles < 3
     programs.forget()
 

@@ -16,9 +16,9 @@ import lazytpu
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier
 from lazytpu.parallel import fully_shard, shard_batch
-from lazytpu.replay import function, memory
-from lazytpu.replay.observing.run import observe
+from lazytpu.replay import cache, function
 from lazytpu.replay.tracing import natives
+from lazytpu.replay.tracing.tracer import observe
 from tests.replay.loops import MIDDLE, STEPS, batch, compare, runs, state_of, training
 from tests.support import DEVICE, assert_same
 
@@ -65,7 +65,7 @@ def test_explain_counts_replays_and_names_the_line():
 
 @pytest.mark.parametrize("hidden", [lambda x, n: x * n, lambda x, n: x.sin() if n > 1 else x + 1])
 def test_the_periodic_check_finds_a_gap_in_the_guards(hidden, monkeypatch):
-    monkeypatch.setattr(memory, "FIRST_AUDIT", 4)
+    monkeypatch.setattr(cache, "FIRST_AUDIT", 4)
     monkeypatch.setattr(natives, "_INERT", (*natives._INERT, bytearray))  # the gap
     cell = bytearray([1])
     step = lazytpu.jit(lambda x: hidden(x, cell[0]))
@@ -133,7 +133,7 @@ def test_a_gradient_that_the_caller_keeps_stays_as_it_was(keep):
 
 def test_a_function_that_cannot_replay_is_seldom_traced(monkeypatch):
     clock, log, traced = itertools.count(), [0], []
-    monkeypatch.setattr(memory, "perf_counter", lambda: next(clock) * 1e-6)
+    monkeypatch.setattr(cache, "perf_counter", lambda: next(clock) * 1e-6)
     monkeypatch.setattr(function, "observe", lambda *args: traced.append(1) or observe(*args))
     step = lazytpu.jit(lambda x: log.append(log[-1] + 1) or x + sum(log) % 2)
     for _ in range(300):

@@ -3,12 +3,14 @@
 from typing import Any
 
 from lazytpu.runtime import client, memory
+from lazytpu.tape import listener
 
 #: The highest use seen since the last reset, and the platform's own peak at that reset.
 _peak = _platform_peak_at_reset = 0
 
 
 def _in_use_and_platform_peak() -> tuple[int, int]:
+    listener.tell(listener.Event.UNREPEATABLE, "it asks how much memory is in use")
     return memory.in_use_and_peak() if client.started() else (0, 0)
 
 

@@ -1,38 +1,11 @@
 """Has optimizers and gradient clipping take their foreach paths, and watches for their steps."""
 
-import sys
 from typing import Any
 
-import torch
-
-from lazytpu import interrupts
-from lazytpu.diagnostics import journal
+from lazytpu.device.training import step_hooks
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
-from lazytpu.record import barrier_policy
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
-from lazytpu.record.transactions import optimizer_steps
-
-
-def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Ctrl-C waits until every group's parameters, state and step counts have moved together."""
-    if _steps_on_device(optimizer):
-        interrupts.defer(sys._getframe(1))
-        optimizer_steps.begin(optimizer)
-
-
-def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if torch.compiler.is_compiling():
-        return
-    optimizer_steps.end(optimizer)
-    interrupts.resume(sys._getframe(1))
-    journal.optimizers.add(optimizer)
-    barrier_policy.after_optimizer_step(optimizer, _steps_on_device(optimizer))
-
-
-def _steps_on_device(optimizer: torch.optim.Optimizer) -> bool:
-    firsts = (parameter for group in optimizer.param_groups for parameter in group["params"][:1])
-    return not torch.compiler.is_compiling() and any(p.device.type == DEVICE_TYPE for p in firsts)
 
 
 def _other_devices(devices: Any) -> list[str]:
@@ -65,8 +38,8 @@ patch(
 patch(
     When.FIRST_USE,
     "Global hooks before and after optimizer steps",
-    changes.hook("torch.optim.optimizer:register_optimizer_step_pre_hook", _before_step),
-    changes.hook("torch.optim.optimizer:register_optimizer_step_post_hook", _after_step),
+    changes.hook("torch.optim.optimizer:register_optimizer_step_pre_hook", step_hooks.before_step),
+    changes.hook("torch.optim.optimizer:register_optimizer_step_post_hook", step_hooks.after_step),
     why="They make Ctrl-C wait for the step, and cut the graph of a loop that has no barrier",
     test="record/test_barrier_policy.py::"
     "test_a_training_loop_with_no_barrier_is_cut_after_the_optimizer",

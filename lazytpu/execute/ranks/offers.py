@@ -9,6 +9,7 @@ from lazytpu.errors import LazyTPUError
 from lazytpu.execute.ranks.pieces import Pending
 from lazytpu.ir.collectives import Call, Groups
 from lazytpu.runtime.rendezvous import Ranks, Rendezvous
+from lazytpu.tape import listener
 
 
 class RanksDisagreeError(LazyTPUError):
@@ -45,6 +46,7 @@ class Terms(NamedTuple):
 
 def on_host(rendezvous: Rendezvous, call: Call, note: Any = None) -> list[Any]:
     """Checks that the group's ranks have all come to this call, and gives the note of each."""
+    listener.tell(listener.Event.UNREPEATABLE, "it waits for other ranks")
     messages = rendezvous.exchange(call.members, [json.dumps(Offer([call])), note], call.timeout)
     heard = dict(zip(call.members, messages, strict=True))
     _check_first_calls(rendezvous, {rank: Offer.parse(text) for rank, (text, _) in heard.items()})

@@ -9,6 +9,7 @@ import torch
 
 from lazytpu.execute import in_flight
 from lazytpu.record.tensor import LazyTPUTensor, wrap
+from lazytpu.tape.listener import Event, tell
 from lazytpu.tape.step import Transaction
 from lazytpu.tape.storage import Ref, Storage
 from lazytpu.tape.tape import state
@@ -94,12 +95,14 @@ _begun: weakref.WeakKeyDictionary[Any, tuple[object, int, HostState]] = weakref.
 
 
 def begin(optimizer: torch.optim.Optimizer) -> None:
+    tell(Event.OPTIMIZER_BEGINS, optimizer)
     with state.lock:
         in_flight.look()  # takes back the count of a step that has failed
     _begun[optimizer] = state.tape.epoch, len(state.tape.entries), HostState(optimizer)
 
 
 def end(optimizer: torch.optim.Optimizer) -> None:
+    tell(Event.OPTIMIZER_ENDS, optimizer)
     with state.lock:
         tape = state.tape
         if (begun := _begun.pop(optimizer, None)) is not None:

@@ -2,7 +2,6 @@
 
 import datetime
 import enum
-import functools
 import marshal
 import re
 import threading
@@ -15,7 +14,7 @@ import torch
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
 from lazytpu.replay import origins
-from lazytpu.replay.guards.places import MISSING
+from lazytpu.replay.guards.places import MISSING, for_each_class
 
 #: A replay can take these from where the function found them, or compute them.
 VARIABLE = (float, int, str, bool, np.float64)
@@ -38,15 +37,14 @@ _CONSTANTS = (
 
 def is_constant(value: Any) -> bool:
     """Whether it stands for itself. What a class or a module holds is guarded as it is read."""
-    kind: Any = type(value)
-    if kind is types.BuiltinFunctionType:
+    if type(value) is types.BuiltinFunctionType:
         owner = type(value.__self__)
         is_pybind = owner.__name__.startswith(("PyCapsule", "pybind11"))
         return is_pybind or issubclass(owner, type | types.ModuleType | None)
-    return _is_constant_class(kind)
+    return _is_constant_class(type(value))
 
 
-@functools.lru_cache(maxsize=4096)
+@for_each_class
 def _is_constant_class(kind: type) -> bool:
     """JAX's arrays and functions never change. Nor do the members of an enum of pybind11's."""
     is_jax = kind.__module__.partition(".")[0] in origins.JAX
@@ -60,30 +58,28 @@ def is_value(value: Any) -> bool:
 
 def is_host_tensor(value: Any) -> bool:
     """A subclass that wraps tensors on the device is none."""
-    if not issubclass(type(value), torch.Tensor):
-        return False
-    return not torch._C._dispatch_keys(value).has(torch._C.DispatchKey.PrivateUse1)
+    is_tensor = issubclass(type(value), torch.Tensor)
+    return is_tensor and not torch._C._dispatch_keys(value).has(torch._C.DispatchKey.PrivateUse1)
 
 
-def native_base(cls: Any) -> Any:
+def is_zero_or_nan(value: Any) -> bool:
+    """`==` cannot compare these: it takes 0.0 for -0.0, and NaN for nothing."""
+    return isinstance(value, float | complex) and (not value or value != value)
+
+
+@for_each_class
+def native_base(cls: type) -> Any:
     """The nearest class that no `class` statement made."""
-    return _native_base(cls)
+    return next(base for base in cls.__mro__ if not _is_python(base))
 
 
-@functools.lru_cache(maxsize=4096)
-def _native_base(cls: type) -> type:
-    def is_python(base: type) -> bool:
-        is_open = base.__flags__ & _HEAP_TYPE and not base.__flags__ & IMMUTABLE_TYPE
-        natives = (types.BuiltinFunctionType, types.WrapperDescriptorType)
-        if is_pybind(base):
-            return type(vars(base).get("__init__")) in (types.FunctionType, type(None))
-        return bool(is_open) and not any(
-            isinstance(member := vars(base).get(name), natives)
-            and getattr(member, "__objclass__", getattr(member, "__self__", None)) is base
-            for name in ("__new__", "__init__")
-        )
-
-    return next(base for base in cls.__mro__ if not is_python(base))
+def _is_python(cls: type) -> bool:
+    if is_pybind(cls):
+        return type(vars(cls).get("__init__")) in (types.FunctionType, type(None))
+    natives = (types.BuiltinFunctionType, types.WrapperDescriptorType)
+    makers = [x for x in map(vars(cls).get, ("__new__", "__init__")) if isinstance(x, natives)]
+    is_own = any(getattr(x, "__objclass__", getattr(x, "__self__", None)) is cls for x in makers)
+    return cls.__flags__ & (_HEAP_TYPE | IMMUTABLE_TYPE) == _HEAP_TYPE and not is_own
 
 
 def is_pybind(cls: type) -> bool:
@@ -92,6 +88,11 @@ def is_pybind(cls: type) -> bool:
 
 def member_of(cls: type, name: str) -> Any:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
+
+
+def python_hook(cls: type, name: str) -> Any:
+    """The special method of that name, if it is written in Python."""
+    return member if type(member := member_of(cls, name)) is types.FunctionType else None
 
 
 def fields_of(cls: type) -> list[Any]:

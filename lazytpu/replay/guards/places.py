@@ -1,6 +1,5 @@
 """The kinds of place in which Python keeps a value, and how each is read and written."""
 
-import contextlib
 import functools
 import operator
 from collections import OrderedDict, deque
@@ -20,7 +19,7 @@ _BASES = (OrderedDict, dict, list, tuple, set, frozenset, deque)
 
 @dataclass(frozen=True, eq=False)
 class Place:
-    """None of them runs a class's own Python."""
+    """Its functions take a holder and a key, and run none of a class's own Python."""
 
     read: Callable[[Any, Any], Any]
     write: Callable[[Any, Any, Any], None]
@@ -31,15 +30,13 @@ class Place:
         return functools.partial(self.restore or self.write, holder, key, self.read(holder, key))
 
 
+for_each_class: Callable[[Callable[[type], Any]], Any] = functools.lru_cache(maxsize=4096)
+_base_of_class = for_each_class(lambda cls: next((x for x in _BASES if issubclass(cls, x)), None))
+
+
 def base_of(container: Any) -> Any:
     """The built-in class that keeps its contents."""
-    cls: type = type(container)
-    return _base_of_class(cls)
-
-
-@functools.lru_cache(maxsize=1024)
-def _base_of_class(cls: type) -> Any:
-    return next((kind for kind in _BASES if issubclass(cls, kind)), None)
+    return _base_of_class(type(container))
 
 
 def contents_of(container: Any) -> list[Any]:
@@ -84,16 +81,12 @@ def _read_field(holder: Any, descriptor: Any) -> Any:
 def _write_field(holder: Any, descriptor: Any, value: Any) -> None:
     if value is not MISSING:
         descriptor.__set__(holder, value)
-    else:
-        with contextlib.suppress(AttributeError):
-            descriptor.__delete__(holder)
+    elif _read_field(holder, descriptor) is not MISSING:
+        descriptor.__delete__(holder)
 
 
 def _write_in_class(cls: type, name: str, value: Any) -> None:
-    if value is MISSING:
-        type.__delattr__(cls, name)
-    else:
-        type.__setattr__(cls, name, value)
+    type.__delattr__(cls, name) if value is MISSING else type.__setattr__(cls, name, value)
 
 
 #: Of a dictionary or a list.
@@ -110,9 +103,8 @@ TAIL = Place(
 )
 #: The end of a deque, which may drop items from its other end.
 DEQUE_TAIL = Place(CONTENTS.read, lambda holder, _, new: deque.extend(holder, new), CONTENTS.write)
-IN_CONTEXT = Place(
-    lambda variable, _: variable.get(MISSING), lambda variable, _, new: variable.set(new)
-)
+#: A context variable.
+IN_CONTEXT = Place(lambda holder, _: holder.get(MISSING), lambda holder, _, new: holder.set(new))
 #: The window that a device tensor has on a storage.
 DATA = Place(lambda tensor, _: tensor.detach(), lambda tensor, _, new: setattr(tensor, "data", new))
 

@@ -1,224 +1,159 @@
 """Cuts what a run puts on the tape into segments, between the calls that stay live."""
 
 import bisect
-import dataclasses
 import functools
+import itertools
+import traceback
 import weakref
 from typing import Any
 
-from lazytpu.ir import Recording
-from lazytpu.ir.primitives import VIEW, WRITE
+import torch.utils.checkpoint
+
+from lazytpu.ir import Function, Node, primitives
 from lazytpu.record import rng
-from lazytpu.replay.observing.registry import Registry, unknown_tensor
+from lazytpu.replay.observing.part import Part
 from lazytpu.replay.observing.variables import Tracked, raw
 from lazytpu.replay.plans.code import Register, same_value
-from lazytpu.replay.plans.segments import Draw, Formula, Result, Segment
-from lazytpu.replay.plans.trace import Event
+from lazytpu.replay.plans.segments import Formula, Segment, Writes
 from lazytpu.replay.refusal import NotReplayableError
 from lazytpu.tape.storage import History, Storage
 from lazytpu.tape.tape import state
 
+_FRAMES_TO_CHECKPOINT = 6
 
-class Cutter:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+
+class Cutter(Part):
+    def __init__(self) -> None:
         self._tape: Any = None
-        #: Those of the draws from generators that the run has made and seeded itself.
+        #: The keys from generators that the run has made and seeded itself. They never change.
         self._fixed_keys: set[Any] = set()
         self.begin()
         self._pending = self._before
-
-    def check_unambiguous(self) -> None:
-        """Two given storages with one value cannot be told apart by the ops that read them."""
-        given = [value for each, value, _ in self._pending if self._registry.find_storage(each)]
-        if len(set(given)) < len(given):
-            raise NotReplayableError("two of its tensors were pending copies of each other")
 
     def begin(self) -> None:
         tape = state.tape
         references = tape.touched
         if tape is self._tape:
-            references = [x for x, _, _ in self._before] + tape.touched[self._touched :]
+            references = [x[0] for x in self._before] + tape.touched[self._touched :]
         alive = {id(x): (x, s) for x in references if (s := x()) and s.epoch is tape.epoch}
-        self._before: list[tuple[weakref.ref[Storage], int, History]] = [
-            (reference, storage.value, storage.history) for reference, storage in alive.values()
-        ]
-        self._tape, self._start, self._draws = tape, len(tape.entries), rng.stream.draws
+        #: The storages on the tape as the segment begins.
+        self._before: list[Any] = [(x, s.value, s.layout, s.history) for x, s in alive.values()]
+        self._tape, self._start, self._drawn = tape, len(tape.entries), rng.stream.draws
         self._touched: int = len(tape.touched)
-        self._random: dict[int, tuple[Register | None, int]] = {}
-        self._fixed: list[int] = []
+        self._draws: dict[int, tuple[Register | None, int]] = {}
+        self._fixed_draws: list[int] = []
         self._formulas: list[tuple[int, int, Tracked]] = []
-        self._transactions: list[tuple[Register, int, int]] = []
+        #: Each optimizer's snapshot, and the values that its step spans.
+        self.transactions: list[tuple[Register, int, int]] = []
+
+    def check_unambiguous(self) -> None:
+        """Two given storages with one value cannot be told apart by the ops that read them."""
+        given = [x[1] for x in self._pending if self.registry.find_storage(x[0])]
+        if len(set(given)) < len(given):
+            raise NotReplayableError("two of its tensors were pending copies of each other")
 
     def note_numbers(self, start: int, numbers: list[Any]) -> bool:
         """Says whether the tape has got, since `start`, one op with just these numbers."""
-        tape: Any = state.tape
-        values = [x for x in range(start, len(tape.entries)) if x in tape.numbers]
-        values = [x for x in values if tape.entries[x][0].target not in (VIEW, WRITE)]
-        if len(values) != 1 or tape is not self._tape:
+        moves = primitives.VIEW, primitives.WRITE
+        nodes = [x for x in state.tape.nodes(start) if x.numbers and x.op.target not in moves]
+        if len(nodes) != 1 or state.tape is not self._tape:
             return False
-        found = tape.numbers[values[0]][: -2 if values[0] in self._random else None]
-        if len(found) != len(numbers) or not all(map(same_value, found, map(raw, numbers))):
+        value, found = nodes[0].value, tuple(nodes[0].numbers)
+        if not same_value(found[: -2 if value in self._draws else None], (*map(raw, numbers),)):
             return False
-        self._formulas += [(values[0], i, x) for i, x in enumerate(numbers) if type(x) is Tracked]
+        self._formulas += [(value, i, x) for i, x in enumerate(numbers) if type(x) is Tracked]
         return True
 
-    def note_transaction(self, snapshot: Register, start: int) -> None:
-        self._transactions.append((snapshot, start, len(state.tape.entries)))
-
-    def note_fixed_draw(self) -> None:
-        self._fixed.append(len(state.tape.entries))
-
-    def note_draw(self, generator: Register | None) -> None:
+    def note_draw(self, generator: Any) -> None:
         """Just before a random op is appended."""
-        self._random[len(state.tape.entries)] = generator, rng.stream.draws - self._draws
+        value, register = len(state.tape.entries), None
+        if generator is not None:
+            if generator._cdata == torch.default_generator._cdata:  # type: ignore[attr-defined]
+                raise NotReplayableError("it gives the CPU's generator to an op on the device")
+            if (register := self.registry.generators().get(generator._cdata)) is None:
+                return self._fixed_draws.append(value)
+        self._draws[value] = register, rng.stream.draws - self._drawn
+
+    def note_random_state(self, frame: Any) -> None:
+        """Only a checkpoint may save a random state and go back to it, since it then returns."""
+        callers = itertools.islice(traceback.walk_stack(frame), _FRAMES_TO_CHECKPOINT)
+        if not any(x.f_globals is vars(torch.utils.checkpoint) for x, _ in callers):
+            raise NotReplayableError(*rng.SEEDING)
 
     def cut(self) -> Segment | None:
-        """All since `begin`. Its imports and results are settled by `trim`."""
-        tape, registry = self._tape, self._registry
+        """All since `begin`."""
+        tape, find = self._tape, self.registry.find_storage
         if state.tape is not tape:
             raise NotReplayableError("the pending work was launched in the middle of it")
-        behind = {value: x for x, value, _ in self._before if registry.find_storage(x)}
-        own, arrivals = Recording([], {}, {}), []
-        local: dict[int, int] = {}
-        imports: dict[Register, int] = {}
-
-        def locate(value: int, user: int) -> int:
-            if value not in local:
-                reference = tape.owners[value] if value >= self._start else behind.get(value)
-                if reference is None or (register := registry.find_storage(reference)) is None:
-                    raise unknown_tensor(tape.sources.get(user))
-                local[value] = ~imports.setdefault(register, len(imports))
-            return local[value]
-
-        # A checkpoint's ops are copied behind a fence, with their keys.
-        keys = {tape.numbers[x][-2:]: how for x, how in self._random.items() if how[0] is None}
-        self._fixed_keys.update(tape.numbers[x][-2:] for x in self._fixed)
-        for value in range(self._start, len(tape.entries)):
-            entry, position = tape.entries[value], len(own.entries)
-            if value in tape.inputs:
-                if register := registry.find_storage(tape.owners[value]):
-                    arrivals.append((position, register.index))
-                continue
-            if entry is not None:
-                entry = (entry[0], *[locate(operand, value) for operand in entry[1:]])
-                own.sources[position] = tape.sources.get(value)
-                if numbers := tape.numbers.get(value):
-                    if entry[0].random and numbers[-2:] in keys:
-                        self._random.setdefault(value, keys[numbers[-2:]])
-                    if (
-                        entry[0].random
-                        and value not in self._random
-                        and numbers[-2:] not in self._fixed_keys
-                    ):
-                        raise NotReplayableError(
-                            "it computes a random op again, after a read or from a generator"
-                        )
-                    own.numbers[position] = (
-                        (*numbers[:-2], 0, 0) if value in self._random else numbers
-                    )
-            local[value] = position
-            own.entries.append(entry)
-        results, order = [], []
-        for storage, is_new, is_written, known in self._touched_storages():
-            register = registry.add_storage(storage) if is_new else None
-            if is_new or is_written:
-                register = register or registry.storage(weakref.ref(storage))
-                earlier, history, layout = [], storage.history, storage.layout
-                while history is not known and history is not None:
-                    old, layout, history = history
-                    if is_new or history is not known:  # the oldest was there before the segment
-                        earlier.append((locate(old, -1), layout))  # type: ignore[arg-type]
-                last = locate(storage.value, -1)
-                results.append(
-                    Result(
-                        register,
-                        last,
-                        storage.layout,
-                        is_new,
-                        (*reversed(earlier),),
-                        layout is not storage.layout,
-                    )
-                )
-        for reference in tape.touched[self._touched :]:
-            order += [x.index] if (x := registry.find_storage(reference)) else []
-        draws = tuple(Draw(local[value], *how) for value, how in self._random.items())
-        drawn = rng.stream.draws - self._draws
-        if not (own.entries or results or drawn):
+        nodes = list(tape.nodes(self._start))
+        ops = [node.value for node in nodes if node.value not in tape.inputs]
+        (results, new), drawn = self._results(), rng.stream.draws - self._drawn
+        if not (ops or results or drawn):
             return None
-        exact = [Formula(local[x], i, y.register) for x, i, y in self._formulas if not y.is_pinned]
-        own_values = [value for value, position in local.items() if position >= 0]
-        place = functools.partial(bisect.bisect_left, own_values)
-        transactions = [(x, place(start), place(stop)) for x, start, stop in self._transactions]
-        checked = frozenset(local[value] for value in tape.checks if value >= self._start)
-        return Segment(
-            own, list(imports), results, draws, drawn, exact, transactions, checked, arrivals, order
-        )
+        outputs = [value for writes in results.values() for value, _ in writes]
+        function, imports = self._with_imports(Function.of(nodes, outputs, ops))
+        used = dict.fromkeys([*imports, *results])
+        # One that was on the tape already, when it was recorded, may not be the next time.
+        listed = dict.fromkeys(x for x in map(find, tape.touched[self._touched :]) if x in used)
+        order: Any = [*(x for x in used if x not in listed), *listed]
+        exact = [Formula(x, i, y.register) for x, i, y in self._formulas if not y.is_pinned]
+        index, draws = functools.partial(bisect.bisect_left, ops), self._draws_of(nodes)
+        spans = [(x, index(start), index(stop)) for x, start, stop in self.transactions]
+        return Segment(function, imports, results, new, order, draws, drawn, exact, spans)
 
-    def _touched_storages(self) -> list[tuple[Storage, bool, bool, History]]:
-        """Those that are alive: whether each is new, whether it is written, and its old history."""
-        tape, found = self._tape, {}
-        for reference, value, history in self._before:
-            if storage := reference():
-                found[storage] = (
-                    False,
-                    storage.history is not history or storage.value != value,
-                    history,
-                )
-        for reference in tape.touched[self._touched :]:
-            if (storage := reference()) and storage not in found:
-                is_known = self._registry.find_storage(reference) is not None
-                is_new = storage.buffer is None and not is_known
-                found[storage] = is_new, storage.value != storage.input, None
-        return [(storage, *facts) for storage, facts in found.items()]
+    def _with_imports(self, function: Function) -> tuple[Function, list[Register]]:
+        """Gives each input the layout and the register of its storage."""
+        tape, registry = self._tape, self.registry
+        behind = {x[1]: x for x in self._before if registry.find_storage(x[0])}
+        copied = {x: None for x in function.outputs if x < self._start and x not in function.inputs}
+        inputs = dict.fromkeys([*function.inputs, *copied])
+        nodes, imports = [*function.nodes, *(Node.input(x, tape.type_of(x)) for x in copied)], []
+        for node in (node for node in nodes if node.value in inputs):
+            owner = tape.owners[node.value] if node.value >= self._start else None
+            if node.value in behind:
+                owner, _, layout, _ = behind[node.value]
+                node.op = primitives.input_op(layout)
+            imports.append(registry.storage(owner, node.source))
+        checks = tuple(value for value in tape.checks if value >= self._start)
+        return Function((*inputs,), (*nodes,), function.outputs, checks), imports
 
+    def _draws_of(self, nodes: list[Node]) -> dict[int, tuple[Register | None, int]]:
+        """A checkpoint's ops are copied behind a fence, with their keys."""
+        numbers, draws = self._tape.numbers, self._draws
+        keys = {numbers[x][-2:]: how for x, how in draws.items() if how[0] is None}
+        self._fixed_keys.update(numbers[x][-2:] for x in self._fixed_draws)
+        for node in nodes:
+            if node.op.random and node.numbers and node.value not in draws:
+                if (key := node.numbers[-2:]) in keys:
+                    draws[node.value] = keys[key]
+                elif key not in self._fixed_keys:
+                    reason = "it computes a random op again, after a read or from a generator"
+                    raise NotReplayableError(reason)
+        return draws
 
-def trim(events: list[Event], alive: set[int]) -> None:
-    """Drops the results that nothing uses, unless they are `alive` at a launch."""
-    used: set[int] = set()
-    for event in reversed(events):
-        if isinstance(event, Segment):
-            _trim(event, used, alive)
-            used.update(register.index for register in event.imports)
-        else:
-            used.update(event.registers())
-    made: set[int] = set()
-    for event in events:
-        if isinstance(event, Segment):
-            event.spare = [
-                x for x in event.spare if x.is_new or x.storage.is_given or x.storage.index in made
-            ]
-            written = [x.storage.index for x in (*event.results, *event.spare)]
-            made.update(written)
-            held = dict.fromkeys([*(register.index for register in event.imports), *written])
-            # One that was on the tape already, when it was recorded, may not be the next time.
-            listed = dict.fromkeys(index for index in event.order if index in held)
-            event.order = [*(index for index in held if index not in listed), *listed]
-        else:
-            made.update(event.registers())
-
-
-def _trim(segment: Segment, used: set[int], alive: set[int]) -> None:
-    results = segment.results
-    segment.results = [x for x in results if x.storage.index in used or x.storage.is_given]
-    kept = {x.storage for x in segment.results}
-    operands = (x for entry in segment.recording.entries if entry for x in entry[1:])
-    count = max((~value + 1 for value in operands if value < 0), default=0)
-    # The imports that no op reads come last. They are the sources of plain copies.
-    copied = dict.fromkeys(v for x in segment.results for v in _values(x) if ~v >= count)
-    moved = {value: ~k for k, value in enumerate(copied, count)}
-    segment.imports[count:] = [segment.imports[~value] for value in copied]
-    segment.spare = [
-        x
-        for x in results
-        if x.storage.index in alive and x.storage not in kept and ~min(_values(x)) < count
-    ]
-    for i, x in enumerate(segment.results):
-        earlier = tuple((moved.get(value, value), layout) for value, layout in x.earlier)
-        segment.results[i] = dataclasses.replace(
-            x, value=moved.get(x.value, x.value), earlier=earlier
-        )
+    def _results(self) -> tuple[dict[Register, Writes], dict[Register, Any]]:
+        """The writes to each storage that is alive, and the layouts of the new ones."""
+        registry, results, new = self.registry, {}, {}
+        before = {s: (value, history) for x, value, _, history in self._before if (s := x())}
+        touched = (s for x in self._tape.touched[self._touched :] if (s := x()))
+        for storage in dict.fromkeys([*before, *touched]):
+            value, history = before.get(storage, (storage.input, None))
+            reference = weakref.ref(storage)
+            is_old = storage in before or storage.buffer is not None
+            if not (is_old or registry.find_storage(reference)):
+                new[register := registry.add_storage(storage)] = storage.layout
+                results[register] = _writes(storage, None)
+            elif storage.value != value or (storage in before and storage.history is not history):
+                writes = _writes(storage, history)
+                results[registry.storage(reference)] = writes[1:] or writes
+        return results, new
 
 
-def _values(result: Result) -> list[int]:
-    return [*(value for value, _ in result.earlier), result.value]
+def _writes(storage: Storage, known: History) -> Writes:
+    """Its values since it had the history `known`, starting with the one that it had then."""
+    writes: list[Any] = [(storage.value, storage.layout)]
+    history = storage.history
+    while history is not known and history is not None:
+        value, layout, history = history
+        writes.append((value, layout))
+    return writes[::-1]

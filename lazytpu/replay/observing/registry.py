@@ -1,25 +1,21 @@
 """Gives a register to each object that a run's events refer to, and code that makes the rest."""
 
-from __future__ import annotations
-
 import collections
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from lazytpu.record.tensor import LazyTPUTensor, has_attributes, ref_of, wrap
 from lazytpu.replay.guards import kinds, places
+from lazytpu.replay.observing.part import Part
 from lazytpu.replay.observing.variables import Tracked
 from lazytpu.replay.plans.code import Code, Register, as_tuple, call, kept_in
 from lazytpu.replay.refusal import NotReplayableError
 from lazytpu.tape.storage import Storage
-
-if TYPE_CHECKING:
-    from lazytpu.replay.observing.recorder import Recorder
 
 _FACTORY = vars(collections.defaultdict)["default_factory"]
 _REBUILT: tuple[type, ...] = (
@@ -28,14 +24,13 @@ _REBUILT: tuple[type, ...] = (
 )
 
 
-class Registry:
+class Registry(Part):
     """It keeps no new tensor alive, as that would change the outputs of the step."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._guards = recorder, recorder.guards
-        self.size = 0
+    def __init__(self) -> None:
+        self._size = 0
         self._made: dict[int, tuple[Callable[[], Any], Register]] = {}
-        #: By the id of a storage's weak reference, which outlasts the storage on the tape.
+        #: The new storages, by the id of a weak reference, which outlasts its storage on the tape.
         self.storages: dict[int, tuple[weakref.ref[Storage], Register]] = {}
         #: The new objects that code has been made for, until they are watched.
         self.new_objects: list[Any] = []
@@ -43,8 +38,8 @@ class Registry:
         self.attached: list[weakref.ref[torch.Tensor]] = []
 
     def allocate(self) -> Register:
-        self.size += 1
-        return Register(-self.size)
+        self._size += 1
+        return Register(-self._size)
 
     def add(self, value: Any) -> Register:
         hold = weakref.ref(value) if isinstance(value, torch.Tensor) else lambda: value
@@ -52,40 +47,36 @@ class Registry:
         return register
 
     def find(self, value: Any) -> Register | None:
-        if node := self._guards.objects.get(id(value)):
+        if node := self.guards.node(value):
             return node.register
         hold, register = self._made.get(id(value), (None, None))
         return register if hold is not None and hold() is value else None
 
     def generators(self) -> dict[int, Register]:
         """By the address in C++, since an op gets another Python object for the same one."""
-        given = ((node.value, node.register) for node in self._guards.objects.values())
-        made = ((hold(), register) for hold, register in self._made.values())
-        return {x._cdata: register for x, register in (*given, *made) if is_generator(x)}
+        known = [(node.value, node.register) for node in self.guards.objects.values()]
+        known += [(hold(), register) for hold, register in self._made.values()]
+        return {x._cdata: at for x, at in known if issubclass(type(x), torch._C.Generator)}
 
     def add_storage(self, storage: Storage) -> Register:
         reference = weakref.ref(storage)
         self.storages[id(reference)] = reference, (register := self.allocate())
         return register
 
-    def find_storage(self, reference: weakref.ref[Storage]) -> Register | None:
-        if node := self._guards.storages.get(id(reference)):
-            return node.register
-        return self.storages.get(id(reference), (None, None))[1]
+    def find_storage(self, reference: weakref.ref[Storage] | None) -> Register | None:
+        given = self.guards.storages.get(id(reference))
+        return given[0] if given else self.storages.get(id(reference), (None, None))[1]
 
-    def storage(self, reference: weakref.ref[Storage]) -> Register:
+    def storage(self, reference: weakref.ref[Storage] | None, site: Any = None) -> Register:
         if (register := self.find_storage(reference)) is None:
-            raise unknown_tensor()
+            reason = "it uses a tensor that no argument, closure or global leads to"
+            raise NotReplayableError(reason, "Pass that tensor as an argument.", site)
         return register
-
-    def live_storages(self) -> frozenset[int]:
-        """Of those that the run has made."""
-        return frozenset(x.index for reference, x in self.storages.values() if reference())
 
     def argument(self, value: Any) -> Any:
         """For a live call. A container is taken as it is now, since the run may yet change it."""
         if (kind := type(value)) in (list, tuple, dict):
-            self._recorder.state.guard_whole(value)
+            self.state.guard_whole(value)
             items = as_tuple(map(self.argument, places.contents_of(value)))
             return call(_filled, call(dict), items) if kind is dict else call(kind, items)
         known, made = len(self.new_objects), self.code_for(value)
@@ -94,8 +85,7 @@ class Registry:
         return made
 
     def code_for(self, value: Any) -> Any:
-        value = self._recorder.variables.find(value)
-        parts = None
+        value, parts = self.variables.find(value), None
         if type(value) is Tracked:
             if value.parts is None:
                 return value.register
@@ -115,23 +105,16 @@ class Registry:
             return call(slice, *map(self.code_for, (value.start, value.stop, value.step)))
         native = kinds.native_base(kind)
         if issubclass(kind, tuple | frozenset) and not getattr(value, "__dict__", None):
-            self._recorder.state.guard_whole(value)
-            return call(
-                native.__new__,
-                kind,
-                as_tuple(map(self.code_for, parts or places.contents_of(value))),
-            )
+            self.state.guard_whole(value)
+            items = map(self.code_for, parts or places.contents_of(value))
+            return call(native.__new__, kind, as_tuple(items))
         if native in _REBUILT and not getattr(value, "maxlen", None):
             return self._object(value, kept_in(self.add(value), call(native.__new__, kind)), parts)
-        raise NotReplayableError(
-            f"it passes on a new {kind.__name__}, which a replay cannot make again"
-        )
+        raise NotReplayableError(f"it passes on a new {kind.__name__}, which a replay cannot make")
 
-    def is_plain_and_new(self, value: Any) -> bool:
-        is_plain = type(value) is LazyTPUTensor and not (
-            value.requires_grad or has_attributes(value)
-        )
-        return is_plain and not self.find(value)
+    def is_plain_and_new(self, x: Any) -> bool:
+        is_plain = type(x) is LazyTPUTensor and not (x.requires_grad or has_attributes(x))
+        return is_plain and not self.find(x)
 
     def window_for(self, tensor: torch.Tensor, make: Callable[..., Any], *others: Any) -> Code:
         """For a new tensor on the device, which `make` gives for its storage, layout and offset."""
@@ -142,9 +125,8 @@ class Registry:
         if type(tensor) is torch.Tensor and not (tensor.requires_grad or vars(tensor)):
             return kept_in(self.add(tensor), call(torch.clone, tensor.clone()))
         if type(tensor) is not LazyTPUTensor or has_attributes(tensor):
-            raise NotReplayableError(
-                "it passes on a new tensor that has a subclass, attributes or gradients on the CPU"
-            )
+            what = "a subclass, attributes or gradients on the CPU"
+            raise NotReplayableError(f"it passes on a new tensor that has {what}")
         made = self.window_for(tensor, wrap)
         if not tensor.is_leaf:
             self.attached.append(weakref.ref(tensor))
@@ -177,15 +159,3 @@ def _filled(made: Any, contents: Sequence[Any], *fields: tuple[Any, Any]) -> Any
 def _with_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
     tensor.requires_grad_().grad = gradient
     return tensor
-
-
-def unknown_tensor(site: Any = None) -> NotReplayableError:
-    return NotReplayableError(
-        "it uses a tensor that no argument, closure or global leads to",
-        "Pass that tensor as an argument.",
-        site,
-    )
-
-
-def is_generator(value: Any) -> bool:
-    return issubclass(type(value), torch._C.Generator)

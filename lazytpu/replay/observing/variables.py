@@ -4,20 +4,16 @@ The program gets the plain values. The tracer keeps a `Tracked` beside the slot 
 a float is also known by its identity. A use that cannot be followed pins the value.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from lazytpu.replay.guards import places
 from lazytpu.replay.guards.builder import Node
 from lazytpu.replay.guards.guard_set import describe
+from lazytpu.replay.observing.part import Part
 from lazytpu.replay.plans.code import Code, Register, Statement, call, same_value
 from lazytpu.replay.plans.trace import Variable
-
-if TYPE_CHECKING:
-    from lazytpu.replay.observing.recorder import Recorder
 
 
 @dataclass(eq=False, slots=True)
@@ -54,25 +50,23 @@ def raw(value: Any) -> Any:
     return value.value if type(value) is Tracked else value
 
 
-def leaves_of(operands: Iterable[Any]) -> list[Any]:
+def flattened(operands: Iterable[Any]) -> list[Any]:
     return [x for each in operands for x in (each if type(each) is tuple else (each,))]
 
 
-class Variables:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+class Variables(Part):
+    def __init__(self) -> None:
         self.given: dict[int, Tracked] = {}
-        #: Those that the tape's numbers may follow, by register.
-        self.passed: dict[int, Variable] = {}
+        #: The variables that the tape's numbers may follow.
+        self.passed: dict[Register, Variable] = {}
         #: The floats that have left their slots, by id.
         self._floats: dict[int, Tracked] = {}
         #: The ids of the floats in the code that has run, which no instruction tells apart.
         self._constants: set[int] = set()
 
     def of(self, node: Node) -> Tracked:
-        return self.given.setdefault(
-            node.index, Tracked(node.value, node.register, node.path, node)
-        )
+        tracked = Tracked(node.value, node.register, node.path, node)
+        return self.given.setdefault(node.register, tracked)
 
     def find(self, value: Any) -> Any:
         """Its `Tracked` if it is one that can still change, and otherwise the plain value."""
@@ -80,52 +74,47 @@ class Variables:
         return raw(value) if tracked is None or tracked.is_pinned else tracked
 
     def pin(self, value: Any) -> Any:
-        """What follows may depend on its exact value."""
+        """Guards its exact value, and gives that."""
         if type(tracked := self.find(value)) is Tracked:
             tracked.is_pinned = True
             if tracked.parts is not None:
                 self.release_all(tracked.parts)
             elif tracked.node is not None:
-                self._recorder.guards.check_value(tracked.node)
+                self.guards.check_value(tracked.node)
             else:
                 self._expect(tracked, tracked.value)
         return raw(value)
 
     def release(self, value: Any) -> Any:
-        """It goes where no slot is followed, as into a tuple. Only a float is found again."""
+        """For a value that goes where no slot is followed. Only a float is found again."""
         if type(value) is not Tracked or value.is_pinned:
             return raw(value)
         if not isinstance(value.value, float) or id(value.value) in self._constants:
             return self.pin(value)
-        first = value.alias
-        if first is None:
-            first = self._floats.setdefault(id(value.value), value)
+        first = (
+            self._floats.setdefault(id(value.value), value) if value.alias is None else value.alias
+        )
         if first is not value:
             self._expect(value, first)
         return value.value if first is value else self.release(first)
 
-    def gather(self, parts: list[Any]) -> After | None:
-        """For a container that is made of these, such as the record `(step, loss)`."""
-        if Tracked not in map(type, parts):
-            return None
-        return After(
-            lambda made: (
-                Tracked(made, Register(0), parts=parts)
-                if len(places.contents_of(made)) == len(parts)
-                else self.release_all(parts)
-            )
-        )
-
-    def release_all(self, values: Iterable[Any]) -> None:
+    def release_all(self, values: Iterable[Any]) -> Any:
         for value in values:
             self.release(value)
+
+    def gather(self, parts: list[Any]) -> After | None:
+        """For a container that is made of these, such as the record `(step, loss)`."""
+
+        def track(made: Any) -> Tracked | None:
+            is_whole = len(places.contents_of(made)) == len(parts)
+            return Tracked(made, Register(), parts=parts) if is_whole else self.release_all(parts)
+
+        return After(track) if Tracked in map(type, parts) else None
 
     def _expect(self, tracked: Tracked, other: Any) -> None:
         is_late = tracked.is_late or getattr(other, "is_late", False)
         check = call(same_value, tracked.register, getattr(other, "register", other))
-        self._recorder.add(
-            Statement(Code("pass"), check, subject=tracked.label, may_differ=is_late), is_late
-        )
+        self.recorder.add(Statement(None, check, tracked.label, is_late), is_late)
 
     def note_constants(self, constants: Iterable[Any]) -> None:
         for constant in constants:
@@ -137,28 +126,20 @@ class Variables:
 
     def compute(self, function: Callable[..., Any], args: Sequence[Any], result: Any) -> Tracked:
         """Each argument is a plain value, a `Tracked`, or a tuple of those."""
-        leaves, registry = leaves_of(args), self._recorder.registry
-        sources = sorted(
-            (x for x in leaves if type(x) is Tracked), key=lambda x: type(x.value) is not int
-        )
-        tracked = Tracked(result, registry.allocate(), sources[0].path if sources else "")
-        tracked.is_late = any(x.is_late for x in sources)
+        leaves, register = flattened(args), self.registry.allocate()
+        sources = [x for x in leaves if type(x) is Tracked]
+        sources.sort(key=lambda x: type(x.value) is not int)
+        is_late = any(x.is_late for x in sources)
+        tracked = Tracked(result, register, sources[0].path if sources else "", None, is_late)
         tracked.alias = next((x for x in leaves if raw(x) is result), None)
-        statement = Statement(
-            Code("{} = {}", tracked.register, call(function, *map(registry.code_for, args))),
-            Code("type({}) is {}", tracked.register, type(result)),
-            subject=tracked.label,
-        )
+        code = Code("{} = {}", register, call(function, *map(self.registry.code_for, args)))
+        check = Code("type({}) is {}", register, type(result))
         # `max` and `min` give the type of the argument that wins.
         is_mixed = function in (max, min) and len({type(raw(x)) for x in leaves}) > 1
-        statement.may_differ = is_mixed and tracked.is_late
-        self._recorder.add(statement, tracked.is_late)
+        self.recorder.add(Statement(code, check, tracked.label, is_mixed and is_late), is_late)
         return tracked
 
     def note_passed(self, tracked: Tracked, is_exact: bool, is_offset: bool = False) -> None:
         """To an op on the device. `is_exact` says that its number on the tape is known."""
-        earlier = self.passed.get(tracked.register.index)
-        is_exact = is_exact and (earlier is None or earlier.is_exact)
-        self.passed[tracked.register.index] = Variable(
-            tracked.value, tracked.label, is_exact, is_offset
-        )
+        is_exact &= tracked.register not in self.passed or self.passed[tracked.register].is_exact
+        self.passed[tracked.register] = Variable(tracked.value, tracked.label, is_exact, is_offset)

@@ -5,8 +5,6 @@ and those from the end what the replay makes. Any other operand is a constant. N
 spelled into the text.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -21,19 +19,12 @@ from lazytpu.replay.guards import kinds
 Registers = list[Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Register:
-    index: int
-
-    @property
-    def is_given(self) -> bool:
-        return self.index >= 0
+class Register(int):
+    """An index into the registers. It is negative unless the guards fill it."""
 
 
 class Code:
     """An expression, or lines. `source` has a pair of braces for each operand."""
-
-    __slots__ = ("operands", "source")
 
     def __init__(self, source: str, *operands: Any) -> None:
         self.source, self.operands = source, operands
@@ -48,21 +39,20 @@ def call(function: Any, *args: Any) -> Code:
     return Code("{}{}", function, as_tuple(args))
 
 
-def lines(parts: Iterable[Code]) -> Code:
-    listed = list(parts)
-    return Code("; ".join(["{}"] * len(listed)), *listed)
+def lines(parts: list[Code]) -> Code:
+    return Code("; ".join(["{}"] * len(parts)), *parts)
 
 
 def kept_in(register: Register, value: Any) -> Code:
-    return Code("(r.__setitem__({}, {}) or {})", register.index, value, register)
+    """An assignment that is also an expression."""
+    return Code("(r.__setitem__({}, {}) or {})", int(register), value, register)
 
 
-def registers_in(operand: Any) -> Iterator[int]:
+def _registers_in(operand: Any) -> Iterator[Register]:
     if type(operand) is Register:
-        yield operand.index
-    elif type(operand) is Code:
-        for each in operand.operands:
-            yield from registers_in(each)
+        yield operand
+    for each in operand.operands if type(operand) is Code else ():
+        yield from _registers_in(each)
 
 
 def same_value(a: Any, b: Any) -> bool:
@@ -70,30 +60,29 @@ def same_value(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
     if type(a) is Code:
-        return a.source == b.source and all(map(same_value, a.operands, b.operands))
+        return a.source == b.source and same_value(a.operands, b.operands)
     if type(a) is tuple:
         return len(a) == len(b) and all(map(same_value, a, b))
     if isinstance(a, torch.Tensor | np.ndarray):
         return kinds.form_of(a) == kinds.form_of(b) and kinds.packed(a) == kinds.packed(b)
-    is_special = isinstance(a, float | complex) and (not a or a != a)
-    return repr(a) == repr(b) if is_special else bool(a == b)
+    return repr(a) == repr(b) if kinds.is_zero_or_nan(a) else bool(a == b)
 
 
 class Module:
-    """Defines functions, whose constants are its globals."""
+    """Defines a function, whose constants are its globals."""
 
-    def __init__(self, register: str, names: dict[str, Any] | None = None) -> None:
-        self._register, self._globals = register, dict(names or ())
+    def __init__(self, register: str, names: dict[str, Any]) -> None:
+        self._register, self._globals = register, dict(names)
 
     def spell(self, operand: Any) -> str:
         if type(operand) is Code:
             return operand.source.format(*map(self.spell, operand.operands))
         if type(operand) is Register:
-            return self._register.format(operand.index)
+            return self._register.format(operand)
         self._globals[name := f"c{id(operand)}"] = operand
         return name
 
-    def define(self, parameters: str, body: Iterable[str]) -> Callable[..., Any]:
+    def define(self, parameters: str, *body: str) -> Callable[..., Any]:
         text = "\n ".join([f"def f({parameters}):", *body])
         exec(compile(text, REPLAY_FILE, "exec"), self._globals)
         return self._globals.pop("f")
@@ -103,16 +92,16 @@ class Module:
 class Statement:
     """What a call does besides recording ops: a live call, arithmetic, a check or writes."""
 
-    code: Code
+    code: Code | None = None
     check: Any = True
     """What must be true afterwards, for the rest of the function to be what it was."""
-    site: RawSource | None = None
     subject: str = "a result on the CPU"
     """What `check` is about."""
-    undo: Code | None = None
-    """It comes before `code`, and gives the functions that take that back."""
     may_differ: bool = False
-    """Whether `check` is likely to fail. Nothing that cannot be taken back comes before."""
+    """Whether `check` is likely to fail. All that comes before it can be undone."""
+    undo: Code | None = None
+    """It runs before `code`, and gives the functions that undo that."""
+    site: RawSource | None = None
     is_output: bool = False
     needs_tape: bool = False
     alive: frozenset[int] | None = None
@@ -123,17 +112,16 @@ class Statement:
     @functools.cached_property
     def perform(self) -> Callable[[Registers], bool]:
         module = Module("r[{}]", {"site": self.site})
-        return module.define("r", [module.spell(self.code), f"return {module.spell(self.check)}"])
+        return module.define("r", module.spell(self.code), f"return {module.spell(self.check)}")
 
     @functools.cached_property
     def undoing(self) -> Callable[[Registers], Iterable[Callable[[], Any]]]:
-        module = Module("r[{}]")
-        return module.define("r", [f"return {module.spell(self.undo or ())}"])
+        module = Module("r[{}]", {})
+        return module.define("r", f"return {module.spell(self.undo or ())}")
 
-    def registers(self) -> Iterator[int]:
-        return registers_in(Code("", self.code, self.check, self.undo))
+    def registers(self) -> Iterator[Register]:
+        return _registers_in(Code("", self.code, self.check, self.undo))
 
     def is_like(self, other: Any) -> bool:
-        return type(other) is Statement and same_value(
-            (self.code, self.check), (other.code, other.check)
-        )
+        own = self.code, self.check
+        return type(other) is Statement and same_value(own, (other.code, other.check))

@@ -6,16 +6,17 @@ those came from.
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from lazytpu.ir.source import RawSource
 from lazytpu.record.signatures.ranges import range_of
 from lazytpu.replay.plans.code import Code, Register, Statement, call, same_value
 from lazytpu.replay.plans.segments import Formula
-from lazytpu.replay.plans.trace import Trace, Variable
+from lazytpu.replay.plans.trace import Difference, Kind, Trace
 
 Compute = Callable[[Any], Any]
+Sample = tuple[dict[Register, Any], list[Any]]
+"""One run's variables, and its numbers."""
 
 #: A float as it is, and what PyTorch's C++ makes of it for dropout, smoothing and powers.
 _OF_A_FLOAT: tuple[Compute, ...] = (
@@ -28,24 +29,13 @@ _OF_A_FLOAT: tuple[Compute, ...] = (
 )
 
 
-class Sample(NamedTuple):
-    """One run's numbers."""
-
-    variables: dict[int, Any]
-    numbers: list[Any]
-
-    @classmethod
-    def of(cls, trace: Trace) -> "Sample":
-        variables = {register: each.value for register, each in trace.variables.items()}
-        return cls(variables, [number for *_, number in trace.numbers()])
-
-
 class UnexplainedError(Exception):
-    """A number changed between runs, and follows no variable."""
+    """A number changed between runs, and follows no variable. Its argument is the op's line."""
 
-    def __init__(self, site: RawSource | None) -> None:
-        super().__init__()
-        self.site = site
+
+def sample_of(trace: Trace) -> Sample:
+    variables = {register: each.value for register, each in trace.variables.items()}
+    return variables, [node.numbers[i] for _, node, i in trace.numbers()]
 
 
 def solve(trace: Trace, samples: Sequence[Sample]) -> list[Statement]:
@@ -53,77 +43,64 @@ def solve(trace: Trace, samples: Sequence[Sample]) -> list[Statement]:
 
     The last sample is the trace's own.
     """
+    variables, others = trace.variables, set(samples[-1][1])
     # The runtime copies ops, as for a checkpoint, so an equal number may be a variable's too.
-    others = set(samples[-1].numbers)
-    variables = {
-        x: each._replace(is_exact=False) if each.value in others else each
-        for x, each in trace.variables.items()
-    }
-    checks, followed = [], set[int]()
-    series = {x: [sample.variables[x] for sample in samples] for x in variables}
-    moving = {
-        x: each for x, each in series.items() if not (variables[x].is_exact or _is_constant(each))
-    }
-    formulas = {id(segment): list(segment.exact) for segment in trace.segments}
-    columns = zip(*(sample.numbers for sample in samples), strict=True)
-    for (segment, value, position, _), column in zip(trace.numbers(), columns, strict=True):
+    inexact = [x for x, each in variables.items() if not each.is_exact or each.value in others]
+    series = {x: [sample[x] for sample, _ in samples] for x in inexact}
+    moving = {x: values for x, values in series.items() if not _is_constant(values)}
+    checks, followed = [], set[Register]()
+    for segment in trace.segments:
+        segment.formulas = list(segment.exact)
+    columns = zip(*(numbers for _, numbers in samples), strict=True)
+    for (segment, node, position), column in zip(trace.numbers(), columns, strict=True):
         if _is_constant(column):
             continue
-        if not (fits := _fits(column, moving, variables)):
-            raise UnexplainedError(segment.source_near(value))
-        formulas[id(segment)].append(Formula(value, position, Register(fits[0][0]), fits[0][1]))
+        if not (fits := _fits(column, moving, trace)):
+            raise UnexplainedError(node.source)
+        segment.formulas.append(Formula(node.value, position, *fits[0]))
         if not followed.issuperset(dict(fits)):
-            first, *rivals = (call(compute, Register(x)) for x, compute in fits)
+            first, *rivals = (call(compute, x) for x, compute in fits)
             subject = f"whether {variables[fits[0][0]].label} equals another number"
-            checks += [_check(Code("{} == {}", first, other), subject) for other in rivals]
+            checks += [Statement(None, Code("{} == {}", first, x), subject) for x in rivals]
         followed.update(dict(fits))
-    for x, variable in variables.items():
-        if not variable.is_exact and x not in moving:
-            checks.append(_check(call(same_value, Register(x), variable.value), variable.label))
-        elif not (variable.is_offset or trace.variables[x].is_exact or x in followed):
+    for x, (value, label, is_exact, is_offset) in variables.items():
+        if x in series and x not in moving:
+            checks.append(Statement(None, call(same_value, x, value), label))
+        elif not (is_offset or is_exact or x in followed):
             raise UnexplainedError(None)
-        elif not variable.is_offset:  # PyTorch's own code branches on a sign, and on 0 and 1
-            known = Code("{} in {}", call(range_of, Register(x)), set(map(range_of, series[x])))
+        elif not is_offset:  # PyTorch's own code branches on a sign, and on 0 and 1
+            seen = Code("{} in {}", call(range_of, x), {range_of(each[x]) for each, _ in samples})
             checks.append(
-                _check(known, f"where {variable.label} lies among 0, 1 and dtypes' limits")
+                Statement(None, seen, f"where {label} lies among 0, 1 and dtypes' limits")
             )
-    for segment in trace.segments:
-        segment.formulas = formulas[id(segment)]
     return checks
-
-
-def _check(condition: Code, subject: str) -> Statement:
-    return Statement(Code("pass"), condition, subject=subject)
 
 
 def _is_constant(values: Sequence[Any]) -> bool:
     return all(same_value(values[0], value) for value in values[1:])
 
 
-def _fits(
-    column: Sequence[Any], moving: dict[int, list[Any]], variables: dict[int, Variable]
-) -> list[tuple[int, Compute]]:
-    """The simplest formulas that give these numbers."""
-
-    def fitting(form: Compute | None) -> Iterator[tuple[int, Compute]]:
+def _fits(column: Any, moving: dict[Register, Any], trace: Trace) -> list[tuple[Register, Compute]]:
+    """The variables that give these numbers, by the simplest formula by which any does."""
+    for form in (None,) if type(column[0]) is int else _OF_A_FLOAT:
+        fits: list[tuple[Register, Compute]] = []
         for x, values in moving.items():
-            shift = column[0] - values[0] if variables[x].is_offset else 0
+            shift = column[0] - values[0] if trace.variables[x].is_offset else 0
             compute = form or functools.partial(operator.add, shift)
             if all(map(same_value, map(compute, values), column)):
-                yield x, compute
+                fits.append((x, compute))
+        if fits:
+            break
+    return fits
 
-    forms = (None,) if type(column[0]) is int else _OF_A_FLOAT
-    return next(filter(None, map(list, map(fitting, forms))), [])
 
-
-def first_miss(plan: Trace, actual: Trace) -> tuple[RawSource | None] | None:
-    """The place of a number that is not what the formulas of a run with the same events give."""
-    known = {(id(s), x.value, x.position): x for s in plan.segments for x in s.formulas}
-    for (segment, value, i, expected), (*_, number) in zip(
-        plan.numbers(), actual.numbers(), strict=True
-    ):
-        if (formula := known.get((id(segment), value, i))) and formula.compute:
-            expected = formula.compute(actual.variables[formula.register.index].value)
+def first_miss(plan: Trace, actual: Trace) -> Difference | None:
+    """The first number that is not what the formulas of a run with the same events give."""
+    known = {(s, x.value, x.position): x for s in plan.segments for x in s.formulas}
+    for (segment, node, i), number in zip(plan.numbers(), sample_of(actual)[1], strict=True):
+        expected = node.numbers[i]
+        if (formula := known.get((segment, node.value, i))) and formula.compute:
+            expected = formula.compute(actual.variables[formula.register].value)
         if not same_value(expected, number):
-            return (segment.source_near(value),)
+            return Difference(Kind.NUMBER, node.source)
     return None

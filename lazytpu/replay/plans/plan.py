@@ -1,57 +1,60 @@
 """A trace, made ready to do a call's work without running the function."""
 
 import functools
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.execute import barrier, in_flight
+from lazytpu.execute import in_flight
 from lazytpu.ir import source
 from lazytpu.record import rng
-from lazytpu.replay.plans import formulas
-from lazytpu.replay.plans.code import Registers, Statement
-from lazytpu.replay.plans.kept_steps import KeptStep
+from lazytpu.replay.plans import formulas, kept_steps
+from lazytpu.replay.plans.code import Registers
 from lazytpu.replay.plans.segments import Segment
 from lazytpu.replay.plans.trace import Event, Kind, Trace
 from lazytpu.replay.refusal import NotReplayableError
-from lazytpu.tape.tape import state
 
 _SAMPLES_KEPT = 16
 Undoings = list[tuple[int, Callable[[], Any]]]
-"""Each with the number of events after which the function would have done what it takes back."""
-
-
-class Replayed(NamedTuple):
-    result: Any
-    survivors: Sequence[Any] = ()
-    """Hold them until the barrier, so that the step has the outputs that it had."""
-    before_barrier: Callable[[], None] | None = None
+"""Each with the number of events after which the function would have done what it undoes."""
+Replayed = tuple[Any, Sequence[Any]]
+"""A result, and storages to hold until the barrier, so that the step has the outputs it had."""
 
 
 class Plan:
-    def __init__(self, trace: Trace, earlier: Sequence[formulas.Sample]) -> None:
+    #: Whether it may be replayed, and whether it was made because another plan's guards failed.
+    is_confirmed = is_variant = False
+    replays = failures = audit_at = 0
+
+    def __init__(self, key: Hashable, trace: Trace, earlier: Sequence[formulas.Sample]) -> None:
         """`earlier` has the numbers of runs that differed in nothing else."""
-        self.trace, self.samples = trace, [*earlier[-_SAMPLES_KEPT:], formulas.Sample.of(trace)]
+        self.key, self.trace, events = key, trace, trace.events
+        self.samples = [*earlier[-_SAMPLES_KEPT:], formulas.sample_of(trace)]
         self._prologue = trace.prologue + formulas.solve(trace, self.samples)
-        # Output waits for the last event at which a replay may have to be given up.
-        end = max((i + 1 for i, x in enumerate(trace.events) if x.may_differ), default=0)
-        self._events = sorted(trace.events[:end], key=lambda x: x.is_output) + trace.events[end:]
-        self._tentative = sum(not x.is_output for x in trace.events[:end])
+        # Output waits for the last event at which a replay may have to be abandoned.
+        end = max((i + 1 for i, x in enumerate(events) if x.may_differ), default=0)
+        self._events = sorted(events[:end], key=lambda x: x.is_output) + events[end:]
+        self._tentative = sum(not x.is_output for x in events[:end])
         self._releases = _releases(self._events)
         last_write = max((x.place for x in trace.prologue if x.undo), default=0)
-        self._waits_early = any(x.alive is not None for x in trace.events[:last_write])
-        self._last_segment = _last_segment(self._events[self._tentative :], trace)
-        self._kept: KeptStep | None = None
-        used = (x for event in (*self._prologue, *self._events) for x in event.registers())
-        self.wanted = trace.guards.wanted = {*used, *trace.generators}
+        self._waits_early = any(x.alive is not None for x in events[:last_write])
+        #: The last event that needs the tape. If it is a segment, that can stay off the tape.
+        self._last = next((x for x in reversed(events[end:]) if x.needs_tape), None)
+        used = {x for event in (*self._prologue, *events) for x in event.registers()}
+        trace.guards.wanted = {x for x in (*used, *trace.generators) if x >= 0}
+        self.variables = trace.given.keys() & used
+        self._empty = [None] * -min(*used, *trace.survivors, 0)
+
+    @property
+    def is_due(self) -> bool:
+        return self.replays >= self.audit_at
 
     def find(self, given: Sequence[Any]) -> Registers | None:
         found = self.trace.guards.check(given)
-        return None if found is None else found + [None] * self.trace.size
+        return found and found + self._empty
 
     def prepare(self, registers: Registers) -> Undoings:
-        """Does the prologue, and gives what takes it back. It raises if that leads elsewhere."""
+        """Does the prologue, and gives what undoes it. It raises if that leads elsewhere."""
         undoings: Undoings = []
         if self._waits_early:  # an earlier step's failure sets counts back, and must come first
             in_flight.wait()
@@ -68,45 +71,40 @@ class Plan:
             raise NotReplayableError(reason, "", event.site) from None
         return undoings
 
-    def replay(self, registers: Registers, undoings: Undoings, ends_step: bool) -> Replayed:
-        """Call it with the tape's lock held. If it raises `NotReplayableError`, nothing is done."""
-        kept, last = None, self._last_segment if ends_step else None
+    def replay(self, registers: Registers, undoings: Undoings, given: Any) -> Replayed:
+        """Call it with the tape's lock held. If it raises `NotReplayableError`, nothing is done.
+
+        If a barrier follows, `given` is the list that holds the arguments, and is emptied.
+        """
+        bound, stream = None, rng.stream
         if self._tentative:
-            generators = [registers[index] for index in self.trace.generators]
+            generators = map(registers.__getitem__, self.trace.generators)
             undoings += [(-1, functools.partial(x.set_state, x.get_state())) for x in generators]
-            undoings.append((-1, functools.partial(setattr, rng.stream, "draws", rng.stream.draws)))
+            undoings.append((-1, functools.partial(setattr, stream, "draws", stream.draws)))
         try:
             for i, event in enumerate(self._events):
                 for index in self._releases.get(i, ()):
                     registers[index] = None
                 if i < self._tentative:
                     undoings += [(-1, each) for each in event.undoing(registers)]
-                if event is last and state.tape.touched:
-                    last = None
-                if event is last and self._kept and self._kept.begin(registers):
-                    kept = self._kept
+                if given and event is self._last and isinstance(event, Segment):
+                    bound = event.bind(registers)
                 elif not event.perform(registers):
                     raise self._divergence(i, event)
         except NotReplayableError:
             undo(undoings)
             raise
         except BaseException:  # the function would have stopped here, before some of its prologue
+            if bound:
+                bound.append()
             undo([x for x in undoings if x[0] > i - isinstance(event, Segment)])
             raise
-        finally:
-            if kept is not None:
-                kept.launch(registers)
-        keep = None
-        if last is not None and self._kept is None and not barrier.executor.shards:
-            indices = {id(weakref.ref(registers[x])): x for x in last.order}
-            keep = functools.partial(self._keep, last, indices)
-        survivors = () if kept else [registers[index] for index in self.trace.survivors]
-        return Replayed(registers[self.trace.result.index], survivors, keep)
-
-    def _keep(self, segment: Segment, registers: dict[int, int]) -> None:
-        with state.lock:
-            self._kept = KeptStep.of(segment, registers)
-            self._last_segment = segment if self._kept else None
+        replayed = registers[self.trace.result], [registers[x] for x in self.trace.survivors]
+        if bound:
+            for holder in given, registers, undoings:
+                holder.clear()
+            kept_steps.finish(bound)
+        return replayed
 
     def _divergence(self, position: int, event: Event) -> Exception:
         if position < self._tentative:
@@ -122,20 +120,12 @@ def undo(undoings: Undoings) -> None:
         undoings.pop()[1]()
 
 
-def _last_segment(events: list[Event], trace: Trace) -> Segment | None:
-    """If it is among these events and none after it needs it on the tape."""
-    if not trace.segments or (last := trace.segments[-1]) not in events:
-        return None
-    later = events[events.index(last) + 1 :]
-    return None if any(isinstance(x, Statement) and x.needs_tape for x in later) else last
-
-
 def _releases(events: list[Event]) -> dict[int, list[int]]:
     """The registers to clear before each launch, where the function had let go of their objects."""
     launches = {i: x.alive for i, x in enumerate(events) if x.alive is not None}
-    held = {x: i for i, event in enumerate(events) if launches for x in event.registers() if x < 0}
-    releases = {}
+    used = {x: i for i, event in enumerate(events) if launches for x in event.registers() if x < 0}
+    releases: dict[int, list[int]] = {}
     for launch, alive in launches.items():
-        releases[launch] = [index for index, i in held.items() if i < launch and index not in alive]
-        held = {index: i for index, i in held.items() if i >= launch or index in alive}
+        releases[launch] = [x for x, last in used.items() if last < launch and x not in alive]
+        used = {x: last for x, last in used.items() if last >= launch or x in alive}
     return releases

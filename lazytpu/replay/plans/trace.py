@@ -1,13 +1,12 @@
 """What one run did, and how it differs from another."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from lazytpu.ir import Node
 from lazytpu.ir.source import RawSource
 from lazytpu.replay.guards.guard_set import GuardSet
 from lazytpu.replay.plans.code import Register, Statement
@@ -44,42 +43,39 @@ class Trace:
 
     guards: GuardSet
     prologue: list[Statement]
-    """What needs nothing from the device, and so is done first. It can be taken back."""
+    """What needs nothing from the device, and so is done first. It can be undone."""
     events: list[Event]
     result: Register
-    variables: dict[int, Variable]
+    variables: dict[Register, Variable]
     given: dict[int, Any]
     """The value of each variable that the guards find."""
-    size: int
-    """How many registers the events fill."""
-    survivors: list[int]
-    """The registers of the storages that outlive the call."""
-    generators: list[int]
+    generators: list[Register]
+    survivors: list[Register]
+    """The storages that the run made, and that outlive it."""
 
     @property
     def segments(self) -> list[Segment]:
         return [event for event in self.events if isinstance(event, Segment)]
 
-    def numbers(self) -> Iterator[tuple[Segment, int, int, Any]]:
-        """Those not known to be variables: each one's segment, value, position and itself."""
+    def numbers(self) -> Iterator[tuple[Segment, Node, int]]:
+        """The places of the ops' numbers, but for random keys and known variables."""
         for segment in self.segments:
-            exact = {(x.value, x.position) for x in segment.exact}
-            for value, numbers in segment.recording.numbers.items():
-                for i, number in enumerate(numbers):
-                    if (value, i) not in exact:
-                        yield segment, value, i, number
+            exact = {x[:2] for x in segment.exact}
+            for node in segment.ops:
+                count = len(node.numbers) - 2 * (node.value in segment.draws)
+                yield from (
+                    (segment, node, i) for i in range(count) if (node.value, i) not in exact
+                )
 
-    def first_difference(self, new: Trace) -> Difference | None:
+    def first_difference(self, new: "Trace") -> Difference | None:
         """Once the device has given a branch another value, all else may differ."""
         branches = ([x for x in trace.events if x.may_differ] for trace in (self, new))
         for a, b in zip(*branches, strict=False):
             if not a.is_like(b):
                 return Difference(Kind.VALUE, b.site)
         for old, segment in zip_longest(self.segments, new.segments):
-            if old is None or segment is None:
-                return Difference(Kind.OPS)
-            if (value := old.first_other_op(segment)) is not None:
-                return Difference(Kind.OPS, segment.source_near(value))
+            if line := (None,) if None in (old, segment) else old.first_other_op(segment):
+                return Difference(Kind.OPS, *line)
         if self.guards.paths != new.guards.paths or self.variables.keys() != new.variables.keys():
             return Difference(Kind.VALUE)  # as when a cache has been filled
         for a, b in zip_longest(self.prologue + self.events, new.prologue + new.events):

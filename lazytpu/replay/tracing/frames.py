@@ -29,14 +29,7 @@ ARE_READABLE = (
 NULL: Any = object()
 _TAG_BITS = 3  # from Python 3.14, they say whether a reference is counted
 _object_at = _ctypes.PyObj_FromPtr
-_ENDS = (
-    "JUMP_FORWARD",
-    "JUMP_BACKWARD",
-    "RAISE_VARARGS",
-    "RERAISE",
-    "RETURN_CONST",
-    "RETURN_VALUE",
-)
+_ENDS = ("JUMP_FORWARD", "JUMP_BACKWARD", "RAISE", "RERAISE", "RETURN_CONST", "RETURN_VALUE")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
@@ -50,7 +43,6 @@ class Instruction(NamedTuple):
     """The first free slot. Slots count from the first local variable."""
     keywords: tuple[str, ...]
     """Those of a call, before Python 3.13."""
-    offset: int
 
 
 class Slots:
@@ -86,7 +78,7 @@ def instructions_of(code: CodeType) -> dict[int, Instruction]:
             continue
         if 0 <= depths.get(x.offset, -1) <= code.co_stacksize:
             top = first + depths[x.offset]
-            made = Instruction(x.opname, x.arg, x.argval, x.argrepr, top, keywords, x.offset)
+            made = Instruction(x.opname, x.arg, x.argval, x.argrepr, top, keywords)
             found.update(dict.fromkeys(prefixes, made))
         prefixes, keywords = [], () if x.opname == "CALL" else keywords
     return found

@@ -1,39 +1,43 @@
 """The functions in C whose reads and effects are known one by one.
 
-A model gets the recorder and the call's arguments. It gives what `Calls.call` does, or
+A model takes a part of the recorder and the call's arguments. It gives what `Calls.call` does, or
 `NotImplemented` if it does not apply.
 """
 
-from __future__ import annotations
-
-import dataclasses
 import functools
+import operator
 import types
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lazytpu.replay import origins
 from lazytpu.replay.guards import kinds, places
-from lazytpu.replay.live import Invocation, Role
 from lazytpu.replay.observing.live_calls import LiveCall
+from lazytpu.replay.observing.part import Part
 from lazytpu.replay.observing.variables import After, Tracked, raw
-from lazytpu.replay.origins import Origin
 from lazytpu.replay.refusal import NotReplayableError
 from lazytpu.replay.tracing.purity import Args, Kwargs
-
-if TYPE_CHECKING:
-    from lazytpu.replay.observing.recorder import Recorder
+from lazytpu.tape.listener import Role
 
 CACHED = type(functools.cache(len))
 
 
-def call_cached(r: Recorder, function: Any, args: Args, kwargs: Kwargs) -> After | None:
+def apply(r: Part, name: str, args: Args, kwargs: Kwargs) -> Any:
+    owner, _, method = name.rpartition(".")
+    if owner in _NATIVE_OWNERS and method in _HOOKS:
+        return operator.attrgetter(_HOOKS[method])(r)(*args, is_native=True)
+    if name in _METHODS:
+        return operator.attrgetter(_METHODS[name])(r)(*args, **kwargs)
+    return _MODELS[name](r, *args, **kwargs) if name in _MODELS else NotImplemented
+
+
+def call_cached(r: Part, function: Any, args: Args, kwargs: Kwargs) -> After | None:
     """A guard asks an `lru_cache` for the same entry, if it has had no miss since."""
     args, kwargs = [*map(r.variables.pin, args)], {k: r.variables.pin(v) for k, v in kwargs.items()}
-    if (node := r.guards.objects.get(id(function))) is None:
+    if (node := r.guards.node(function)) is None:
         return None
-    info, r.frame.mutes = function.cache_info(), True
+    info, r.recorder.frame.mutes = function.cache_info(), True
 
     def guard(result: Any) -> None:
         if function.cache_info().misses != info.misses:
@@ -48,128 +52,112 @@ def call_cached(r: Recorder, function: Any, args: Args, kwargs: Kwargs) -> After
     return After(guard)
 
 
-def write_text(r: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> After:
+def write_text(r: Part, function: Any, /, *args: Any, **kwargs: Any) -> After:
     """For a call on which nothing in the run depends."""
     file = args[0] if hasattr(function, "__objclass__") else kwargs.get("file")
     for value in (*args, *kwargs.values()):
         if type(raw(value)) not in kinds.PLAIN and not (value is file and r.registry.find(file)):
-            raise NotReplayableError(
-                f"it prints or writes a {type(value).__name__}",
-                "Format the numbers that you want, or do that outside the function.",
-            )
-    call = LiveCall(r, Invocation(function, args, kwargs, Role.OUTPUT), is_direct=False)
+            advice = "Format the numbers that you want, or do that outside the function."
+            raise NotReplayableError(f"it prints or writes a {type(value).__name__}", advice)
+    call = LiveCall(r, function, args, kwargs, Role.OUTPUT, is_direct=False)
 
     def finish(result: Any) -> Tracked | None:
         call.end_output()
         return r.variables.compute(len, args[1:], result) if type(result) is int else None
 
-    return After(finish, lambda: r.refuse(NotReplayableError("its output raised an error")))
+    return call.after(finish)
 
 
-@dataclasses.dataclass
-class _Warner:
-    """`warnings.warn`, with the place that its `stacklevel` stood for."""
+class _Warner(tuple[Any, ...]):
+    """`warnings.warn`, as its category and the file and line that its `stacklevel` stood for."""
 
-    category: type[Warning]
-    file: str
-    line: int
-    namespace: dict[str, Any] = dataclasses.field(compare=False)
+    namespace: dict[str, Any]
 
     def __call__(self, message: str) -> None:
-        module = self.namespace.get("__name__", "<string>")
         shown = self.namespace.setdefault("__warningregistry__", {})
-        warnings.warn_explicit(message, self.category, self.file, self.line, module, shown)
+        (category, file, line), module = self, self.namespace.get("__name__", "<string>")
+        warnings.warn_explicit(message, category, file, line, module, shown)
 
 
-def _warn(r: Recorder, message: Any, category: Any = None, stacklevel: Any = 1) -> After:
-    frame = r.frame.frame()
+def _warn(r: Part, message: Any, category: Any = None, stacklevel: Any = 1) -> After:
+    frame = r.recorder.frame.frame()
     for _ in range(1, r.variables.pin(stacklevel)):
         frame = frame.f_back or frame
-    place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals
-    return write_text(r, _Warner(category or UserWarning, *place), message)
+    warner = _Warner((category or UserWarning, frame.f_code.co_filename, frame.f_lineno))
+    warner.namespace = frame.f_globals
+    return write_text(r, warner, message)
 
 
-def _is_instance(r: Recorder, value: Any, classes: Any) -> None:
+def _is_instance(r: Part, value: Any, classes: Any) -> None:
     """The guards cover every type. A metaclass's Python is followed, and gets a plain value."""
     r.natives.inspect(classes)
     for cls in classes if type(classes) is tuple else (classes,):
-        code = getattr(kinds.member_of(type(cls), "__instancecheck__"), "__code__", None)
-        if code and origins.of_file(code.co_filename) in origins.FOLLOWED_ANYWHERE:
+        hook = kinds.python_hook(type(cls), "__instancecheck__")
+        if hook and origins.of_file(hook.__code__.co_filename) in origins.FOLLOWED_ANYWHERE:
             r.variables.pin(value)
 
 
-def _address(r: Recorder, value: Any) -> None:
+def _address(r: Part, value: Any) -> None:
     """A library only tells objects apart by address, but the user may keep one."""
-    node = r.guards.objects.get(id(r.variables.pin(value)))
-    if node is not None and r.frame.origin is Origin.USER:
+    node = r.guards.node(r.variables.pin(value))
+    if node and r.recorder.frame.origin is origins.Origin.USER:
         r.guards.check(node, "id({0}) != {1}", id(value))
 
 
-def _in_context(r: Recorder, variable: Any, *values: Any) -> None:
+def _in_context(r: Part, variable: Any, *values: Any) -> None:
     r.variables.release_all(values)
     r.state.read(places.IN_CONTEXT, variable, None, ".get()", may_change=True)
 
 
-def _map(r: Recorder, function: Any, *iterables: Any) -> Any:
+def _map(r: Part, function: Any, *iterables: Any) -> Any:
     is_followed = type(function) is types.FunctionType or function is type
     return [*map(r.natives.move, iterables)] if is_followed else NotImplemented
 
 
-def _in_support(r: Recorder, *args: Any) -> Any:
+def _in_support(r: Part, *args: Any) -> Any:
     """PyTorch and Python take frames for their messages, and contexts for their threads."""
-    return None if r.frame.origin is Origin.SUPPORT else NotImplemented
-
-
-def _nothing(r: Recorder, *args: Any) -> None:
-    """It looks only at types."""
-
-
-def _method(part: str, name: str, **options: bool) -> Callable[..., Any]:
-    def model(r: Recorder, *args: Any, **kwargs: Any) -> Any:
-        return getattr(getattr(r, part), name)(*args, **kwargs, **options)
-
-    return model
+    return None if r.recorder.frame.origin is origins.Origin.SUPPORT else NotImplemented
 
 
 _MAPPINGS = ("builtins.dict", "collections.OrderedDict")
-_OBJECTS = ("builtins.object", "builtins.type", "builtins.module", "builtins.dict", "thread._local")
-MODELS: dict[str, Callable[..., Any]] = {
-    **{f"{x}.{name}": _method("items", name) for x in _MAPPINGS for name in ("get", "pop")},
-    **{f"{x}.setdefault": _method("items", "setdefault") for x in _MAPPINGS},
-    **{f"{x}.__getitem__": _method("items", "load", is_native=True) for x in _MAPPINGS},
-    **{f"{x}.__setitem__": _method("items", "store", is_native=True) for x in _MAPPINGS},
-    **{f"{x}.__contains__": _method("items", "contains", is_native=True) for x in _MAPPINGS},
-    **{f"{x}.__getattribute__": _method("attributes", "get", is_native=True) for x in _OBJECTS},
-    **{f"{x}.__setattr__": _method("attributes", "set", is_native=True) for x in _OBJECTS},
-    **{f"{x}.__delattr__": _method("attributes", "set", is_native=True) for x in _OBJECTS},
+_NATIVE_OWNERS = (
+    *_MAPPINGS,
+    "builtins.object",
+    "builtins.type",
+    "builtins.module",
+    "thread._local",
+)
+#: The part's method for each special method of those classes.
+_HOOKS = {
+    **{"__getitem__": "items.load", "__setitem__": "items.store", "__contains__": "items.contains"},
+    **{"__getattribute__": "attributes.get"},
+    **{"__setattr__": "attributes.set", "__delattr__": "attributes.set"},
+}
+#: The functions that do just what a part's method is for.
+_METHODS = {
+    **{f"{x}.{name}": f"items.{name}" for x in _MAPPINGS for name in ("get", "pop", "setdefault")},
+    **{"builtins.getattr": "attributes.get", "builtins.hasattr": "attributes.has"},
+    **{"builtins.setattr": "attributes.set", "builtins.delattr": "attributes.set"},
+    **{"operator.getitem": "items.load", "operator.setitem": "items.store"},
+    **{"builtins.list.append": "state.append", "collections.deque.append": "state.append"},
+    **{"builtins.list.extend": "items.extend", "builtins.set.add": "items.add"},
+    **{"builtins.len": "items.length", "builtins.globals": "recorder.frame.namespace"},
+}
+#: These look only at types.
+_OF_TYPES = ("abc._abc_instancecheck", "builtins.callable", "builtins.type.__instancecheck__")
+_MODELS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_OF_TYPES, lambda r, *args: None),
     **{f"contextvars.ContextVar.{name}": _in_context for name in ("get", "set", "reset")},
-    "abc._abc_instancecheck": _nothing,
     "builtins.bool": lambda r, x=None: r.calls.truth(x) if places.base_of(x) else NotImplemented,
-    "builtins.callable": _nothing,
-    "builtins.delattr": _method("attributes", "set"),
-    "builtins.getattr": _method("attributes", "get"),
-    "builtins.globals": lambda r: r.frame.namespace(),
-    "builtins.hasattr": _method("attributes", "has"),
     "builtins.id": _address,
     "builtins.isinstance": _is_instance,
     "builtins.iter": lambda r, *args: r.natives.inspect(args) if args[1:] else NotImplemented,
-    "builtins.len": _method("items", "length"),
-    "builtins.list.append": lambda r, holder, value: r.state.append(holder, [value]),
-    "builtins.list.extend": _method("items", "extend"),
     "builtins.map": _map,
     "builtins.print": lambda r, *args, **kwargs: write_text(r, print, *args, **kwargs),
-    "builtins.set.add": _method("items", "add"),
-    "builtins.setattr": _method("attributes", "set"),
     "builtins.type": lambda r, *args: NotImplemented if args[1:] else None,
-    "builtins.type.__instancecheck__": _nothing,
-    "builtins.vars": lambda r, *args: (
-        r.attributes.get(*args, "__dict__") if args else NotImplemented
-    ),
-    "collections.defaultdict": lambda r, *args, **kwargs: r.natives.inspect_call(args, kwargs),
-    "collections.deque.append": lambda r, holder, value: r.state.append(holder, [value]),
+    "builtins.vars": lambda r, *x: r.attributes.get(*x, "__dict__") if x else NotImplemented,
+    "collections.defaultdict": lambda r, *x, **named: r.natives.inspect_call([x, named]),
     "contextvars.copy_context": _in_support,
-    "operator.getitem": _method("items", "load"),
-    "operator.setitem": _method("items", "store"),
     "sys._getframe": _in_support,
     "warnings.warn": _warn,
 }

@@ -7,20 +7,19 @@ import operator
 import re
 import types
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 
 from lazytpu.replay import origins
 from lazytpu.replay.guards import kinds
-from lazytpu.replay.refusal import NotReplayableError
+from lazytpu.replay.refusal import MOVE_OUT, NotReplayableError
+
+Args = list[Any]
+Kwargs = dict[str, Any]
 
 _NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
-
-Args: TypeAlias = list[Any]
-Kwargs: TypeAlias = dict[str, Any]
-
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 SEQUENCES = (list, tuple, collections.deque, set, frozenset, collections.Counter)
 _OF_NUMBERS = re.compile(
@@ -35,7 +34,7 @@ ARITHMETIC = {
 }
 
 #: They move references about, and look into nothing but their own arguments.
-_MOVING = {
+_MOVING_BY_OWNER = {
     "builtins": "dict enumerate iter list mappingproxy next reversed super tuple zip",
     "builtins.dict": "__init__ __iter__ clear copy items keys popitem update values",
     "builtins.list": "__init__ __iter__ __reversed__ clear copy extend insert pop reverse",
@@ -53,7 +52,7 @@ _MOVING = {
     "weakref": "ReferenceType proxy",
 }
 #: They compute their result from their arguments, which they may look into and change.
-_INSPECTING = {
+_INSPECTING_BY_OWNER = {
     "builtins": (
         "abs all any ascii bin bool bytearray bytes chr classmethod complex dir divmod filter "
         "float format frozenset hash hex int issubclass len map max memoryview method min object "
@@ -66,6 +65,10 @@ _INSPECTING = {
     "contextvars": "ContextVar",
     "posix": "fspath getpid",
 }
+MOVING, _INSPECTING = (
+    {f"{owner}.{name}" for owner, names in table.items() for name in names.split()}
+    for table in (_MOVING_BY_OWNER, _INSPECTING_BY_OWNER)
+)
 #: The same goes for all the functions and classes of these modules, and for the classes' methods.
 _PURE_MODULES = {
     *("abc", "bisect", "cmath", "collections", "functools", "heapq", "itertools"),
@@ -105,10 +108,10 @@ is_pure_in_torch, is_getter = _PURE_IN_TORCH.fullmatch, _GETTER.fullmatch
 
 
 def unbound(method: Any) -> Any:
-    owners = (
-        [method.__objclass__] if hasattr(method, "__objclass__") else type(method.__self__).__mro__
+    cls = getattr(method, "__objclass__", None)
+    members = (
+        vars(x).get(method.__name__) for x in ([cls] if cls else type(method.__self__).__mro__)
     )
-    members = (vars(owner).get(method.__name__) for owner in owners)
     return next((x for x in members if isinstance(x, _NATIVE_METHODS)), method)
 
 
@@ -122,10 +125,8 @@ def name_of(function: Any, args: Sequence[Any] = ()) -> str:
         return _in_class(owner, name)
     if args and kinds.is_pybind(type(args[0])) and hasattr(type(args[0]), name):
         return _in_class(kinds.native_base(type(args[0])), name)  # its methods name no class
-    is_named = isinstance(function, type | types.BuiltinFunctionType) or hasattr(
-        function, "__code__"
-    )
-    module = getattr(function, "__module__", None) if is_named or is_numpys(function) else None
+    is_named = isinstance(function, type | types.BuiltinFunctionType) or is_numpys(function)
+    module = (is_named or hasattr(function, "__code__")) and getattr(function, "__module__", None)
     return f"{(module or type(function).__module__).lstrip('_')}.{name}"
 
 
@@ -145,38 +146,23 @@ def is_numpys(function: Any) -> bool:
     return isinstance(function, np.ufunc | type(np.sum))
 
 
-def _is_listed(name: str, table: dict[str, str]) -> bool:
-    owner, _, last = name.rpartition(".")
-    return last in table.get(owner, "").split()
-
-
-@functools.lru_cache(maxsize=4096)
-def is_moving(name: str) -> bool:
-    return _is_listed(name, _MOVING)
-
-
-@functools.lru_cache(maxsize=4096)
 def _is_pure(name: str) -> bool:
     module, *rest = name.split(".")
     is_whole = module in _PURE_MODULES or (module == "builtins" and len(rest) > 1)
-    is_known = is_whole or is_moving(name) or _is_listed(name, _INSPECTING)
+    is_known = is_whole or name in MOVING or name in _INSPECTING
     return is_known and not _IMPURE.fullmatch(name)
 
 
 def require(function: Any, name: str) -> None:
     """Raises unless a call of the function can be left out."""
     is_exception = isinstance(function, type) and issubclass(function, BaseException)
-    if not (
-        _is_pure(name) or is_exception or (name.startswith("jax") and origins.is_in_call_jax())
-    ):
+    is_traced_by_jax = name.startswith("jax") and origins.is_in_call_jax()
+    if not (_is_pure(name) or is_exception or is_traced_by_jax):
         raise impure(name)
 
 
 def impure(name: str) -> NotReplayableError:
-    return NotReplayableError(
-        f"it calls `{name}`, which may do something else each time",
-        "Call that outside the function, and pass the result as a float or a tensor.",
-    )
+    return NotReplayableError(f"it calls `{name}`, which may do something else each time", MOVE_OUT)
 
 
 def is_reflecting(name: str, args: list[Any]) -> bool:
@@ -191,7 +177,7 @@ def is_about_modes(name: str) -> bool:
     return any(part in name.lower() for part in _OF_MODES)
 
 
-def passes_numbers(op: str) -> tuple[bool, bool]:
-    """Whether an op's floats may change in a replay, and whether its ints may too."""
+def passed_by(op: str) -> tuple[type, ...]:
+    """The kinds of number that an op may be given anew in a replay."""
     match = _PASSING.fullmatch(op)
-    return match is not None, match is not None and match["sizes"] is None
+    return () if match is None else (float,) if match["sizes"] else (int, float)
