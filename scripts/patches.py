@@ -31,7 +31,17 @@ def _line(row: Any) -> str:
     source = row.module.replace(".", "/") + ".py"
     file, _, test = row.test.partition("::")
     links = f"[{Path(source).name}](../{source}), [{test}](../tests/{file})"
-    return f"| {row.what} | {row.why} | {', '.join(ways).capitalize()} | {links} |\n"
+    why = row.why + ". *Dispensable*" * any(change.is_dispensable for change in row.changes)
+    return f"| {row.what} | {why} | {', '.join(ways).capitalize()} | {links} |\n"
+
+
+def _releases(rows: list[Any]) -> str:
+    lines = ["| Target | From release | Before release |\n| --- | --- | --- |\n"]
+    for change in (change for row in rows for change in row.changes):
+        if change.added_in or change.removed_in:
+            target = change.target.replace(":", ".")
+            lines.append(f"| `{target}` | {change.added_in} | {change.removed_in} |\n")
+    return "".join(lines)
 
 
 def current_page() -> str:
@@ -39,6 +49,8 @@ def current_page() -> str:
     rows = all_rows()
 
     def table(marked: re.Match[str]) -> str:
+        if marked[2] == "RELEASES":
+            return f"{marked[1]}\n{_releases(rows)}\n{marked[3]}"
         lines = [_line(row) for row in rows if row.when.name == marked[2]]
         head = "| What | Why | Undone by | Code and test |\n| --- | --- | --- | --- |\n"
         return f"{marked[1]}\n{head}{''.join(lines)}\n{marked[3]}"

@@ -6,7 +6,7 @@ Each is patched when it is imported, before lazytpu or after. None is imported f
 import contextlib
 from typing import Any
 
-from lazytpu.patching import When, changes, import_hook, patch
+from lazytpu.patching import When, changes, patch
 from lazytpu.patching.stand_ins import stand_in
 from lazytpu.record.tensor import DEVICE_TYPE
 
@@ -70,19 +70,7 @@ _OPEN_SAFETENSORS = (
     "accelerate.utils.modeling",
     "accelerate.utils.offload",
 )
-_finder = import_hook.Finder()
 
-patch(
-    When.IMPORT,
-    "An import hook",
-    changes.call(
-        "sys:meta_path",
-        lambda finders: finders.insert(0, _finder),
-        lambda finders: finders.remove(_finder),
-    ),
-    why="A module is then patched when it is imported, and lazytpu need not import it",
-    test="patching/test_table.py::test_a_patch_can_wait_for_its_module",
-)
 patch(
     When.IMPORT,
     "The list of devices in `kernels`",
@@ -97,7 +85,6 @@ patch(
 )
 patch(
     When.IMPORT,
-    "`safetensors.safe_open`, and accelerate's imports of it",
     *(changes.derive(f"{module}:safe_open", _stand_in_for) for module in _OPEN_SAFETENSORS),
     why='It refuses `device="lazytpu"`',
     test="device/test_saving.py::test_safetensors_sees_ties",

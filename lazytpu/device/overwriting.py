@@ -131,7 +131,6 @@ def _variables(model: Any) -> list[Any]:
 
 patch(
     When.FIRST_USE,
-    "The functions by which `torch.save` opens its file, and `ScriptModule.save`",
     changes.wrap("torch.serialization:_open_zipfile_writer", _open_for_save),
     changes.wrap("torch.serialization:_open_file_like", _open_for_save),
     *(changes.wrap(f"torch.jit:{name}.save", _save_script) for name in _SCRIPTED),
@@ -141,7 +140,6 @@ patch(
 )
 patch(
     When.FIRST_USE,
-    "The saving functions of `torch.distributed.checkpoint`, transformers, accelerate and Keras",
     _checked_first("torch.distributed.checkpoint.state_dict_saver:_save_state_dict"),
     _checked_first("transformers.modeling_utils:PreTrainedModel.save_pretrained", _tensors),
     _checked_first("transformers.trainer:Trainer._save_checkpoint"),

@@ -51,11 +51,10 @@ def _get_device_states(get_states: Any, *args: Any) -> tuple[list[int], list[tor
 # At import, since a generator is often made before the first tensor.
 patch(
     When.IMPORT,
-    "`torch.Generator` is a subclass that returns PyTorch's own, and is pickled as that",
+    "`torch.Generator` is a stand-in class, and is pickled as PyTorch's own",
     changes.replace("torch:Generator", Generator),
     changes.put("copyreg:dispatch_table", _HostGenerator, _reduce),
-    why="Python cannot supply a device's generator. `isinstance` and `==` are unchanged, but "
-    "`type(g) is torch.Generator` is false",
+    why="PyTorch cannot make a generator for a device written in Python",
     test="device/api/test_torch_module.py::test_generator_has_its_own_stream",
 )
 patch(

@@ -7,7 +7,7 @@ import torch
 from lazytpu.device.api import torch_module
 from lazytpu.device.training import backward
 from lazytpu.lowering.registry import import_all
-from lazytpu.patching import When, changes, patch, table
+from lazytpu.patching import When, changes, import_hook, patch, table
 from lazytpu.record.tensor import DEVICE_TYPE
 
 import_all("lazytpu.device")  # each module declares its patches
@@ -24,8 +24,9 @@ class _Hooks(torch._C._acc.PrivateUse1Hooks):
         return True
 
 
-#: C++ holds these by pointer only.
+#: The hooks and the device guard. C++ holds only pointers to them.
 _registered: list[Any] = []
+_finder = import_hook.Finder()
 
 
 def _set_up(set_up_backend: Any) -> None:
@@ -42,6 +43,17 @@ _DEVICE = patch(
     why="It is PyTorch's one slot for an outside device, so no other such package can share "
     "the process",
     test="record/test_tensor.py::test_every_way_onto_the_device_gives_the_subclass",
+)
+patch(
+    When.IMPORT,
+    "An import hook",
+    changes.call(
+        "sys:meta_path",
+        lambda finders: finders.insert(0, _finder),
+        lambda finders: finders.remove(_finder),
+    ),
+    why="A module is then patched when it is imported, and lazytpu need not import it",
+    test="patching/test_table.py::test_a_patch_can_wait_for_its_module",
 )
 
 

@@ -36,7 +36,6 @@ def _set_tensor_metadata(original: Any, tensor: torch.Tensor, metadata: dict[str
 
 patch(
     When.IMPORT,
-    "`torch.serialization.register_package`",
     changes.call(
         "torch.serialization:register_package", lambda register: register(_PRIORITY, _tag, _restore)
     ),
@@ -45,7 +44,6 @@ patch(
 )
 patch(
     When.FIRST_USE,
-    "`torch._utils.set_tensor_metadata`",
     changes.wrap("torch._utils:set_tensor_metadata", _set_tensor_metadata),
     why="Loading sets a tensor's conjugate and negative bits without the dispatcher",
     test="device/test_saving.py::test_views_keep_layout_and_sharing",

@@ -71,14 +71,12 @@ def _elements(elements: Any, typed: Any) -> Iterator[Any]:
 
 patch(
     When.IMPORT,
-    "`torch.UntypedStorage.__new__`",
     changes.replace("torch:UntypedStorage.__new__", staticmethod(_new_storage)),
     why='With `device="lazytpu"` it would call an allocator that does not exist, and crash',
     test="device/test_storages.py::test_storage_methods_match_cpu",
 )
 patch(
     When.FIRST_USE,
-    "`torch.is_storage`, `UntypedStorage.copy_`, and the copies and iterator of `TypedStorage`",
     changes.wrap("torch:is_storage", _is_storage),
     changes.wrap("torch:UntypedStorage.copy_", _copy_from_host),
     changes.wrap("torch:TypedStorage._new_wrapped_storage", _wrapped_like),

@@ -38,12 +38,12 @@ def _is_launched(cpu: bool) -> bool:
 
 
 def _start(original: Function, state: Any, cpu: bool = False, **kwargs: Any) -> None:
-    """A back end that is asked for by name is a GPU's."""
+    """Under a launcher, ours replaces any back end that was asked for, which is a GPU's."""
     original(state, cpu, **kwargs | ({"backend": DEVICE_TYPE} if _is_launched(cpu) else {}))
 
 
 def _choose_backend(original: Function, state: Any, cpu: bool = False, *rest: Any) -> Any:
-    """Of accelerate's kinds of job, that of GPUs is the one with a process for each device."""
+    """`MULTI_GPU` is accelerate's kind of job with one process for each device."""
     if not _is_launched(cpu):
         return original(state, cpu, *rest)
     state.device = DEVICE
@@ -77,14 +77,12 @@ def _step(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
 # Not by ACCELERATE_TORCH_DEVICE, which overrules `cpu=True` and reaches child processes.
 patch(
     When.ACCELERATE,
-    "`PartialState.default_device`",
     changes.replace("accelerate:PartialState.default_device", property(lambda _: DEVICE)),
     why="It selects the device",
     test="integrations/test_transformers.py::test_accelerator_matches_cpu",
 )
 patch(
     When.ACCELERATE,
-    "`PartialState`'s choice of a back end",
     changes.wrap("accelerate:PartialState.__init__", _start),
     changes.wrap("accelerate:PartialState._prepare_backend", _choose_backend),
     why="Under `torchrun` each process would train alone",
@@ -92,14 +90,12 @@ patch(
 )
 patch(
     When.ACCELERATE,
-    "How prepared loaders move a batch",
     changes.wrap("accelerate.data_loader:send_to_device", _send_batch),
-    why="One process splits it among all its chips",
+    why="One process splits each batch among all its chips",
     test="integrations/test_several_chips.py::test_accelerate_splits_batches",
 )
 patch(
     When.ACCELERATE,
-    "Iteration of prepared loaders",
     changes.wrap("accelerate.data_loader:DataLoaderShard.__iter__", _with_barriers),
     changes.wrap("accelerate.data_loader:DataLoaderDispatcher.__iter__", _with_barriers),
     why="Barriers",
@@ -107,14 +103,12 @@ patch(
 )
 patch(
     When.ACCELERATE,
-    "`AcceleratedOptimizer.step`",
     changes.wrap("accelerate.optimizer:AcceleratedOptimizer.step", _step),
     why="A barrier, for a loop with no prepared loader",
     test="integrations/test_transformers.py::test_a_prepared_optimizer_ends_the_step",
 )
 patch(
     When.ACCELERATE,
-    "`pad_across_processes`",
     changes.wrap("accelerate:Accelerator.pad_across_processes", _pad),
     why="With one process it would read from the device for nothing",
     test="integrations/test_transformers.py::test_trainer_matches_cpu",

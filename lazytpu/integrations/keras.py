@@ -189,23 +189,20 @@ def _in_each_stage(target: str, wrapper: Function) -> list[changes.Change]:
 
 patch(
     When.KERAS,
-    "`make_train_function`, and those for test and predict",
     *_in_each_stage("keras:Model.make_{}_function", _make_with_barriers),
     why="Barriers, and replay for `jit_compile=True`",
     test="integrations/test_keras.py::test_fit_evaluate_predict_match_cpu",
 )
 patch(
     When.KERAS,
-    "The batches of `fit`, `evaluate` and `predict`",
     changes.wrap(
         "keras.src.backend.torch.trainer:TorchEpochIterator._get_iterator", _split_among_chips
     ),
-    why="Each is split among all the chips",
+    why="Each batch is split among all the chips",
     test="integrations/test_several_chips.py::test_keras_splits_batches",
 )
 patch(
     When.KERAS,
-    "`CallbackList.on_*_batch_end`, `pythonify_logs`",
     *_in_each_stage("keras:callbacks.CallbackList.on_{}_batch_end", _read_logs_only_if_used),
     changes.wrap("keras.src.utils.python_utils:pythonify_logs", _pythonify_logs),
     why="Logs are read once, on the caller's thread, and only if used. Keras would also "
@@ -214,14 +211,12 @@ patch(
 )
 patch(
     When.KERAS,
-    "`torch_seed_generator`",
     changes.wrap("keras.src.backend.torch.random:torch_seed_generator", _seed_from_host),
     why="Each seeded random op would read from the device",
     test="integrations/test_keras.py::test_random_layers_need_no_read_and_the_progress_bar_one",
 )
 patch(
     When.KERAS,
-    "The `tree_flatten` that Keras calls",
     changes.replace(
         "keras.src.tree.torchtree_impl:torch_tree",
         SimpleNamespace(**vars(pytree) | {"tree_flatten": _flatten_and_let_go}),
@@ -234,7 +229,6 @@ patch(
 )
 patch(
     When.KERAS,
-    "Variables' initialization",
     changes.wrap(
         "keras.src.backend.common.variables:Variable._initialize_with_initializer",
         _initialize_on_host,

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import pickle
 import random
 import sys
 import types
@@ -12,18 +13,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from lazytpu.ir import installed, source
 from lazytpu.record import rng
 from lazytpu.record.tensor import LazyTPUTensor, ref_of, wrap
+from lazytpu.replay.guards import kinds, places
 
 CPU_STREAM = "PyTorch's generator for the CPU"
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _SEQUENCES = (list, collections.deque)
 #: A larger array is taken for a data set, and is not copied.
 _MOST_BYTES = 2**28
-_MISSING = object()
+_CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 
 
 class Part(NamedTuple):
@@ -50,7 +51,7 @@ class Snapshot:
 
 
 def random_streams() -> dict[str, Any]:
-    """The device's has no name, since its draws show on the tape."""
+    """By the name that errors give them. The device's needs none: its draws show on the tape."""
     return {
         CPU_STREAM: torch.default_generator,
         "Python's random": random._inst,  # type: ignore[attr-defined]
@@ -60,11 +61,12 @@ def random_streams() -> dict[str, Any]:
 
 
 def same(old: Any, new: Any, objects: Callable[[Any, Any], bool] = lambda a, b: a is b) -> bool:
-    """For two reads of a part."""
+    """Compares two reads of a part."""
     if isinstance(old, bytes):
         return old == new
     if isinstance(old, torch.Tensor | np.ndarray):
-        return _bytes(old) == _bytes(new)
+        is_alike = (old.shape, old.dtype) == (new.shape, new.dtype)
+        return is_alike and kinds.packed(old) == kinds.packed(new)
     return len(old) == len(new) and all(
         a is b or (type(a) is type(b) and repr(a) == repr(b) if _is_plain(a) else objects(a, b))
         for a, b in zip(old, new, strict=True)
@@ -80,16 +82,6 @@ def _is_plain(x: Any) -> bool:
     return issubclass(type(x), _PLAIN)
 
 
-def _bytes(x: Any) -> Any:
-    if isinstance(x, np.ndarray):
-        return x.shape, x.tobytes()
-    return (
-        x.shape,
-        x.dtype,
-        x.resolve_conj().flatten().contiguous().view(torch.uint8).numpy().tobytes(),
-    )
-
-
 def _parts(roots: Mapping[str, Any], unwritten: Container[int]) -> Iterator[Part]:
     waiting, seen = collections.deque(roots.items()), dict[int, Any]()
     while waiting:
@@ -100,10 +92,11 @@ def _parts(roots: Mapping[str, Any], unwritten: Container[int]) -> Iterator[Part
         if id(x) not in unwritten:
             yield from _own_parts(path, x)
         waiting.extend(_held(path, x))
-        for name, owner, names in _namespaces(path, x):
-            yield _attributes(name, owner, names)
-            values = ((key, _get(owner, key)) for key in names or list(vars(owner)))
-            waiting.extend((f"{name}.{key}".lstrip("."), value) for key, value in values)
+        for name, place, holder, keys in _variables(path, x):
+            yield _part_of_variables(name, place, holder, keys)
+            for key in list(keys):
+                value = place.read(holder, key)
+                waiting.append((f"{name}.{getattr(key, '__name__', key)}".lstrip("."), value))
 
 
 def _own_parts(path: str, x: Any) -> Iterator[Part]:
@@ -122,27 +115,13 @@ def _own_parts(path: str, x: Any) -> Iterator[Part]:
             yield Part(path, lambda: x.detach().clone(), functools.partial(_fill, x))
     elif type(x) is np.ndarray and x.nbytes <= _MOST_BYTES and not x.dtype.hasobject:
         yield Part(path, x.copy, functools.partial(np.copyto, x))
-    elif isinstance(x, dict):
-        yield Part(path, lambda: _flat(dict.items(x)), functools.partial(_refill, x))
-    elif isinstance(x, (*_SEQUENCES, set)):
-        yield Part(path, lambda: list(x), functools.partial(_refill, x))
-
-
-class _StreamState(bytes):
-    """Compares by its text, and keeps the state itself."""
-
-    state: Any
+    elif isinstance(x, (dict, set, *_SEQUENCES)):
+        yield Part(path, lambda: places.contents_of(x), functools.partial(places.fill, x))
 
 
 def _stream(path: str, get: Callable[[], Any], set_: Callable[[Any], None]) -> Part:
-    def read() -> _StreamState:
-        state = get()
-        plain = pytree.tree_map_only(np.ndarray, np.ndarray.tobytes, state)
-        made = _StreamState(repr(plain).encode())
-        made.state = state
-        return made
-
-    return Part(path, read, lambda old: set_(old.state), is_stream=True)
+    """The state is kept pickled, since NumPy's holds arrays, which `==` cannot compare."""
+    return Part(path, lambda: pickle.dumps(get()), lambda old: set_(pickle.loads(old)), True)
 
 
 def _fill(tensor: torch.Tensor, values: torch.Tensor) -> None:
@@ -150,22 +129,6 @@ def _fill(tensor: torch.Tensor, values: torch.Tensor) -> None:
         tensor.data.copy_(values)
     else:
         tensor.data = values.clone()
-
-
-def _flat(pairs: Iterable[tuple[Any, Any]]) -> list[Any]:
-    return [x for pair in pairs for x in pair]
-
-
-def _refill(container: Any, items: list[Any]) -> None:
-    """Through the stock class, since a subclass may refuse, as a transformers output does."""
-    kinds: tuple[Any, ...] = (collections.OrderedDict, dict, set, *_SEQUENCES)
-    base = next(kind for kind in kinds if isinstance(container, kind))
-    base.clear(container)
-    if isinstance(container, dict):
-        for key, value in zip(items[::2], items[1::2], strict=True):
-            base.__setitem__(container, key, value)
-    else:
-        (base.update if base is set else base.extend)(container, items)
 
 
 def _held(path: str, x: Any) -> Iterator[tuple[str, Any]]:
@@ -194,31 +157,26 @@ def _classes(x: Any) -> tuple[type, ...]:
     return x.__mro__ if isinstance(x, type) else type(x).__mro__
 
 
-def _namespaces(path: str, x: Any) -> Iterator[tuple[str, Any, list[str] | None]]:
-    """Each has a path, an owner, and the names that count, if not all do."""
+def _variables(path: str, x: Any) -> Iterator[tuple[str, places.Place, Any, Iterable[Any]]]:
+    """Each group has a path, a kind of place, a holder, and its keys, which may be a live view."""
     kind = type(x)
     if kind is types.CellType:
-        yield path, x, ["cell_contents"]
+        yield path, places.FIELD, x, [_CELL_CONTENTS]
     elif kind is types.FunctionType:
         if source.is_users(x.__code__):
-            yield path, x, None
-            if names := [name for name in _names(x.__code__) if not name.startswith("__")]:
-                yield "", _Globals(x.__globals__), names
-    elif isinstance(x, type | types.ModuleType):
-        if _is_users(x.__module__ if isinstance(x, type) else x.__name__):
-            yield path, x, None
+            yield path, places.ITEM, vars(x), vars(x)
+            names = [name for name in _names(x.__code__) if not name.startswith("__")]
+            yield "", places.ITEM, x.__globals__, names
+    elif isinstance(x, type):
+        if _is_users(x.__module__):
+            yield path, places.IN_CLASS, x, vars(x)
+    elif isinstance(x, types.ModuleType):
+        if _is_users(x.__name__):
+            yield path, places.ITEM, vars(x), vars(x)
     elif kind is types.SimpleNamespace or not _is_plumbing(kind.__module__):
         if kind.__dictoffset__ and not isinstance(x, torch.Tensor):
-            yield path, x, None
-        members = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
-        fields = [k for each in members for k, v in each if type(v) is types.MemberDescriptorType]
-        if fields:
-            yield path, x, fields
-
-
-class _Globals:
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.__dict__ = namespace
+            yield path, places.ITEM, vars(x), vars(x)
+        yield path, places.FIELD, x, kinds.fields_of(kind)
 
 
 def _names(code: types.CodeType) -> set[str]:
@@ -238,36 +196,18 @@ def _is_plumbing(module: Any) -> bool:
     return str(module).partition(".")[0] in (*sys.stdlib_module_names, "lazytpu", "jax", "jaxlib")
 
 
-def _get(owner: Any, name: str) -> Any:
-    if isinstance(owner, type | _Globals):
-        return vars(owner).get(name, _MISSING)
-    try:
-        return object.__getattribute__(owner, name)
-    except (AttributeError, ValueError):  # an empty slot or cell
-        return _MISSING
-
-
-def _attributes(path: str, owner: Any, names: list[str] | None) -> Part:
-    base: Any = type if isinstance(owner, type) else object
-
-    def read() -> list[Any]:
-        return _flat([(x, _get(owner, x)) for x in names] if names else vars(owner).items())
-
+def _part_of_variables(path: str, place: places.Place, holder: Any, keys: Iterable[Any]) -> Part:
     def write(items: list[Any]) -> None:
-        now, old = (dict(zip(x[::2], x[1::2], strict=True)) for x in (read(), items))
-        for name in now | old:
-            if (value := old.get(name, _MISSING)) is now.get(name, _MISSING):
-                continue
-            if value is _MISSING:
-                base.__delattr__(owner, name)
-            else:
-                base.__setattr__(owner, name, value)
+        old = dict(zip(items[::2], items[1::2], strict=True))
+        for key in [*keys, *old]:
+            if (value := old.get(key, places.MISSING)) is not place.read(holder, key):
+                place.write(holder, key, value)
 
-    return Part(path, read, write)
+    return Part(path, lambda: [x for key in keys for x in (key, place.read(holder, key))], write)
 
 
 def line_that_changes(parts: Iterable[Part], run: Callable[[], Any]) -> source.RawSource | None:
-    """The first such line, found by running under Python's trace hook."""
+    """The first line that changes one of the parts, found by running under Python's trace hook."""
     before = [(part, part.read()) for part in parts]
     lines: list[source.RawSource | None] = [None]
     found: list[source.RawSource | None] = []

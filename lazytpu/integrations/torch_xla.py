@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
-from typing import Any
 
 from lazytpu.patching import When, changes, patch
 
@@ -15,14 +14,10 @@ def _switched_off() -> Iterator[changes.Change]:
     for module, off in _SWITCHES.items():
         yield changes.add(f"{module}:USE_TORCH_XLA", off)
         yield changes.add(f"{module}:_torch_xla_available", False)
-        yield changes.call(f"{module}:is_torch_xla_available", _forget_answer, _forget_answer)
+        yield changes.clear_cache(f"{module}:is_torch_xla_available")
 
 
-def _forget_answer(cached: Any) -> None:
-    cached.cache_clear()
-
-
-#: Apply it before they load if that can be done, so that they do not even import it.
+#: Best applied before they load, so that they do not even import `torch_xla`.
 SWITCH_OFF = patch(
     When.ACCELERATE,
     "`USE_TORCH_XLA=0`, and accelerate's and transformers's copies of it, if `torch_xla` "

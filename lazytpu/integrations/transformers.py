@@ -44,7 +44,7 @@ def _follow_accelerate(original: Function, args: Any) -> torch.device:
 
 
 def _load_to_device(original: Function, *args: Any, **kwargs: Any) -> Any:
-    """An automatic map knows only the listed devices too, and would put the model on the CPU."""
+    """An automatic map does not know this device, and would put the model on the CPU."""
     if kwargs.get("device_map") in _AUTOMATIC_MAPS and kwargs.get("max_memory") is None:
         kwargs["device_map"] = DEVICE
     loaded = original(*args, **kwargs)
@@ -82,15 +82,13 @@ def _with_replay(original: Function, trainer: Any, *args: Any, **kwargs: Any) ->
 
 def _save(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
     """The arguments are pickled too, and the device's name in them would not load elsewhere."""
-    own = trainer.args
-    if own.device == DEVICE:
-        trainer.args = copy.copy(own)
-        trainer.args.distributed_state = None
-        vars(trainer.args).pop("_setup_devices", None)
-    try:
-        original(trainer, *args, **kwargs)
-    finally:
-        trainer.args = own
+    if trainer.args.device != DEVICE:
+        return original(trainer, *args, **kwargs)
+    portable = copy.copy(trainer.args)
+    portable.distributed_state = None
+    vars(portable).pop("_setup_devices", None)
+    with changes.assigned(trainer, "args", portable):
+        return original(trainer, *args, **kwargs)
 
 
 def _rng_file(trainer: Any, folder: str) -> Path:
@@ -130,14 +128,13 @@ def _to_host(leaf: Any) -> Any:
 
 patch(
     When.TRANSFORMERS,
-    "`TrainingArguments`: its device and its bfloat16 check",
     changes.wrap(
         "transformers.training_args:TrainingArguments._setup_devices.func", _follow_accelerate
     ),
     changes.replace(
         "transformers.training_args:is_torch_bf16_gpu_available", torch_module.is_bf16_supported
     ),
-    why="Both know only listed devices",
+    why="Both know only transformers's own list of devices",
     test="integrations/test_transformers.py::test_trainer_matches_cpu",
 )
 patch(
@@ -149,7 +146,6 @@ patch(
 )
 patch(
     When.TRANSFORMERS,
-    "`Pipeline.__init__`",
     changes.wrap("transformers.pipelines.base:Pipeline.__init__", _start_pipeline),
     why="It would leave the model on the CPU",
     test="integrations/test_transformers.py::test_pipeline_is_on_the_device_unless_told_otherwise",
@@ -164,29 +160,25 @@ patch(
 )
 patch(
     When.TRANSFORMERS,
-    "`Trainer.train`",
     changes.wrap("transformers.trainer:Trainer.train", _with_replay),
     why="`torch_compile=True` replays `training_step`",
     test="integrations/test_transformers.py::test_torch_compile_replays_the_step",
 )
 patch(
     When.TRANSFORMERS,
-    "`Trainer._save`",
     changes.wrap("transformers.trainer:Trainer._save", _save),
     why="`training_args.bin` would name the device, and not open without lazytpu",
     test="integrations/test_transformers.py::test_resumes_with_dropout_and_opens_without_lazytpu",
 )
 patch(
     When.TRANSFORMERS,
-    "`Trainer`'s saving and loading of random state",
     changes.wrap("transformers.trainer:Trainer._save_rng_state", _save_rng_state),
     changes.wrap("transformers.trainer:Trainer._load_rng_state", _load_rng_state),
-    why="It adds the device's",
+    why="A checkpoint gets the device's random state too",
     test="integrations/test_transformers.py::test_resumes_with_dropout_and_opens_without_lazytpu",
 )
 patch(
     When.TRANSFORMERS,
-    "`EvalLoopContainer`",
     changes.wrap("transformers.trainer_pt_utils:EvalLoopContainer.add", _keep_apart),
     changes.wrap("transformers.trainer_pt_utils:EvalLoopContainer.to_cpu_and_numpy", _join_on_host),
     why="Predictions are joined on the host, or each step would compile",

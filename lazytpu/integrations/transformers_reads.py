@@ -99,7 +99,6 @@ class _FilteredLoss(torch.Tensor):
 
 patch(
     When.TRANSFORMERS,
-    "`Trainer._inner_training_loop`",
     changes.wrap("transformers.trainer:Trainer._inner_training_loop", _with_loss_filter),
     why="The NaN filter for logged losses runs on the device, and saves two reads a step",
     test="integrations/test_transformers.py::test_trainer_matches_cpu",

@@ -64,18 +64,18 @@ class Change:
     """Whether the change creates its target."""
     is_dispensable: bool = False
     """Whether results stay right without it. See `report_missing`."""
-    _since: str = ""
-    _before: str = ""
+    added_in: str = ""
+    removed_in: str = ""
     _undo: ExitStack | None = None
 
     def since(self, version: str) -> Self:
         """Says that older releases of the target's package lack the target."""
-        self._since = version
+        self.added_in = version
         return self
 
     def before(self, version: str) -> Self:
         """Says that this release and later ones lack the target."""
-        self._before = version
+        self.removed_in = version
         return self
 
     @property
@@ -114,8 +114,8 @@ class Change:
         In a release that has not been tested, a dispensable change only warns.
         """
         found = versions.parsed(versions.imported(self.package))
-        is_too_new = self._before and found >= versions.parsed(self._before)
-        if found < versions.parsed(self._since) or is_too_new:
+        is_too_new = self.removed_in and found >= versions.parsed(self.removed_in)
+        if found < versions.parsed(self.added_in) or is_too_new:
             return
         error = MissingTargetError(self.target)
         if not self.is_dispensable or versions.is_tested(self.package):
@@ -285,6 +285,11 @@ def call(target: str, do: Callable[[Any], Any], undo: Callable[[Any], Any] | Non
             stack.callback(undo, found)
 
     return Change(target, "a call that reverses it" if undo else "", change)
+
+
+def clear_cache(target: str) -> Change:
+    """Makes a `functools.cache` forget the answers that it gave before the patch, or during it."""
+    return call(target, clear := operator.methodcaller("cache_clear"), clear)
 
 
 def kernels(key: str, table: Kernels | Callable[[], Kernels], overrides: bool = False) -> Change:

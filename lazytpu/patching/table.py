@@ -69,7 +69,7 @@ rows: dict[str, Patch] = {}
 
 def patch(
     when: When,
-    what: str,
+    what: str | Change,
     *changes: Change,
     why: str,
     test: str,
@@ -77,12 +77,15 @@ def patch(
     waits_for_import: bool = False,
     dispensable: bool = False,
 ) -> Patch:
-    """Declares a row. `what` and `why` are Markdown.
+    """Declares a row. `what` and `why` are Markdown. Without `what`, the row lists its targets.
 
     `test`, a path below `tests/` and a function, must fail without the patch. With
     `waits_for_import`, each change is made only once someone else has imported its module.
     Without a `dispensable` patch, results are still right: something is slower, or is refused.
     """
+    if isinstance(what, Change):
+        changes = (what, *changes)
+        what = ", ".join(f"`{change.target.replace(':', '.')}`" for change in changes)
     module = sys._getframe(1).f_globals["__name__"]
     if (earlier := rows.get(what)) is not None:
         if earlier.module != module:

@@ -31,13 +31,10 @@ def _tag(original: Any, storage: Any) -> str:
 
 
 def _save(original: Any, obj: Any, archive: Any, *args: Any, **kwargs: Any) -> None:
-    outer, _saving.on_device = _saving.on_device, {}
-    try:
+    on_device: dict[int, bool] = {}
+    with changes.assigned(_saving, "on_device", on_device):
         original(obj, archive, *args, **kwargs)
-        flags = bytes(_saving.on_device.values())
-    finally:
-        _saving.on_device = outer
-    if any(flags):
+    if any(flags := bytes(on_device.values())):
         archive.write_record(_RECORD, flags, len(flags))
 
 
@@ -64,7 +61,6 @@ def _check_location(original: Any, map_location: Any = None) -> Any:
 
 patch(
     When.RUN,
-    "`torch.save`, `torch.load` and `torch.jit.load`",
     changes.wrap("torch.serialization:location_tag", _tag),
     changes.wrap("torch.serialization:_save", _save),
     changes.wrap("torch.serialization:_load", _load),

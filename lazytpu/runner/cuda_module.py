@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -12,13 +12,13 @@ import torch
 from lazytpu.device.api import memory, streams, torch_module
 from lazytpu.patching import When, changes, patch
 from lazytpu.record import rng
-from lazytpu.runner import askers, devices
+from lazytpu.runner import devices
 from lazytpu.runtime import chips
 from lazytpu.settings import gpu_script
 
 #: An A100's. Scripts ask for it to learn whether there is bfloat16 and TF32.
 _CAPABILITY = (8, 0)
-_AS_THEY_ARE = """
+_AS_IN_TORCH_LAZYTPU = """
     Event Stream current_stream default_stream set_stream stream init is_bf16_supported
     random.manual_seed random.manual_seed_all random.seed random.seed_all random.initial_seed
     random.get_rng_state random.get_rng_state_all random.set_rng_state random.set_rng_state_all
@@ -32,24 +32,32 @@ _NOTHING_TO_DO = """
     nvtx.mark nvtx.range_push nvtx.range_pop nvtx.range_start nvtx.range_end
     profiler.start profiler.stop
 """
+#: The script must be told that there is a GPU, or it would not use the device. These must not, or
+#: they would call CUDA's own libraries.
+_SEE_NO_GPU = {
+    *("torch", "lazytpu"),
+    *("accelerate", "transformers", "keras", "lightning", "lightning_fabric", "pytorch_lightning"),
+    *("apex", "bitsandbytes", "deepspeed", "flash_attn", "kernels", "triton", "xformers"),
+}
+#: These modules of PyTorch ask on the script's behalf.
+_PROXIES = {"torch.random", "torch._dynamo.variables.torch"}
+
+
+def _expects_gpu(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__") or ""
+    return module in _PROXIES or module.partition(".")[0] not in _SEE_NO_GPU
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _if_expected(answer: Callable[[], Any], otherwise: Any) -> Callable[[], Any]:
+def if_gpu_expected(answer: Callable[[], Any], otherwise: Any) -> Callable[[], Any]:
     def ask() -> Any:
-        is_expected = torch.compiler.is_dynamo_compiling() or askers.expects_gpu(sys._getframe(1))
+        is_expected = torch.compiler.is_dynamo_compiling() or _expects_gpu(sys._getframe(1))
         return answer() if is_expected else otherwise
 
     return ask
-
-
-def _device_count() -> int:
-    """A script may start a process for each."""
-    launched = chips.processes_on_host()
-    return launched if launched > 1 else chips.on_host()
 
 
 def _index_of(device: Any) -> int:
@@ -102,9 +110,9 @@ def _memory_summary(device: Any = None, abbreviated: bool = False) -> str:
 
 
 _OWN_ANSWERS: dict[str, Any] = {
-    "is_available": _if_expected(lambda: True, False),
-    "is_initialized": _if_expected(torch_module.is_initialized, False),
-    "device_count": _if_expected(_device_count, 0),
+    "is_available": if_gpu_expected(lambda: True, False),
+    "is_initialized": if_gpu_expected(torch_module.is_initialized, False),
+    "device_count": if_gpu_expected(chips.most_processes, 0),
     "current_device": lambda: gpu_script.cuda_index,
     "set_device": _set_device,
     "device": _Device,
@@ -126,7 +134,10 @@ _OWN_ANSWERS: dict[str, Any] = {
 
 
 def _answers() -> Iterator[changes.Change]:
-    same = {name: getattr(torch_module, name.rpartition(".")[2]) for name in _AS_THEY_ARE.split()}
+    same = {
+        name: getattr(torch_module, name.rpartition(".")[2])
+        for name in _AS_IN_TORCH_LAZYTPU.split()
+    }
     for name, answer in (
         same | dict.fromkeys(_NOTHING_TO_DO.split(), _nothing) | _OWN_ANSWERS
     ).items():

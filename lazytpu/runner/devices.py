@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from lazytpu.device.kernels import factories
+from lazytpu.device import factories
 from lazytpu.device.tensors import pinning
 from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE, as_reported
@@ -171,7 +171,6 @@ patch(
 )
 patch(
     When.RUN,
-    "`nn.DataParallel` and `data_parallel`",
     changes.wrap("torch.nn:DataParallel.__init__", _replicate),
     changes.wrap("torch.nn:DataParallel.forward", _scatter),
     changes.replace("torch.nn.parallel:data_parallel", _data_parallel),

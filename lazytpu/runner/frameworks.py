@@ -71,9 +71,8 @@ patch(
 )
 patch(
     When.RUN,
-    "transformers' check for TF32",
     changes.replace("transformers.training_args:is_torch_tf32_available", lambda: True),
-    why="It would refuse to run without a GPU",
+    why="`tf32=True` would be refused without a GPU",
     test="runner/test_scripts.py::test_frameworks_on_two_hosts",
     waits_for_import=True,
 )

@@ -20,7 +20,6 @@ def _backward(original: Any, *args: Any, **kwargs: Any) -> None:
 
 patch(
     When.RUN,
-    "`DataLoader`'s iterator and `torch.autograd.backward`",
     changes.wrap("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", _next_batch),
     changes.wrap("torch.autograd:backward", _backward),
     why="A loop that comes round to either with no barrier gets one",

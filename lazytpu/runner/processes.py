@@ -1,6 +1,5 @@
 """NCCL is the `lazytpu` back end, and processes that the script spawns see CUDA as it does."""
 
-import sys
 from importlib import import_module
 from typing import Any
 
@@ -8,7 +7,8 @@ import torch.distributed as dist
 
 from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
-from lazytpu.runner import askers, devices
+from lazytpu.runner import devices
+from lazytpu.runner.cuda_module import if_gpu_expected
 
 
 class _InstallsWhenUnpickled:
@@ -28,7 +28,7 @@ def _prepare_child(original: Any, name: str) -> dict[str, Any]:
 def _new_group(
     original: Any, size: int, rank: int, ranks: list[int], backend: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Gloo takes CUDA's tensors too. A further group of it is for the CPU's, and stays Gloo."""
+    """A default group of Gloo may get CUDA tensors. A further one is for the CPU, and stays."""
     if "nccl" not in backend and not (backend.endswith("gloo") and not ranks):
         return original(size, rank, ranks, backend, *args, **kwargs)
     group, store = original(size, rank, ranks, dist.Backend(DEVICE_TYPE), *args, **kwargs)
@@ -49,10 +49,6 @@ def _mesh(original: Any, self: Any, device_type: str, *args: Any, **kwargs: Any)
     original(self, devices.translated_type(device_type), *args, **kwargs)
 
 
-def _is_nccl_available() -> bool:
-    return askers.expects_gpu(sys._getframe(1))
-
-
 patch(
     When.RUN,
     'The back ends `"nccl"` and, for the default group, `"gloo"`; and `DeviceMesh("cuda")`',
@@ -60,15 +56,14 @@ patch(
     changes.wrap("torch.distributed.distributed_c10d:_get_default_timeout", _default_timeout),
     changes.wrap("torch.distributed:init_process_group", _without_device_id),
     changes.wrap("torch.distributed:new_group", _without_device_id),
-    changes.replace("torch.distributed:is_nccl_available", _is_nccl_available),
+    changes.replace("torch.distributed:is_nccl_available", if_gpu_expected(lambda: True, False)),
     changes.wrap("torch.distributed.device_mesh:DeviceMesh.__init__", _mesh),
     why="They are the `lazytpu` back end, and this device",
     test="runner/test_scripts.py::test_gpt_on_two_processes",
 )
 patch(
     When.RUN,
-    "What `multiprocessing` sends to a spawned process",
     changes.wrap("multiprocessing.spawn:get_preparation_data", _prepare_child),
-    why="The process gets these patches too",
+    why="A spawned process gets these patches too",
     test="runner/test_scripts.py::test_the_script_keeps_its_process",
 )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-from lazytpu.device.kernels import factories
+from lazytpu.device import factories
 from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE
 from lazytpu.runner import devices

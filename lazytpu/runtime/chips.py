@@ -126,3 +126,9 @@ def _bounds_in(name: str, count: int) -> tuple[int, ...] | None:
     if len(sizes) == 3 and all(map(str.isdecimal, sizes)) and math.prod(map(int, sizes)) == count:
         return tuple(map(int, sizes))
     return None
+
+
+def most_processes() -> int:
+    """How many a script may run on this host. It starts no platform, which would take the chips."""
+    launched = processes_on_host()
+    return launched if launched > 1 else on_host()

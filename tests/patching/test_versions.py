@@ -57,3 +57,5 @@ def test_extras_and_docs_state_the_same_bounds():
     assert dict(requirement.split(">=") for requirement in stated) == bounds
     page = (ROOT / "docs/frameworks.md").read_text(encoding="utf-8")
     assert all(f"`{name}` {bound}" in page for name, bound in bounds.items())
+    page = (ROOT / "docs/patches.md").read_text(encoding="utf-8")
+    assert all(f"{oldest} to {newest}" in page for oldest, newest in versions.TESTED.values())

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import lazytpu
 from lazytpu.errors import LazyTPUError
-from tests.device.kernels import test_factories
+from tests.device import test_factories
 from tests.distributed.jobs import report
 
 

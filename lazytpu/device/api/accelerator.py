@@ -11,19 +11,15 @@ from lazytpu.record.tensor import DEVICE_TYPE
 
 
 def _current_accelerator() -> torch.device | None:
-    """C++ names a registered device even if it is never used, and hides the one built in."""
+    """C++ would name this device even if it is never used, and so hide a GPU."""
     if torch_module.is_available():
         return torch.device(DEVICE_TYPE)
     built = (name for name in ("cuda", "xpu", "mps") if getattr(torch._C, f"_has_{name}", False))
     return next(map(torch.device, built), None)
 
 
-def _forget_answers(cached: Any) -> None:
-    cached.cache_clear()
-
-
 def _device_type_to_scatter_over() -> str | None:
-    """With none, `nn.DataParallel` just calls its module, which suits a single device."""
+    """With no device type, `nn.DataParallel` just calls its module, which suits a single device."""
     found = torch._utils._get_available_device_type()
     return None if found == DEVICE_TYPE else found
 
@@ -42,7 +38,6 @@ _ANSWERS: dict[str, Any] = {
 
 patch(
     When.IMPORT,
-    "`torch._C._accelerator_getAccelerator`",
     changes.replace("torch:_C._accelerator_getAccelerator", _current_accelerator),
     why="It would name this device before it is chosen, and hide CUDA",
     test="device/test_import.py::test_cpu_answers_are_the_same",
@@ -53,17 +48,16 @@ patch(
     *(changes.replace(f"{_CALLS}{name}", answer) for name, answer in _ANSWERS.items()),
     changes.replace(f"{_CALLS}emptyHostCache", memory.empty_cache).since("2.12"),
     changes.replace(f"{_CALLS}getDefaultGenerator", lambda device: rng.stream).since("2.14"),
-    changes.call("torch:get_device_module", _forget_answers, _forget_answers),
+    changes.clear_cache("torch:get_device_module"),
     why="Their C++ hooks cannot be written in Python",
     test="device/api/test_torch_module.py::test_accelerator_answers",
     dispensable=True,
 )
 patch(
     When.FIRST_USE,
-    "The choice of device in `nn.DataParallel`",
     changes.replace(
         "torch.nn.parallel.data_parallel:_get_available_device_type", _device_type_to_scatter_over
     ),
-    why="It cannot scatter to this device, so it just calls its module, as on the CPU",
+    why="`nn.DataParallel` cannot scatter to this device, so it just calls its module",
     test="device/test_torch_features.py::test_data_parallel_calls_its_module",
 )

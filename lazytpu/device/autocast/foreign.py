@@ -47,7 +47,6 @@ def _warn_if_in_use(device_type: str) -> None:
 # At import, because a decorator is made before the device is first used.
 patch(
     When.IMPORT,
-    "`torch.autocast`: `__init__` and `__enter__`",
     changes.wrap("torch:autocast.__init__", _remember_request),
     changes.wrap("torch:autocast.__enter__", _warn_and_enter),
     why="They warn of one that is left over from another accelerator. Without CUDA, PyTorch "

@@ -24,17 +24,15 @@ def _saved_device(init: Any, device: Any, type: str, index: int | None = None) -
 
 patch(
     When.FIRST_USE,
-    "The tensor types that `make_fx` takes for plain",
     changes.derive(
         "torch.fx.experimental.proxy_tensor:HANDLED_TYPES", lambda types: (*types, LazyTPUTensor)
     ),
-    why="It would leave out ops on a tensor that it does not track",
+    why="`make_fx` would leave out ops on a tensor that it does not track",
     test="device/compilers/test_fx_tracing.py::test_traced_function_follows_its_input",
     waits_for_import=True,
 )
 patch(
     When.FIRST_USE,
-    "The tensor types that fake mode takes for plain, and `FakeTensor.constant`",
     changes.wrap("torch._subclasses.fake_tensor:_check_for_subclass_arg", _is_another_subclass),
     changes.add(
         "torch._subclasses.fake_tensor:FakeTensor.constant",
@@ -55,9 +53,8 @@ patch(
 )
 patch(
     When.FIRST_USE,
-    "The record of a device in a file of `torch.export`",
     changes.wrap("torch._export.serde.schema:Device.__init__", _saved_device),
-    why="It names the CPU in place of this device, so the file loads without lazytpu",
+    why="A file of `torch.export` names the CPU in place of this device, and so loads anywhere",
     test="integrations/test_exporting.py::test_files_of_torch_export_load_without_lazytpu",
     waits_for_import=True,
 )

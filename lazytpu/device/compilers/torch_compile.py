@@ -37,7 +37,6 @@ def _compile_graph(
 
 patch(
     When.FIRST_USE,
-    "Dynamo's table of types, and `infer_subclass_type`",
     changes.call("torch._dynamo:variables.builder.VariableBuilder", _add_types, _remove_types),
     changes.wrap("torch._dynamo:variables.builder.infer_subclass_type", _infer_subclass_type),
     why="`torch.compile` would take a device tensor for an opaque object",
@@ -46,7 +45,6 @@ patch(
 )
 patch(
     When.FIRST_USE,
-    "The call of Inductor by `torch.compile`",
     changes.wrap("torch:_TorchCompileInductorWrapper.__call__", _compile_graph),
     why="Inductor has no code generator for this device. A graph with device tensors goes to "
     "the `lazytpu` back end",

@@ -36,7 +36,6 @@ def _load_through_host(
 # Not on first use, which may be in the middle of one of these calls.
 patch(
     When.IMPORT,
-    "`ScriptModule._apply`, `torch.jit.load`",
     changes.replace("torch.jit:ScriptModule._apply", _apply),
     changes.wrap("torch.jit:load", _load_through_host),
     why="C++ holds a TorchScript module's parameters, and would keep the old ones after a move",

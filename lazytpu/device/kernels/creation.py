@@ -7,8 +7,8 @@ import torch
 from torch._ops import OpOverload
 from torch.nn.parameter import is_lazy
 
+from lazytpu.device import factories
 from lazytpu.device.api import torch_module
-from lazytpu.device.kernels import factories
 from lazytpu.lowering.registry import aten, overloads
 from lazytpu.patching import When, changes, patch
 from lazytpu.record.dispatch import dispatch

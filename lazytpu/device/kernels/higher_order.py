@@ -8,7 +8,7 @@ import functools
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, _compute_keyset
+from torch._ops import HigherOrderOperator, _compute_keyset, _get_tensors
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from lazytpu.errors import LazyTPUError
@@ -54,7 +54,7 @@ _KERNELS: dict[str, Function] = {
 
 
 def _run_on_device(op: HigherOrderOperator, /, *args: Any, **kwargs: Any) -> Any:
-    others = (x for x in _tensors(args, kwargs) if not isinstance(x, LazyTPUTensor))
+    others = (x for x in _get_tensors(args, kwargs) if not isinstance(x, LazyTPUTensor))
     if any(torch._C._dispatch_keys(x).has(_Key.Python) for x in others):
         return NotImplemented  # another subclass may wrap ours, and goes first
     kernel = _KERNELS.get(op.name())
@@ -69,10 +69,6 @@ def _run_on_device(op: HigherOrderOperator, /, *args: Any, **kwargs: Any) -> Any
     )
 
 
-def _tensors(args: Any, kwargs: Any) -> tuple[torch.Tensor, ...]:
-    return torch._ops._get_tensors(args, kwargs)
-
-
 def _autocast(op: HigherOrderOperator, args: Any, kwargs: Any) -> Any:
     """The operator's own rule, or else none. The ops of its functions are then cast one by one."""
     if (rule := op.py_kernels.get(_Key.AutocastCUDA)) is not None:
@@ -84,7 +80,7 @@ def _autocast(op: HigherOrderOperator, args: Any, kwargs: Any) -> Any:
 
 
 def _names_device(args: Any, kwargs: Any) -> bool:
-    device = kwargs.get("device") or next((x.device for x in _tensors(args, kwargs)), "cpu")
+    device = kwargs.get("device") or next((x.device for x in _get_tensors(args, kwargs)), "cpu")
     return torch.device(device).type == DEVICE_TYPE
 
 
@@ -97,7 +93,7 @@ def _dispatching(original: Function) -> Function:
             return _run_on_device(op, *args, **kwargs)
         if key != _Key.Python:
             return original(op, key, *args, **kwargs)
-        ours = {type(x) for x in _tensors(args, kwargs) if isinstance(x, LazyTPUTensor)}
+        ours = {type(x) for x in _get_tensors(args, kwargs) if isinstance(x, LazyTPUTensor)}
         for kind in ours - op.python_key_table.keys():
             op.python_key_table[kind] = functools.partial(_run_on_device, op)
         result = original(op, key, *args, **kwargs)
@@ -125,7 +121,6 @@ def _validate_other_devices(validate: Any, query: torch.Tensor, *rest: torch.Ten
 
 patch(
     When.FIRST_USE,
-    "`HigherOrderOperator.dispatch`",
     changes.derive("torch._ops:HigherOrderOperator.dispatch", _dispatching),
     why="It refuses a tensor subclass, and this device's autocast. `cond` and `while_loop` become "
     "one op each, and the others get PyTorch's reference kernels",
@@ -133,7 +128,6 @@ patch(
 )
 patch(
     When.FIRST_USE,
-    "`WhileLoopAutogradOp.apply`",
     changes.wrap(
         "torch._higher_order_ops.while_loop:WhileLoopAutogradOp.apply", _differentiable_loop
     ),
@@ -142,9 +136,8 @@ patch(
 )
 patch(
     When.FIRST_USE,
-    "The list of devices in `flex_attention`",
     changes.wrap("torch.nn.attention.flex_attention:_validate_device", _validate_other_devices),
-    why="It refuses other names",
+    why="It refuses a device that is not on its list",
     test="device/test_torch_features.py::test_flex_attention",
     waits_for_import=True,
     dispensable=True,

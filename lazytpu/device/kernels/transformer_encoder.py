@@ -63,7 +63,6 @@ def _would_pack(encoder: Any, src: Tensor) -> bool:
 
 patch(
     When.FIRST_USE,
-    "`nn.TransformerEncoder`, for device inputs",
     changes.derive("torch.nn:TransformerEncoder.forward", _scriptable_wrapper),
     why="In evaluation with a padding mask it would make a nested tensor",
     test="lowering/ops/test_transformer_inference.py::test_encoder_with_padding",

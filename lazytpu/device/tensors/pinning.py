@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lazytpu.device.kernels import factories
+from lazytpu.device import factories
 from lazytpu.patching import When, changes, patch
 
 
@@ -36,7 +36,6 @@ def make(factory: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 patch(
     When.FIRST_USE,
-    "`Tensor.pin_memory`, `Tensor.is_pinned`",
     changes.wrap("torch:Tensor.pin_memory", _pin_memory),
     changes.wrap("torch:Tensor.is_pinned", lambda _, tensor, device=None: is_pinned(tensor)),
     why="There is no pinned allocator, and `DataLoader(pin_memory=True)` would raise",

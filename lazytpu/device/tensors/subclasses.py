@@ -49,7 +49,6 @@ def _new_parameter(original: Any, cls: Any, data: Any = None, requires_grad: boo
 
 patch(
     When.FIRST_USE,
-    "`Tensor.__new__`, `as_subclass`, `_make_subclass` and `Parameter.__new__`",
     changes.wrap("torch:Tensor.__new__", _new_tensor),
     changes.wrap("torch:Tensor.as_subclass", _as_subclass),
     changes.wrap("torch:Tensor._make_subclass", _make_subclass),

@@ -109,7 +109,6 @@ BESIDE_A_GPU = patch(
 )
 patch(
     When.FIRST_USE,
-    "`torch.autograd._engine_run_backward`",
     *(changes.wrap(target, _guarded) for target in _ENGINE),
     why="An exception in backward would abort the process. It also keeps backward on the "
     "caller's thread, for every device",

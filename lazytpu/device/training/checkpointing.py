@@ -11,17 +11,12 @@ def _make_frame(init: Function, frame: Any, recompute: Function, *args: Any, **k
 
 
 def _reentrant_backward(backward: Function, ctx: Any, *grads: Any) -> Any:
-    function = ctx.run_function
-    try:
-        ctx.run_function = fenced()(function)
+    with changes.assigned(ctx, "run_function", fenced()(ctx.run_function)):
         return backward(ctx, *grads)
-    finally:
-        ctx.run_function = function
 
 
 patch(
     When.FIRST_USE,
-    "`torch.utils.checkpoint`: `_CheckpointFrame` and `CheckpointFunction.backward`",
     changes.wrap("torch.utils.checkpoint:_CheckpointFrame.__init__", _make_frame),
     changes.wrap("torch.utils.checkpoint:CheckpointFunction.backward", _reentrant_backward),
     why="They say which ops are a recomputation. XLA would otherwise keep the first results",

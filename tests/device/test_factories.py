@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import lazytpu
-from lazytpu.device.kernels import factories
+from lazytpu.device import factories
 from tests.support import DEVICE, assert_same
 
 #: A value for each argument that has no default, by its name.
