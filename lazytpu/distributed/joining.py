@@ -41,8 +41,13 @@ class World(NamedTuple):
 _executor: AmongRanks | None = None
 _generations = itertools.count()
 _kept: list[Any] = []
-#: What the script gave to `sys.exit`, where that is known. A rank that fails waits for nobody.
-exit_code: Any = None
+_exit_code: Any = None
+
+
+def note_exit(code: Any) -> None:
+    """Takes what the script gave to `sys.exit`. A rank that fails waits for nobody."""
+    global _exit_code
+    _exit_code = code
 
 
 def join_if_launched() -> None:
@@ -68,7 +73,7 @@ def join(store: Any, rank: int, size: int) -> World:
             return World(None, len({peer.machine for peer in peers}) == 1)
         joined = job.join(peers, rank, _JOINING_SECONDS, _HEARTBEAT_SECONDS, has_ranks=True)
         joined.device_ids = joined.exchange(client.get().device.id)
-        barrier.executor = _executor = AmongRanks(joined.rendezvous)
+        barrier.use(_executor := AmongRanks(joined.rendezvous))
         threading.Thread(target=_watch, args=[_executor], name="lazytpu-ranks", daemon=True).start()
         # A finalizer runs once, and only in this process. A forked child has no `atexit`.
         atexit.register(multiprocessing.util.Finalize(None, _leave, (_executor, joined), None, 0))
@@ -100,7 +105,7 @@ def _watch(executor: AmongRanks) -> None:
 
 
 def _leave(executor: AmongRanks, joined: job.Job) -> None:
-    has_failed = bool(exit_code) or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+    has_failed = bool(_exit_code) or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
     try:
         if not (has_failed or executor.rendezvous.failure):
             launch_collectives()

@@ -78,11 +78,16 @@ def launch_beside_tape(step: Step) -> None:
         executor.run_beside_tape(step)
 
 
+def use(other: Executor) -> None:
+    """Gives all later steps to another executor."""
+    global executor
+    executor = other
+
+
 def use_meshes() -> None:
     """Call it before a tensor is sharded."""
-    global executor
     if not executor.shards:
-        executor = OnMeshes()
+        use(OnMeshes())
 
 
 @contextlib.contextmanager

@@ -137,16 +137,29 @@ def _data_parallel(
     return torch.nn.DataParallel(module)(*args, **module_kwargs or {})
 
 
-def _device(tensor: torch.Tensor) -> torch.device:
-    return as_reported(_true_device(tensor))
+class _Reported:
+    """Takes the place of `Tensor.device` or `Tensor.is_cuda`."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        if tensor is None:  # Dynamo and `__torch_function__` know the getter by this descriptor
+            return self._original
+        device = as_reported(_true_device(tensor))
+        return device if self._original.__name__ == "device" else device.type == "cuda"
+
+    def __set__(self, tensor: Any, value: Any) -> None:
+        self._original.__set__(tensor, value)
+
+    def __eq__(self, other: object) -> bool:  # or Dynamo would think that a subclass overrides it
+        return other is self or other is self._original
+
+    __hash__ = object.__hash__
 
 
 def _default_device(original: Any) -> Any:
     return functools.wraps(original)(lambda: as_reported(original()))
-
-
-def _is_cuda(tensor: torch.Tensor) -> bool:
-    return as_reported(_true_device(tensor)).type == "cuda"
 
 
 patch(
@@ -159,6 +172,10 @@ patch(
     ),
     *(changes.wrap(f"torch:Tensor.{name}", _new) for name in (*factories.methods(), "new")),
     changes.wrap("torch:Tensor.to", _after_self),
+    changes.derive(  # the parameters of a lazy module refuse any method that is not on this list
+        "torch.nn.parameter:UninitializedTensorMixin._allowed_methods",
+        lambda methods: [*methods, torch.Tensor.to],
+    ),
     changes.replace("torch:Tensor.cuda", _cuda),
     changes.wrap("torch:Tensor.type", _type),
     changes.wrap("torch:UntypedStorage.to", _to_for_storages),
@@ -180,8 +197,8 @@ patch(
 patch(
     When.RUN,
     "`Tensor.device`, `Tensor.is_cuda` and `get_default_device`, in the user's own files",
-    changes.replace("torch:Tensor.device", property(_device)),
-    changes.replace("torch:Tensor.is_cuda", property(_is_cuda)),
+    changes.derive("torch:Tensor.device", _Reported),
+    changes.derive("torch:Tensor.is_cuda", _Reported),
     changes.derive("torch:get_default_device", _default_device),
     why="The script finds its tensors where it put them. Installed libraries do not, so they "
     "choose no CUDA kernel",

@@ -43,7 +43,7 @@ def run(
             else:
                 _run_path(target, main)
         except SystemExit as exit_:
-            joining.exit_code = exit_.code
+            joining.note_exit(exit_.code)
             raise
 
 

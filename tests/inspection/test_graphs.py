@@ -3,6 +3,7 @@
 import ast
 import io
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,6 +45,20 @@ def train_step(model, optimizer, batch, barrier=False):
 
 def statement(text, part):
     return next(row for row in text.splitlines() if part in row and "# >>>" not in row)
+
+
+def test_a_model_that_only_its_caller_holds_is_named():
+    def run():
+        return (model := Net().to(DEVICE))(torch.ones(2, 6).to(DEVICE)), {1: [[[model]]]}
+
+    y, _held = run()
+    assert "body.0.weight" in str(lazytpu.graph(y))
+
+
+def test_a_model_of_which_only_a_part_runs_is_named():
+    trainer = SimpleNamespace(models={"actor": Net().to(DEVICE)})
+    y = trainer.models["actor"].body[0](torch.ones(2, 6).to(DEVICE))
+    assert "body.0.weight" in str(lazytpu.graph(y))
 
 
 def test_the_ir_has_types_lines_and_names():

@@ -57,6 +57,14 @@ def test_such_an_assignment_is_found(line):
     assert list(patches_in((ROOT / "lazytpu/runner/x.py").relative_to(ROOT), tree))
 
 
+def test_no_package_knows_a_function_of_another_by_its_code(trees):
+    for file, tree in trees.items():
+        imported = from_other_packages(file, tree)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and node.attr == "__code__":
+                assert ast.unparse(node).partition(".")[0] not in imported, (file, node.lineno)
+
+
 def test_nothing_searches_the_heap(trees):
     names = {
         getattr(node, "attr", None) or getattr(node, "name", None)

@@ -200,6 +200,14 @@ def loading_follows_cuda():
     assert b"cuda" not in file.getvalue()
 
 
+def subclasses_keep_working():
+    lazy = nn.LazyLinear(2).cuda()
+    assert is_ours(lazy(torch.ones(3).cuda())) and lazy.weight.is_cuda
+    on_the_cpu = torch.ones(2).as_subclass(type("Tagged", (torch.Tensor,), {}))
+    asks = torch.compile(lambda x: (x.device.type, x.is_cuda), backend="eager", fullgraph=True)
+    assert asks(on_the_cpu) == ("cpu", False) and on_the_cpu.cuda().device.type == "cuda"
+
+
 def what_needs_a_gpu_is_named():
     from torch.utils import cpp_extension
 
