@@ -3,7 +3,6 @@
 import atexit
 import builtins
 import contextlib
-import ctypes
 import multiprocessing
 import os
 import sys
@@ -14,7 +13,7 @@ from typing import Any
 from lazytpu.diagnostics import journal
 from lazytpu.execute import barrier, in_flight, recovery
 from lazytpu.ir.collectives import COLLECTIVE
-from lazytpu.runtime import client
+from lazytpu.runtime import client, compiling, shutdown
 from lazytpu.tape.tape import state
 
 #: The checks that were pending when this process was forked. They are its parent's to report.
@@ -25,10 +24,17 @@ def _note_fork() -> None:
     _inherited[:] = state.tape.checks
 
 
-def _report_if_last_thread() -> None:
+def _end_if_last_thread() -> None:
     """Another thread may yet read the error, and catch it."""
     if all(each.daemon or each is threading.current_thread() for each in threading.enumerate()):
+        _end()
+
+
+def _end() -> None:
+    try:
         _report()
+    finally:
+        compiling.abandon()
 
 
 def _report() -> None:
@@ -45,7 +51,7 @@ def _report() -> None:
     except Exception as error:
         if is_going_well:
             sys.last_value = error  # as Python does; a rank then tells the others that it failed
-            _set_exit_status(1)
+            shutdown.set_status(1)
         text = "".join(traceback.format_exception_only(error))
         print(f"lazytpu: a step failed after the last host read:\n{text}", end="", file=sys.stderr)
 
@@ -63,19 +69,9 @@ def _run_pending_checks() -> None:
     in_flight.finish_all()
 
 
-def _set_exit_status(status: int) -> None:
-    """Python has no way to. `os._exit` here would skip other handlers, and lose buffered files."""
-    exit_now = os._exit
-    os._exit = lambda own: exit_now(own or status)  # type: ignore[assignment]  # ends a forked child
-    # C's `exit` runs this after Python has ended. Called again, it runs the remaining handlers.
-    with contextlib.suppress(AttributeError, OSError, TypeError):
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(status), None)
-
-
 os.register_at_fork(after_in_child=_note_fork)
-atexit.register(_report)
+atexit.register(_end)
 # Threading's handlers come before those of `atexit`, which may save a checkpoint, and are the only
 # ones that every child of multiprocessing runs.
 with contextlib.suppress(RuntimeError):  # they have already run
-    threading._register_atexit(_report_if_last_thread)  # type: ignore[attr-defined]
+    threading._register_atexit(_end_if_last_thread)  # type: ignore[attr-defined]

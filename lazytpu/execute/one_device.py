@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lazytpu import interrupts
+from lazytpu import interrupts, progress
 from lazytpu.diagnostics import journal
 from lazytpu.execute import in_flight, programs
 from lazytpu.execute.executor import Executor, Peeked
@@ -171,7 +171,8 @@ def _executable_with_room(step: Step, program: Program) -> tuple[executables.Exe
     try:
         if artifact.footprint is None:  # a step whose results alone are too large needs no compile
             _require_room(program.least_new_bytes())
-        executable, was_loaded = executables.get(artifact.key, artifact.code)
+        with progress.for_step(step.recording):
+            executable, was_loaded = executables.get(artifact.key, artifact.code)
         artifact.footprint = artifact.footprint or memory.Footprint.of(executable)
         _require_room(sum(artifact.footprint))
     except executables.RefusedError as refusal:

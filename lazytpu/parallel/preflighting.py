@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from lazytpu import counters
+from lazytpu import counters, progress
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier
 from lazytpu.execute.compile_only import CompileOnly
@@ -86,7 +86,8 @@ class _ForSlice(CompileOnly):
             types = [*map(step.recording.type_of, interface.inputs), *interface.results]
             is_large = sum(type_.nbytes for type_ in types) > _LARGE_BYTES
             quick = is_large if self._quick is None else self._quick
-            compiled, specs = self._hopeless(step, program) or self._compile(code, quick)
+            with progress.for_step(step.recording):
+                compiled, specs = self._hopeless(step, program) or self._compile(code, quick)
             self._compiled[code] = compiled.with_passes_of(code), specs
         compiled, specs = self._compiled[code]
         self.report.steps.append(_with_idle(compiled, idle_bytes) if idle_bytes else compiled)

@@ -4,25 +4,23 @@ On the main thread jaxlib gives up the wait by itself. It then frees the program
 thread is still compiling, and the process crashes. On another thread it sees no signal.
 """
 
-import atexit
-import contextlib
 import os
-import signal
-import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from lazytpu import interrupts
+from lazytpu import interrupts, progress
+from lazytpu.runtime import disk_cache, shutdown
 
 #: A signal that the system gives to another thread is noticed after this long.
 _POLL_SECONDS = 0.2
 
 
 class _Job:
-    def __init__(self, work: Callable[[], Any], lane: "_Lane") -> None:
-        self._work, self.lane, self.is_done = work, lane, False
+    def __init__(self, key: Hashable, work: Callable[[], Any], lane: "_Lane") -> None:
+        self.key, self._work, self.lane, self.is_done = key, work, lane, False
         self.result: Any = None
         self.error: BaseException | None = None
         #: Whoever takes this lock runs the job.
@@ -35,15 +33,19 @@ class _Job:
         if not self.claim.acquire(blocking=False):
             return
         try:
-            self.result = self._work()
+            with shutdown.abandonable():
+                self.result = self._work()
         except BaseException as error:
             self.error = error
         self.is_done = True
         self._running.release()
 
     def wait(self) -> None:
-        while not self.is_done:
-            self._running.acquire(timeout=_POLL_SECONDS)
+        with progress.Wait(lambda: "a program") as shown:
+            while not self.is_done:
+                start, jobs = time.monotonic(), {self, *_foreground.jobs()}
+                self._running.acquire(timeout=_POLL_SECONDS)
+                shown.advance(time.monotonic() - start, jobs)
 
 
 class _Lane:
@@ -60,8 +62,16 @@ class _Lane:
             if self._idle and _spawn(self._work):
                 self._idle -= 1
 
+    def jobs(self) -> list[_Job]:
+        """Those whose results nobody has taken yet, oldest first."""
+        return [job for job in _jobs.copy().values() if job.lane is self]
+
     def _work(self) -> None:
         for job in iter(self._next, None):
+            # XLA's CPU back end generates all code from one queue, where a long program would
+            # hold up those that come after it.
+            while self is _background and not all(each.is_done for each in _foreground.jobs()):
+                time.sleep(_POLL_SECONDS)
             job.run()
 
     def _next(self) -> _Job | None:
@@ -79,7 +89,8 @@ def _spawn(target: Callable[[], None]) -> bool:
 
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_foreground, _background = _Lane(_CORES, kept=256), _Lane(max(1, _CORES // 8), kept=32)
+# jaxlib compiles on eight threads, which must not all be taken by the background.
+_foreground, _background = _Lane(min(_CORES, 8), kept=256), _Lane(1 + (_CORES >= 8), kept=32)
 
 #: The jobs whose results nobody has taken yet, oldest first.
 _jobs: dict[Hashable, _Job] = {}
@@ -107,11 +118,10 @@ def run(key: Hashable, work: Callable[[], Any]) -> Any:
 
 
 def _job_for(key: Hashable, work: Callable[[], Any], lane: _Lane) -> _Job:
-    untaken = [other for other, job in _jobs.copy().items() if job.is_done and job.lane is lane]
-    for other in untaken[: -lane.kept]:
-        if other != key:
-            _jobs.pop(other, None)
-    return _jobs.setdefault(key, _Job(work, lane))
+    job = _jobs.setdefault(key, _Job(key, work, lane))
+    for old in [each for each in lane.jobs() if each.is_done][: -lane.kept]:
+        _jobs.pop(old.key, None)
+    return job
 
 
 def forget() -> None:
@@ -122,13 +132,9 @@ def forget() -> None:
             job.wait()
 
 
-@atexit.register
-def _wait_for_jobs() -> None:
-    """XLA cannot be stopped, and crashes if Python is taken down around it."""
-    if all(job.is_done for job in _jobs.values()):
-        return
-    with contextlib.suppress(OSError, ValueError):
-        sys.stdout.flush()
-        print("lazytpu: waiting for a compile to end. Ctrl-C ends it now.", file=sys.stderr)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    forget()
+def abandon() -> None:
+    """For a process that is about to end, perhaps during a compile."""
+    if not all(job.is_done for job in _jobs.copy().values()):
+        disk_cache.close()
+        if not shutdown.CAN_ABANDON:
+            forget()

@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ _OWN_NAME = re.compile(r"[0-9a-f]{64}(\.\w+\.lazytpu-partial)?")
 
 #: Files that are named like entries, and have turned out to hold something else.
 _foreign: set[str] = set()
+_writing, _is_closed = threading.Lock(), False
 
 
 def folder() -> Path:
@@ -58,7 +60,9 @@ def store(key: str, payload: bytes) -> None:
     limit = settings.cache_bytes()
     if len(payload) + _CHECKSUM_BYTES > limit:
         return
-    with contextlib.suppress(OSError):
+    with _writing, contextlib.suppress(OSError):
+        if _is_closed:
+            return
         directory = _private_folder()
         descriptor, partial = tempfile.mkstemp(".lazytpu-partial", f"{key}.", directory)
         try:
@@ -69,6 +73,14 @@ def store(key: str, payload: bytes) -> None:
         finally:
             Path(partial).unlink(missing_ok=True)
         _evict(directory, limit)
+
+
+def close() -> None:
+    """Waits for a store that is under way and allows no more, so that an exit cuts none short."""
+    global _is_closed
+    _is_closed = True
+    with _writing:
+        pass
 
 
 def entries(directory: Path) -> list[tuple[float, int, str]]:
