@@ -141,8 +141,8 @@ def _best(
 
 def _lower_again(cached: Program, step: Step, target: Target) -> None:
     if cached.padding:
-        return loops.check_fragments(cached.padding, cached.demand, step, target)
-    fresh = build(step.recording, cached.demand, target, cached.interface.assumptions.moving)
+        return loops.check_match(cached.padding, cached.demand, step)
+    fresh = build(step.recording, cached.demand, target, cached.interface.assumptions.dynamic)
     if fresh.artifact.code != cached.artifact.code:
         raise AssertionError(
             f"the key leaves out something that changes the text.\n"

@@ -86,7 +86,7 @@ def _hungriest(refusal: StepRefusedError, target: Target) -> Node:
         if donor is None
     ]
     if not memory.gauge.shortfall(program.least_new_bytes()):
-        moving = program.interface.assumptions.moving
+        moving = program.interface.assumptions.dynamic
         module, _ = programs.lower_step(refusal.recording, program.demand, target, moving)
         nodes = {location_of(node, position): node for position, node in enumerate(function.nodes)}
         sizes += [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from lazytpu.hlo.packing import Packer
 from lazytpu.hlo.value import Operand, Value
-from lazytpu.ir import dtypes
+from lazytpu.ir import dtypes, sizes
 from lazytpu.ir.instructions import CALL, CONSTANT, Block, Id, Instruction, Module
 from lazytpu.ir.numbers import Number
 from lazytpu.ir.op import PyNumber
@@ -22,11 +23,13 @@ _make = tuple.__new__  # a named tuple's own constructor is a call into Python
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     result = []
-    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        distinct = set(sizes) - {1}
-        if len(distinct) > 1:
-            raise TypeError(f"shapes {shapes} do not broadcast")
-        result.append(distinct.pop() if distinct else 1)
+    for size, *others in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        for other in others:
+            if other is not size and other != 1:
+                if size != 1 and size != other:
+                    raise TypeError(f"shapes {shapes} do not broadcast")
+                size = other
+        result.append(size)
     return tuple(reversed(result))
 
 
@@ -36,9 +39,11 @@ def ids(values: Iterable[Value]) -> tuple[Id, ...]:
 
 class Builder:
     def __init__(self, any_size: bool = False) -> None:
-        #: Whether the instructions must not depend on sizes that are equal by chance. Nothing is
-        #: then merged, and no op is left out for doing nothing at these sizes.
+        #: Whether sizes may be symbolic, so that the instructions must suit other sizes too.
+        #: Nothing is then merged, and no slice or pad is left out for doing nothing at these.
         self.any_size = any_size
+        #: Compares sizes or shapes, to decide on a short cut.
+        self.same: Callable[[Any, Any], bool] = sizes.same if any_size else operator.eq
         self.instructions: list[Instruction] = []
         self.types: list[TensorType] = []
         self.functions: dict[str, Block] = {}
@@ -61,9 +66,9 @@ class Builder:
     ) -> Value:
         """An instruction with one result, no region and no effect."""
         used = tuple([value.id for value in operands])
-        key = (name, used, result, *attributes.values())
+        key = len(self.types) if self.any_size else (name, used, result, *attributes.values())
         value = self._known.get(key)
-        if value is None or self.any_size:
+        if value is None:
             value = self._known[key] = Value(self, len(self.types), result)
             self.types.append(result)
             fields = (name, used, (value.id,), attributes, (), self.location, False)
@@ -119,13 +124,16 @@ class Builder:
         return Module(main, self.types, self.functions, self.labels, **fields)
 
     def constant(self, value: PyNumber, dtype: torch.dtype) -> Value:
-        elements = dtypes.scalar_bytes(repr(value), value, dtype)
+        is_symbolic = type(value) is sizes.Size  # padding then makes it an input, or encodes it
+        elements = value if is_symbolic else dtypes.scalar_bytes(repr(value), value, dtype)
         return self.emit(CONSTANT, (), TensorType((), dtype), elements=elements)
 
     def tensor(self, values: torch.Tensor) -> Value:
-        """A constant that holds a small CPU tensor."""
-        type_ = TensorType(tuple(values.shape), values.dtype)
-        return self.emit(CONSTANT, (), type_, elements=dtypes.tensor_bytes(values))
+        """A constant that holds a small CPU tensor, which may be lifted from sizes."""
+        like = sizes.example(values)
+        shape = tuple([sizes.lift(torch.Tensor.size, values, dim) for dim in range(like.dim())])
+        elements = sizes.lift(dtypes.tensor_bytes, values)
+        return self.emit(CONSTANT, (), TensorType(shape, like.dtype), elements=elements)
 
     def value(self, operand: Operand, dtype: torch.dtype) -> Value:
         """A value, a number or a Python number, as a value of this dtype."""
@@ -172,14 +180,15 @@ class Builder:
     def broadcast(self, x: Value, shape: Sequence[int], dims: Iterable[int] | None = None) -> Value:
         """`dims` says where each of the dimensions of `x` goes; by default, to the last ones."""
         shape = tuple(shape)
-        if dims is None and x.shape == shape:
+        if dims is None and self.same(x.shape, shape):
             return x
         dims = tuple(range(len(shape) - x.rank, len(shape)) if dims is None else dims)
         if x.rank > len(shape) or any(
-            size not in (1, shape[dim]) for size, dim in zip(x.shape, dims, strict=True)
+            not (self.same(size, shape[dim]) or size in (1, shape[dim]))
+            for size, dim in zip(x.shape, dims, strict=True)
         ):
             raise TypeError(f"cannot broadcast {x.type} to {shape}")
-        if x.shape == shape and dims == tuple(range(x.rank)):
+        if self.same(x.shape, shape) and dims == tuple(range(x.rank)):
             return x
         return self.emit("stablehlo.broadcast_in_dim", [x], TensorType(shape, x.dtype), dims=dims)
 
@@ -187,11 +196,13 @@ class Builder:
         """The operands with one shape and one dtype. At least one must be a value."""
         values = [operand for operand in operands if isinstance(operand, Value)]
         shape, dtype = values[0].type
-        if len({value.type for value in values}) > 1:
-            if any(value.dtype != dtype for value in values):
+        is_aligned = len(values) == len(operands)
+        for value in values[1:]:
+            if value.dtype != dtype:
                 raise TypeError(f"operands of different dtypes: {values}")
-            shape = broadcast_shapes(*(value.shape for value in values))
-        elif len(values) == len(operands):
+            if not self.same(value.shape, shape):
+                shape, is_aligned = broadcast_shapes(shape, value.shape), False
+        if is_aligned:
             return values
         return [self.full(shape, operand, dtype) for operand in operands]
 

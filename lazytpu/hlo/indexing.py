@@ -12,7 +12,7 @@ Combine = Callable[[Value, Value], Value]
 
 
 def _coordinates(x: Value, indices: Sequence[Value]) -> Value:
-    shape, dtype = broadcast_shapes(*(i.shape for i in indices)), index_dtype(max(x.shape))
+    shape, dtype = broadcast_shapes(*(i.shape for i in indices)), index_dtype(*x.shape)
     return stack([x.builder.full(shape, index, dtype) for index in indices], len(shape))
 
 

@@ -10,11 +10,12 @@ from lazytpu.hlo.elementwise import bitcast, imag, make_complex, real
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import TensorType
 from lazytpu.ir.numbers import Number
+from lazytpu.ir.sizes import lift
 
 
-def index_dtype(limit: int) -> torch.dtype:
-    """The narrowest dtype for indices below `limit`. A TPU emulates 64-bit integers."""
-    return torch.int32 if limit < 2**31 else torch.int64
+def index_dtype(*limits: int) -> torch.dtype:
+    """The narrowest dtype for indices below these limits. A TPU emulates 64-bit integers."""
+    return torch.int32 if builtins.all(limit < 2**31 for limit in limits) else torch.int64
 
 
 def inverse_permutation(permutation: Sequence[int]) -> list[int]:
@@ -25,9 +26,10 @@ def reshape(x: Value, shape: Iterable[int]) -> Value:
     shape = tuple(shape)
     if math.prod(shape) != x.numel:
         raise TypeError(f"cannot reshape {x.type} to {shape}")
-    if x.shape != shape and x.made_by and x.made_by[0] == "reshape":
+    same = x.builder.same
+    if x.made_by and x.made_by[0] == "reshape" and not same(x.shape, shape):
         x = x.made_by[1]
-    if x.shape == shape:
+    if same(x.shape, shape):
         return x
     result = x.builder.emit("stablehlo.reshape", [x], TensorType(shape, x.dtype))
     result.made_by = ("reshape", x, ())
@@ -60,17 +62,22 @@ def unsqueeze(x: Value, dim: int) -> Value:
 
 def expand(x: Value, shape: Sequence[int], dims: Iterable[int] | None = None) -> Value:
     """Broadcasts. `dims` says where each dimension of `x` goes; by default, to the last ones."""
-    if dims is not None and math.prod(shape) == x.numel and sorted(dims := list(dims)) == dims:
+    adds_nothing = dims is not None and x.builder.same(math.prod(shape), x.numel)
+    if adds_nothing and sorted(dims := list(dims or ())) == dims:
         return reshape(x, shape)
     return x.builder.broadcast(x, shape, dims)
+
+
+def _count(start: int, limit: int, step: int) -> int:
+    return len(range(start, limit, step))
 
 
 def slice(
     x: Value, starts: Sequence[int], limits: Sequence[int], steps: Sequence[int] | None = None
 ) -> Value:
     starts, limits, steps = tuple(starts), tuple(limits), tuple(steps or [1] * x.rank)
-    shape = tuple([len(range(*bounds)) for bounds in zip(starts, limits, steps, strict=True)])
-    if shape == x.shape and not (x.builder.any_size and shape):
+    shape = tuple([lift(_count, *bounds) for bounds in zip(starts, limits, steps, strict=True)])
+    if not (x.builder.any_size and shape) and shape == x.shape:
         return x
     result = TensorType(shape, x.dtype)
     return x.builder.emit("stablehlo.slice", [x], result, starts=starts, limits=limits, steps=steps)
@@ -94,7 +101,7 @@ def _known(starts: Sequence[Operand]) -> list[int] | None:
 
 
 def _start_values(x: Value, starts: Sequence[Operand]) -> list[Value]:
-    return [x.builder.value(start, index_dtype(max(x.shape))) for start in starts]
+    return [x.builder.value(start, index_dtype(*x.shape)) for start in starts]
 
 
 def slice_at(x: Value, starts: Sequence[Operand], sizes: Sequence[int]) -> Value:
@@ -107,7 +114,8 @@ def slice_at(x: Value, starts: Sequence[Operand], sizes: Sequence[int]) -> Value
 
 
 def update_at(x: Value, update: Value, starts: Sequence[Operand]) -> Value:
-    if update.shape == x.shape and not builtins.any(isinstance(at, Value) for at in starts):
+    is_whole = x.builder.same(update.shape, x.shape)
+    if is_whole and not builtins.any(isinstance(at, Value) for at in starts):
         return update
     operands = [x, update, *_start_values(x, starts)]
     return x.builder.emit("stablehlo.dynamic_update_slice", operands, x.type)
@@ -128,7 +136,7 @@ def stack(parts: Sequence[Value], dim: int) -> Value:
 
 def pad(x: Value, widths: Sequence[tuple[int, int, int]], fill: Operand = 0) -> Value:
     """`widths` has (before, after, between) for each dimension. The first two may be negative."""
-    if not (builtins.any(map(builtins.any, widths)) or (x.builder.any_size and widths)):
+    if not ((x.builder.any_size and widths) or builtins.any(map(builtins.any, widths))):
         return x
     shape = tuple(
         size + low + high + between * max(size - 1, 0)

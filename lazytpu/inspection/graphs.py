@@ -146,7 +146,7 @@ def last_graph() -> Graph:
         for output, donor in zip(demand.outputs, demand.donors, strict=True):
             if donor in holders:
                 holders[output] = holders[donor]
-        launched, moving = launch.function(), launch.interface.assumptions.moving
+        launched, moving = launch.function(), launch.interface.assumptions.dynamic
         labels = naming.label(launched, holders)
         _add_shardings(labels, launched, launch.interface, launch.shardings)
         lowered = _Lowered(launch.recording, demand, moving, launched, launch.code)

@@ -70,6 +70,14 @@ def scalar_bytes(_exact: str, value: PyNumber, dtype: torch.dtype) -> bytes:
         return tensor_bytes(torch.tensor(value, dtype=widest, device="cpu").to(dtype))
 
 
+def tensor_of(elements: bytes, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """The reverse of `tensor_bytes`."""
+    with _disable_current_modes():
+        if not elements:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.frombuffer(bytearray(elements), dtype=dtype).view(shape)
+
+
 @functools.lru_cache(maxsize=4096)
 def scalar_of(elements: bytes, dtype: torch.dtype) -> Any:
     """The reverse of `scalar_bytes`."""
@@ -77,6 +85,6 @@ def scalar_of(elements: bytes, dtype: torch.dtype) -> Any:
 
 
 def widened_array(elements: bytes, dtype: torch.dtype) -> np.ndarray:
-    """The reverse of `tensor_bytes`, in a dtype that NumPy has."""
+    """The elements, flat, in a dtype that NumPy has."""
     with _disable_current_modes():
-        return torch.frombuffer(bytearray(elements), dtype=dtype).to(widened(dtype)).numpy()
+        return tensor_of(elements, dtype, -1).to(widened(dtype)).numpy()

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lazytpu.ir.op import PyNumber
+from lazytpu.ir.sizes import lift
 
 Slot = tuple[int, int]
 """Where a number came from: a node's value, and an index into that node's numbers."""
@@ -47,7 +48,7 @@ class Guard:
 class Assumptions:
     """All that a program takes for granted about its step's numbers."""
 
-    moving: frozenset[Slot] = frozenset()
+    dynamic: frozenset[Slot] = frozenset()
     """Those that had been seen to change when it was lowered, and so were not built in."""
     constants: dict[Slot, PyNumber] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
@@ -65,7 +66,7 @@ class Assumptions:
 
 
 @dataclass
-class Ledger:
+class GuardSet:
     """One lowering's view of the numbers, and what it has assumed about them."""
 
     numbers: StepNumbers
@@ -74,6 +75,15 @@ class Ledger:
     def slot(self, value: int, index: int) -> Number:
         slot = (value, index)
         return Number(lambda numbers: numbers[value][index], slot, frozenset([slot]), self)
+
+    def value_of(self, number: Number) -> Any:
+        return number.evaluate(self.numbers)
+
+    def specialize(self, number: Number) -> Number:
+        if not number.slots.isdisjoint(self.assumptions.dynamic):
+            return number
+        self.assumptions.constants.update({(v, i): self.numbers[v][i] for v, i in number.slots})
+        return Number.of(number.evaluate(self.numbers))
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -93,12 +103,12 @@ def _method(fn: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[
 
 
 class Number:
-    __slots__ = ("evaluate", "key", "ledger", "slots")
+    __slots__ = ("evaluate", "guards", "key", "slots")
 
     def __init__(
-        self, evaluate: Evaluator, key: Hashable, slots: frozenset[Slot], ledger: Ledger | None
+        self, evaluate: Evaluator, key: Hashable, slots: frozenset[Slot], guards: GuardSet | None
     ) -> None:
-        self.evaluate, self.key, self.slots, self.ledger = evaluate, key, slots, ledger
+        self.evaluate, self.key, self.slots, self.guards = evaluate, key, slots, guards
 
     @classmethod
     def of(cls, value: Number | PyNumber) -> Number:
@@ -108,7 +118,7 @@ class Number:
 
     @property
     def is_constant(self) -> bool:
-        return self.ledger is None
+        return self.guards is None
 
     @property
     def kind(self) -> type:
@@ -117,13 +127,13 @@ class Number:
 
     def peek(self) -> Any:
         """The value on this step. The emitted text must not depend on it."""
-        return self.evaluate(self.ledger.numbers if self.ledger else {})
+        return self.guards.value_of(self) if self.guards else self.evaluate({})
 
     def pin(self) -> Any:
         """The value, for good: any other costs a compile."""
         value = self.peek()
-        if self.ledger is not None:
-            self.ledger.assumptions.guards.append(Guard(self.evaluate, value, self.slots))
+        if self.guards is not None:
+            self.guards.assumptions.guards.append(Guard(self.evaluate, value, self.slots))
         return value
 
     def specialize(self) -> Number:
@@ -132,11 +142,7 @@ class Number:
         For numbers that seldom move and give a better program when known, such as offsets and
         exponents. The first change costs one compile, and later ones none.
         """
-        ledger = self.ledger
-        if ledger is None or not self.slots.isdisjoint(ledger.assumptions.moving):
-            return self
-        ledger.assumptions.constants.update({(v, i): ledger.numbers[v][i] for v, i in self.slots})
-        return Number.of(self.peek())
+        return self.guards.specialize(self) if self.guards else self
 
     def equals_constant(self, value: PyNumber) -> bool:
         """Whether it is known to be `value` on every step. It leaves no guard."""
@@ -174,13 +180,13 @@ class Number:
 def apply(fn: Callable[..., Any], *args: Number | PyNumber) -> Number:
     """`fn` of the numbers, computed on the host at each launch. It must not raise."""
     numbers = [Number.of(arg) for arg in args]
-    ledger = next((number.ledger for number in numbers if number.ledger is not None), None)
-    if ledger is None:
-        return Number.of(fn(*(number.peek() for number in numbers)))
+    guards = next((number.guards for number in numbers if number.guards is not None), None)
+    if guards is None:
+        return Number.of(lift(fn, *(number.peek() for number in numbers)))
     parts = [number.evaluate for number in numbers]
     return Number(
         lambda step: fn(*[part(step) for part in parts]),
         (fn, *(number.key for number in numbers)),
         frozenset().union(*(number.slots for number in numbers)),
-        ledger,
+        guards,
     )

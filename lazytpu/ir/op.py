@@ -106,8 +106,8 @@ class Op:
     """Whether bad values can make it fail. Such a node runs even when nobody holds its result."""
     validators: tuple[Callable[[Sequence[PyNumber]], None], ...] = ()
     """Each raises if a call's numbers are out of range."""
-    fragments: Any = None
-    """Its lowerings for padding, which live as long as it does."""
+    split: Any = field(default=None, init=False)
+    """Its structure and its sizes, once `structure.split` has found them."""
 
     def __repr__(self) -> str:
         operands = ", ".join(map(str, self.operands))

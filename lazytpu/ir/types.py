@@ -49,7 +49,11 @@ class TensorType(NamedTuple):
 
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
-    return strides_in_order(shape, range(len(shape)))
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size or 1
+    return tuple(strides[::-1])
 
 
 def strides_in_order(shape: Sequence[int], outermost_first: Sequence[int]) -> Shape:
@@ -57,7 +61,7 @@ def strides_in_order(shape: Sequence[int], outermost_first: Sequence[int]) -> Sh
     strides, step = [0] * len(shape), 1
     for dim in reversed(outermost_first):
         strides[dim] = step
-        step *= max(shape[dim], 1)
+        step *= shape[dim] or 1
     return tuple(strides)
 
 
@@ -91,17 +95,25 @@ class Layout:
             raise NotImplementedError(f"lazytpu does not support tensors of dtype {dtype}")
         self.shape, self.strides, self.dtype, self.conj, self.neg = shape, strides, dtype, conj, neg
         self.type = TensorType(shape, dtype)
-        #: The dimensions from outermost to innermost.
-        self.order = tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))
-        spread = [dim for dim, size in enumerate(shape) if size > 1 and 0 not in shape]
-        packed = strides_in_order(shape, self.order)
-        #: No gaps and no overlap: the elements are a permutation of one block of memory.
-        self.dense = all(strides[dim] == packed[dim] for dim in spread)
         self.row_major = strides == contiguous_strides(shape)
+        #: The dimensions from outermost to innermost.
+        self.order = tuple(range(len(shape)))
+        #: No gaps and no overlap: the elements are a permutation of one block of memory.
+        self.dense = True
         #: Several elements share one place through a stride of zero.
-        self.expanded = any(strides[dim] == 0 for dim in spread)
+        self.expanded = False
         #: The number of storage elements from the first element to the last.
-        self.extent = 0 if 0 in shape else 1 + sum((shape[d] - 1) * strides[d] for d in spread)
+        self.extent = math.prod(shape)
+        if not self.row_major:
+            self.order = tuple(sorted(self.order, key=strides.__getitem__, reverse=True))
+        if self.extent and not self.row_major:
+            self.extent = packed = 1
+            for dim in reversed(self.order):
+                if shape[dim] > 1:
+                    self.dense &= strides[dim] == packed
+                    self.expanded |= strides[dim] == 0
+                    self.extent += (shape[dim] - 1) * strides[dim]
+                    packed *= shape[dim]
 
     @classmethod
     def get(
@@ -125,6 +137,21 @@ class Layout:
     @classmethod
     def contiguous(cls, shape: Sequence[int], dtype: torch.dtype) -> Layout:
         return cls.get(shape, contiguous_strides(shape), dtype)
+
+    def resized(self, shape: Shape, strides: Shape = ()) -> Layout:
+        """One with the same order of dimensions, whose sizes may be symbolic.
+
+        It is not interned, and has only the attributes that a rule needs.
+        """
+        other = object.__new__(Layout)
+        other.shape, other.strides, other.type = shape, strides, TensorType(shape, self.dtype)
+        other.order, other.dtype, other.conj, other.neg = (
+            self.order,
+            self.dtype,
+            self.conj,
+            self.neg,
+        )
+        return other
 
     @property
     def plain(self) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import dtypes
-from lazytpu.ir.numbers import apply
+from lazytpu.ir.numbers import Number, apply
 from lazytpu.lowering.context import Context
 
 
@@ -25,6 +25,11 @@ def axes(dims: int | Sequence[int] | None, rank: int) -> list[int]:
 def per_dimension(values: Sequence[int], count: int) -> list[int]:
     """A stride, padding or the like, which may be given once for all dimensions."""
     return list(values) * count if len(values) == 1 else list(values)
+
+
+def slice_start(start: Number, size: int) -> Number:
+    """Where a slice begins, for a start that may be negative or lie past the end."""
+    return apply(lambda index, length: range(length)[index:].start, start.specialize(), size)
 
 
 def fill_value(b: Context, fill: Operand, dtype: torch.dtype) -> Value:

@@ -6,6 +6,7 @@ A mask has four dimensions, and is added to the scores or is false where they ar
 import torch
 
 from lazytpu.ir import dtypes
+from lazytpu.ir.sizes import lift
 from lazytpu.lowering.private_ops import define
 
 #: With this many queries and this many keys, attention goes tile by tile.
@@ -15,7 +16,7 @@ _OPTIONS = "float? dropout, bool causal, float scale"
 
 
 def is_long(queries: int, keys: int) -> bool:
-    return min(queries, keys) >= LONG
+    return lift(min, queries, keys) >= LONG
 
 
 @define(

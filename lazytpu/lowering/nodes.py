@@ -6,7 +6,7 @@ from typing import Any
 
 from lazytpu.hlo.value import Value
 from lazytpu.ir import Function, Literal, Node, NumberRef, Op, OperandRef, ResultRef
-from lazytpu.ir.numbers import Ledger, Number, StepNumbers
+from lazytpu.ir.numbers import GuardSet, Number, StepNumbers
 from lazytpu.ir.op import PassedNumber, PyNumber, substitute
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.registry import rules
@@ -44,14 +44,14 @@ def lower_op(b: Context, op: Op, operands: list[Value], numbers: Sequence[Number
     return [*results, *(written[index] for index in op.writes)]
 
 
-def lower_on_trial(op: Op, numbers: Sequence[PyNumber]) -> None:
+def lower_on_trial(op: Op, numbers: Sequence[PyNumber], any_size: bool = False) -> None:
     """Lowers a new signature once, to fill in what only its rule knows.
 
     It raises `Unsupported` if the rule declines, and whatever else the rule raises.
     """
-    b, ledger = Context(), Ledger({0: numbers})
+    b, guards = Context(any_size=any_size), GuardSet({0: numbers})
     operands = [b.fresh(type_) for type_ in op.operands]
-    slots = [ledger.slot(0, index) for index in range(len(numbers))]
+    slots = [guards.slot(0, index) for index in range(len(numbers))]
     if op.body is None:
         op.writes = tuple(_call_rule(b, op, operands, slots)[1])
     else:

@@ -24,7 +24,9 @@ def define(
     return register
 
 
-@define("ramp(int length, Scalar start, Scalar step, *, ScalarType dtype, Device device) -> Tensor")
+@define(
+    "ramp(SymInt length, Scalar start, Scalar step, *, ScalarType dtype, Device device) -> Tensor"
+)
 def ramp(length: int, start: Any, step: Any, *, dtype: torch.dtype, device: Any) -> torch.Tensor:
     """`arange` by its length, so that its start can move without a recompile."""
     return (torch.arange(length, device=device) * step + start).to(dtype)

@@ -12,7 +12,7 @@ from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.ir import Function, Node, TensorType
 from lazytpu.ir.instructions import Module
-from lazytpu.ir.numbers import Assumptions, Ledger, Slot, StepNumbers
+from lazytpu.ir.numbers import Assumptions, GuardSet, Slot, StepNumbers
 from lazytpu.ir.primitives import INPUT, SHARD
 from lazytpu.ir.sharding import Placement, Sharding, split_alike
 from lazytpu.lowering.context import Check, Context
@@ -71,22 +71,22 @@ def lower(
     function: Function,
     target: Target,
     donors: Sequence[int | None] = (),
-    moving: frozenset[Slot] = frozenset(),
+    dynamic: frozenset[Slot] = frozenset(),
     placement: Placement | None = None,
 ) -> tuple[Module, Interface]:
     """`donors` has, for each output, the input whose memory it may take."""
-    return Lowering(function, target, moving).run(donors, placement)
+    return Lowering(function, target, dynamic).run(donors, placement)
 
 
 class Lowering:
     """Of one function, at its exact sizes."""
 
     def __init__(
-        self, function: Function, target: Target, moving: frozenset[Slot] = frozenset()
+        self, function: Function, target: Target, dynamic: frozenset[Slot] = frozenset()
     ) -> None:
         self.function, self.b = function, Context(target)
-        self.ledger = Ledger(
-            {node.value: node.numbers for node in function.nodes}, Assumptions(moving)
+        self.guards = GuardSet(
+            {node.value: node.numbers for node in function.nodes}, Assumptions(dynamic)
         )
         #: Further arguments that the host computes, which come before the packs.
         self.tables: list[tuple[Value, HostInput]] = []
@@ -100,7 +100,7 @@ class Lowering:
         return argument, argument
 
     def results(self, position: int, node: Node, operands: list[Value]) -> list[Value]:
-        return lower_node(self.b, self.ledger, node, operands)
+        return lower_node(self.b, self.guards, node, operands)
 
     def output(self, value: int, x: Value) -> Value:
         return x
@@ -146,7 +146,7 @@ class Lowering:
             inputs=tuple(inputs),
             packs=(*(table for _, table in self.tables), *b.packer.packs.values()),
             checks=tuple(b.checks),
-            assumptions=self.ledger.assumptions,
+            assumptions=self.guards.assumptions,
             partitioning=partitioning,
             results=tuple(output.type for output in outputs),
             draws=function.draws,
@@ -165,8 +165,8 @@ def _donations(function: Function, donors: Sequence[int | None]) -> dict[int, in
     }
 
 
-def lower_node(b: Context, ledger: Ledger, node: Node, operands: list[Value]) -> list[Value]:
-    numbers = [ledger.slot(node.value, index) for index in range(len(node.numbers))]
+def lower_node(b: Context, guards: GuardSet, node: Node, operands: list[Value]) -> list[Value]:
+    numbers = [guards.slot(node.value, index) for index in range(len(node.numbers))]
     b.node = (node.value, node.op.name)
     if node.op.random:
         b.random_key, b.draws = (numbers[-2], numbers[-1]), 0

@@ -13,7 +13,7 @@ import torch
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
-from lazytpu.ir import Layout
+from lazytpu.ir import Layout, sizes
 from lazytpu.ir.numbers import Number, apply
 from lazytpu.ir.types import Shape
 
@@ -33,7 +33,7 @@ def _apply_flags(value: Value, view: Layout) -> Value:
     return -value if view.neg else value
 
 
-def _moving_dims(view: Layout) -> list[int]:
+def _spread_dims(view: Layout) -> list[int]:
     """The dimensions along which the address changes, outermost first."""
     return [dim for dim in view.order if view.shape[dim] > 1 and view.strides[dim] > 0]
 
@@ -52,7 +52,7 @@ class _GridSlice:
         """For a storage of this length and a view's (size, stride) pairs, outermost first."""
         rows, outer = [], length
         for size, stride in [*axes, (1, 1)]:
-            pitch = math.gcd(outer, stride)
+            pitch = sizes.lift(math.gcd, outer, stride)
             if size > 1 or outer > pitch:
                 rows.append((outer // pitch, pitch, size, stride // pitch))
             outer = pitch
@@ -72,15 +72,15 @@ class _GridSlice:
             for start, span, size in zip(self.starts(offset), self.spans, self.grid, strict=True)
         )
 
-    def moving_starts(self, offset: Number) -> list[Number]:
+    def starts_at(self, offset: Number) -> list[Number]:
         return [
-            Number.of(0) if span == size else offset // pitch % size
+            Number.of(0) if sizes.same(span, size) else offset // pitch % size
             for size, pitch, span in zip(self.grid, self.pitches, self.spans, strict=True)
         ]
 
 
 def _window(length: int, base: Layout, view: Layout, offset: Number) -> _GridSlice | None:
-    axes = [(view.shape[dim], view.strides[dim]) for dim in _moving_dims(view)]
+    axes = [(view.shape[dim], view.strides[dim]) for dim in _spread_dims(view)]
     merged: list[tuple[int, int]] = []
     for size, stride in axes:
         if merged and merged[-1][1] == size * stride:
@@ -90,13 +90,13 @@ def _window(length: int, base: Layout, view: Layout, offset: Number) -> _GridSli
     # bucket of DDP, stays flat, because XLA copies all of it for an update in another shape.
     for candidate in (merged, axes) if len(base.shape) == 1 else (axes, merged):
         window = _GridSlice.over(length, candidate)
-        if apply(window.holds, offset):
+        if window.holds(offset.peek()) if offset.is_constant else apply(window.holds, offset):
             return window
     return None
 
 
 def _addresses(flat: Value, view: Layout, offset: Number) -> Value:
-    b, dims = flat.builder, _moving_dims(view)
+    b, dims = flat.builder, _spread_dims(view)
     shape, dtype = [view.shape[dim] for dim in dims], hlo.index_dtype(flat.numel)
     terms = (b.iota(shape, axis, dtype) * view.strides[dim] for axis, dim in enumerate(dims))
     return functools.reduce(Value.__add__, terms, b.value(offset, dtype))
@@ -112,9 +112,9 @@ def read(value: Value, base: Layout, view: Layout, offset: Number) -> Value:
         picked = hlo.take(flat, _addresses(flat, view, offset), 0)
     else:
         grid = hlo.reshape(flat, window.grid)
-        spanned = hlo.slice_at(grid, window.moving_starts(offset), window.spans)
+        spanned = hlo.slice_at(grid, window.starts_at(offset), window.spans)
         picked = hlo.slice(spanned, [0] * grid.rank, window.spans, window.steps)
-    dims = _moving_dims(view)
+    dims = _spread_dims(view)
     picked = hlo.reshape(picked, [view.shape[dim] for dim in dims])
     picked = hlo.transpose(picked, [dims.index(dim) for dim in sorted(dims)])
     return _apply_flags(hlo.expand(picked, view.shape, sorted(dims)), view)
@@ -123,7 +123,7 @@ def read(value: Value, base: Layout, view: Layout, offset: Number) -> Value:
 def write(value: Value, update: Value, base: Layout, view: Layout, offset: Number) -> Value:
     if view.type.numel == 0:
         return value
-    dims = _moving_dims(view)
+    dims = _spread_dims(view)
     limits = [size if dim in dims else 1 for dim, size in enumerate(view.shape)]
     update = hlo.slice(_apply_flags(update, view), [0] * update.rank, limits)
     update = hlo.reshape(hlo.transpose(update, view.order), [view.shape[dim] for dim in dims])
@@ -133,7 +133,7 @@ def write(value: Value, update: Value, base: Layout, view: Layout, offset: Numbe
     if window is None:
         flat = hlo.scatter(flat, [_addresses(flat, view, offset)], [0], update)
     else:
-        grid, starts = hlo.reshape(flat, window.grid), window.moving_starts(offset)
+        grid, starts = hlo.reshape(flat, window.grid), window.starts_at(offset)
         update = _spread(hlo.reshape(update, window.sizes), window, grid, starts)
         flat = hlo.reshape(hlo.update_at(grid, update, starts), flat.shape)
     return _from_memory_order(

@@ -5,7 +5,7 @@ from typing import Any
 
 from lazytpu.padding.dims import Variable
 from lazytpu.padding.policy import POLICY
-from lazytpu.padding.templates import Template
+from lazytpu.padding.symbolic import SymbolicStep
 from lazytpu.padding.work import Work
 
 Bounds = dict[Variable, int]
@@ -27,11 +27,11 @@ def rounded(size: int, parts: int, lanes: int) -> int:
 
 
 class Chooser:
-    def __init__(self, template: Template, work: Work, multiple: int) -> None:
+    def __init__(self, symbolic: SymbolicStep, work: Work, multiple: int) -> None:
         """`multiple` must divide each bound, so that a mesh can split it."""
         self._work, self._multiple, self._lanes = work, multiple, work.speeds.lanes
         self._history: Mapping[Variable, Any] = {
-            x: template.history[x] for x in template.dimensions
+            x: symbolic.history[x] for x in symbolic.dimensions
         }
         alike: dict[tuple[int, ...], list[Variable]] = {}
         for variable, sizes in self._history.items():

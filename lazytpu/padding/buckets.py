@@ -1,4 +1,4 @@
-"""One padded artifact, and the program that it gives for each step that fits it."""
+"""A bucket is a symbolic step with bounds. It has one program, for all the steps that fit it."""
 
 import dataclasses
 from collections.abc import Container, Mapping, Sequence
@@ -11,39 +11,36 @@ from lazytpu.ir.sharding import Sharding, device_count
 from lazytpu.ir.types import Shape
 from lazytpu.lowering.program import Interface
 from lazytpu.lowering.target import Target
-from lazytpu.padding import lowering as padded
 from lazytpu.padding import resizing
 from lazytpu.padding.bounds import Bounds, Chooser
 from lazytpu.padding.dims import Dims, Variable, variables_in
+from lazytpu.padding.lowering import MATCH, PaddedLowering
 from lazytpu.padding.memory import Memory
 from lazytpu.padding.notes import PaddedValue, PaddingNote
-from lazytpu.padding.templates import Sample, Template
+from lazytpu.padding.symbolic import Match, SymbolicStep
 from lazytpu.padding.work import SPEEDS, Work
 from lazytpu.passes import pipeline
 from lazytpu.runtime.code import Code
 from lazytpu.tape.step import Step
 
-Values = Sequence[Any]
-"""Those of a template's variables, on one step."""
-
 
 class Form:
-    """A template, with what it takes to choose bounds for it."""
+    """A symbolic step, with what it takes to choose bounds for it."""
 
-    def __init__(self, template: Template, step: Step, target: Target) -> None:
-        self.template, self.target = template, target
+    def __init__(self, symbolic: SymbolicStep, step: Step, target: Target) -> None:
+        self.symbolic, self.target = symbolic, target
         #: The dimensions of each input whose size varies.
         self.inputs: dict[int, Dims] = {}
-        graph = step.function()
-        for position, node in enumerate(graph.nodes):
-            if node.op.target == INPUT and variables_in(dims := template.result_dims(position)[0]):
+        function = step.function()
+        for position, node in enumerate(function.nodes):
+            if node.op.target == INPUT and variables_in(dims := symbolic.result_dims(position)[0]):
                 self.inputs[node.value] = dims
-        self.work = Work(template.counted_modules(), template.factoring, SPEEDS[target.platform])
-        self.memory = Memory(graph, template)
-        self.chooser = Chooser(template, self.work, _devices(step))
+        self.work = Work(symbolic.counted_modules(), symbolic.factoring, SPEEDS[target.platform])
+        self.memory = Memory(function, symbolic)
+        self.chooser = Chooser(symbolic, self.work, _devices(step))
 
-    def sizes(self, values: Values) -> dict[Variable, int]:
-        return {variable: values[variable.index] for variable in self.template.dimensions}
+    def sizes(self, match: Match) -> dict[Variable, int]:
+        return {variable: match.values[variable.index] for variable in self.symbolic.dimensions}
 
     def given_shapes(self, step: Step, own: Container[Any]) -> dict[int, Shape]:
         """Of the inputs that come with padding, but for a loop's `own` earlier outputs."""
@@ -60,10 +57,10 @@ class Form:
 
     def given_bounds(self, shapes: Mapping[int, Shape]) -> Bounds:
         pairs: list[Any] = [x for i in shapes for x in zip(self.inputs[i], shapes[i], strict=True)]
-        return {dim: bound for dim, bound in pairs if dim in self.template.dimensions}
+        return {dim: bound for dim, bound in pairs if dim in self.symbolic.dimensions}
 
     def extents(self, dims: Dims, bounds: Bounds) -> Shape:
-        return tuple(self.template.factoring.extent([dim], bounds) for dim in dims)
+        return tuple(self.symbolic.factoring.extent([dim], bounds) for dim in dims)
 
     def input_shapes(self, bounds: Bounds, given: Mapping[int, Shape]) -> dict[int, Shape]:
         """An input with more padding than is needed keeps it, and the program cuts it off."""
@@ -84,33 +81,37 @@ class Bucket:
         bounds: Bounds,
         inputs: Mapping[int, Shape],
         step: Step,
-        sample: Sample,
+        match: Match,
         poisons: bool = False,
     ) -> None:
         """It raises a `LoweringError` if an op cannot be padded."""
         self.form, self.bounds, self.seconds = form, bounds, form.work.seconds(bounds)
         #: The shape of each input whose size varies.
-        self.inputs, graph = inputs, step.function()
+        self.inputs, function = inputs, step.function()
         with counters.timed("lowering"):
-            lowering = padded.PaddedLowering(
-                graph, form.target, form.template, bounds, inputs, sample, poisons
+            lowering = PaddedLowering(
+                function, form.target, form.symbolic, bounds, inputs, match, poisons
             )
             module, self._interface = lowering.run(step.demand.donors, step.demand.placement)
             self.code: Code = pipeline.to_code(module)
-        self._nodes, dims = [node.value for node in graph.nodes], lowering.dims
+        dims = lowering.dims
         self._all_inputs = [
             inputs.get(x, step.recording.type_of(x).shape) for x in self._interface.inputs
         ]
-        self._outputs = [(i, dims[x]) for i, x in enumerate(graph.outputs) if variables_in(dims[x])]
-        self._splits = self._find_splits(graph, dims)
+        self._outputs = [
+            (i, dims[x]) for i, x in enumerate(function.outputs) if variables_in(dims[x])
+        ]
+        self._splits = self._find_splits(function, dims)
         firsts = {x: value for value in reversed(dims) for x in variables_in(dims[value])}
         shown = sorted({firsts[x] for x in bounds if x in firsts})
         self._shown = [(value, dims[value], form.extents(dims[value], bounds)) for value in shown]
 
-    def _find_splits(self, graph: Function, dims: Mapping[int, Dims]) -> set[tuple[Variable, int]]:
+    def _find_splits(
+        self, function: Function, dims: Mapping[int, Dims]
+    ) -> set[tuple[Variable, int]]:
         """A tensor that leaves split must divide evenly without its padding too."""
         partitioning = self._interface.partitioning
-        pairs = zip(graph.outputs, partitioning.outputs, strict=True) if partitioning else ()
+        pairs = zip(function.outputs, partitioning.outputs, strict=True) if partitioning else ()
         return {
             (dim, Sharding(sharding.mesh, (axes,)).ways)
             for value, sharding in pairs
@@ -127,26 +128,24 @@ class Bucket:
             if resizing.padded_to(step.inputs[value]) not in (None, extents)
         )
 
-    def holds(self, values: Values) -> bool:
-        within = all(values[x.index] <= bound for x, bound in self.bounds.items())
-        return within and not any(values[x.index] % ways for x, ways in self._splits)
+    def holds(self, match: Match) -> bool:
+        within = all(match.values[x.index] <= bound for x, bound in self.bounds.items())
+        return within and not any(match.values[x.index] % ways for x, ways in self._splits)
 
-    def program(self, step: Step, sample: Sample, values: Values, choice: Any) -> "Padding":
+    def program(self, match: Match, choice: Any) -> "Padding":
         interface = dataclasses.replace(
             self._interface,
-            checks=padded.checks_of(self._nodes, sample),
-            assumptions=padded.assumptions_of(self._nodes, sample),
+            checks=self.form.symbolic.checks(match),
+            assumptions=match.assumptions,
         )
-        shapes = [(position, padded.true_shape(dims, values)) for position, dims in self._outputs]
+        shapes = [(position, match.shape(dims)) for position, dims in self._outputs]
         outputs = [(i, shape) for i, shape in shapes if shape != interface.results[i].shape]
         shown = [
-            PaddedValue(value, padded.true_shape(dims, values), extents)
-            for value, dims, extents in self._shown
+            PaddedValue(value, match.shape(dims), extents) for value, dims, extents in self._shown
         ]
-        useful = self.form.work.seconds(self.form.sizes(values))
+        useful = self.form.work.seconds(self.form.sizes(match))
         note = PaddingNote(shown, 1 - useful / self.seconds if self.seconds else 0.0)
-        numbers = padded.further_numbers(values, sample)
-        return Padding(interface, numbers, self._all_inputs, outputs, note, choice)
+        return Padding(interface, {MATCH: match}, self._all_inputs, outputs, note, choice)
 
 
 @dataclasses.dataclass

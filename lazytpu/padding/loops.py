@@ -1,5 +1,6 @@
 """Finds the series that a step belongs to. A loop of fixed shapes pays nothing for this."""
 
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,15 +8,15 @@ from typing import Any
 from lazytpu import counters, settings
 from lazytpu.ir import Recording
 from lazytpu.ir.source import OPTIMIZER
+from lazytpu.ir.structure import split
 from lazytpu.lowering.target import Target
 from lazytpu.lru import LRU
 from lazytpu.padding import resizing
 from lazytpu.padding.buckets import Padding
-from lazytpu.padding.fragments import fragment_of, lower_alone
-from lazytpu.padding.lowering import sample_in
+from lazytpu.padding.lowering import MATCH
 from lazytpu.padding.notes import PaddingNote
-from lazytpu.padding.series import Series
-from lazytpu.padding.templates import Sample
+from lazytpu.padding.series import ANOTHER_WAY, Series
+from lazytpu.padding.symbolic import Sample
 from lazytpu.tape.step import Demand, Step
 
 _SEVERAL_HOSTS = PaddingNote(obstacle="steps on several hosts are not padded")
@@ -23,10 +24,10 @@ _SEVERAL_HOSTS = PaddingNote(obstacle="steps on several hosts are not padded")
 
 @dataclass
 class _Loop:
-    """Steps with the same ops, wiring and demand. Their rules may emit other skeletons."""
+    """Steps with the same ops, wiring and demand. Those with the same structures are a series."""
 
     first: Recording | None
-    """It is not lowered into fragments until another step differs from it."""
+    """It is not split into structures and sizes until another step differs from it."""
     nodes: list[int] = field(default_factory=list)
     """Those that the demand needs."""
     series: LRU[Series] = field(default_factory=lambda: LRU(capacity=32))
@@ -49,18 +50,13 @@ def program_for(step: Step, target: Target, is_changing: bool) -> Padding | Padd
         return None
     if target.hosts > 1:
         return _SEVERAL_HOSTS
-    try:
-        series, sample = _series_of(loop, step, target)
-    except Exception:  # a rule has failed, which the exact lowering will report
-        if is_forced:
-            raise
-        return None
+    series, sample = _series_of(loop, step, target)
     if is_forced:
         return series.poisoned(step, sample)
     is_changing |= loop.is_padded or any(map(resizing.padded_to, step.inputs.values()))
     program = series.program(step, sample, is_changing)
     loop.is_padded = loop.is_padded or program is not None
-    return program or series.why_exact() or _other_skeleton(loop)
+    return program or series.why_exact() or _other_structure(loop)
 
 
 def existing_program_for(step: Step, target: Target) -> Padding | None:
@@ -70,14 +66,15 @@ def existing_program_for(step: Step, target: Target) -> Padding | None:
         return None
     series, sample = _series_of(loop, step, target)
     fit = series.fitting(step, sample)
-    return fit and series.chosen(step, sample, *fit)
+    return fit and series.chosen(step, *fit)
 
 
-def check_fragments(cached: Padding, demand: Demand, step: Step, target: Target) -> None:
-    """For tests: the step, lowered again, has the fragments of its cached program."""
-    nodes = step.recording.function(demand.outputs, demand.checks).nodes
-    if [lower_alone(x.op, x.numbers, target) for x in nodes] != sample_in(cached.numbers):
-        raise AssertionError("the key leaves out something that changes a fragment")
+def check_match(cached: Padding, demand: Demand, step: Step) -> None:
+    """For tests: the step, matched again, has the sizes of its cached program."""
+    _, sample = _sample(_nodes(step.recording, demand), step.recording)
+    match = cached.choice.bucket.form.symbolic.match(sample)
+    if match is None or match.values != cached.numbers[MATCH].values:
+        raise AssertionError("the key leaves out something that changes a padded program's sizes")
 
 
 def forget() -> None:
@@ -102,31 +99,37 @@ def _series_of(loop: _Loop, step: Step, target: Target) -> tuple[Series, Sample]
         if loop.first is not None:
             first, loop.first = loop.first, None
             loop.nodes = _nodes(first, step.demand)
-            series, sample = _split(loop, first, target)
-            series.add(first.entries, sample)
-        return _split(loop, step.recording, target)
+            series, sample = _find(loop, first, target)
+            series.add(sample)
+        return _find(loop, step.recording, target)
 
 
 def _nodes(recording: Recording, demand: Demand) -> list[int]:
     return [node.value for node in recording.function(demand.outputs, demand.checks).nodes]
 
 
-def _split(loop: _Loop, recording: Recording, target: Target) -> tuple[Series, Sample]:
+def _sample(nodes: list[int], recording: Recording) -> tuple[Hashable, Sample]:
+    """With the key of its series."""
     entries: list[Any] = recording.entries
-    numbers = recording.numbers
-    sample = [fragment_of(entries[node][0], numbers.get(node, ()), target) for node in loop.nodes]
-    key = tuple([fragment.skeleton for fragment in sample])
+    ops = [entries[node][0] for node in nodes]
+    structures, sizes = zip(*[op.split or split(op) for op in ops], strict=True)
+    kinds = tuple(map(type, itertools.chain(*recording.numbers.values())))
+    return (structures, kinds), Sample(nodes, ops, list(sizes), recording.numbers)
+
+
+def _find(loop: _Loop, recording: Recording, target: Target) -> tuple[Series, Sample]:
+    key, sample = _sample(loop.nodes, recording)
     series = loop.series.get(key)
     if series is None:
         loop.series.put(key, series := Series(target))
     return series, sample
 
 
-def _other_skeleton(loop: _Loop) -> PaddingNote:
-    """Names the op, if one keeps being lowered in new ways, so that no series grows long."""
+def _other_structure(loop: _Loop) -> PaddingNote:
+    """Names the op, if one keeps coming with a new structure, so that no series grows long."""
     keys: list[Any] = list(loop.series.entries)
     if len(keys) < 4:
         return PaddingNote()
-    ways = [len(set(skeletons)) for skeletons in zip(*keys, strict=True)]
+    ways = [len(set(column)) for column in zip(*(x for x, _ in keys), strict=True)]
     culprit = loop.nodes[ways.index(max(ways))]
-    return PaddingNote(obstacle="it is lowered in another way at each size", obstacle_at=culprit)
+    return PaddingNote(obstacle=ANOTHER_WAY, obstacle_at=culprit)

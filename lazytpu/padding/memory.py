@@ -10,7 +10,7 @@ from lazytpu.ir import Function, TensorType
 from lazytpu.ir.instructions import Module
 from lazytpu.ir.primitives import INPUT
 from lazytpu.padding.dims import Factoring, Variable, variables_in
-from lazytpu.padding.templates import Template
+from lazytpu.padding.symbolic import SymbolicStep
 from lazytpu.padding.work import FUSED_AWAY
 
 Term = tuple[Variable, ...]
@@ -25,10 +25,10 @@ WEIGHTS = np.array([1.0, 4.0])
 class Memory:
     """Of fixed sizes only inputs count, so that padding's share is not underestimated."""
 
-    def __init__(self, graph: Function, template: Template) -> None:
-        end, factoring = len(graph.nodes), template.factoring
-        last = {x: position for position, node in enumerate(graph.nodes) for x in node.operands}
-        last |= dict.fromkeys(graph.outputs, end)
+    def __init__(self, function: Function, symbolic: SymbolicStep) -> None:
+        end, factoring = len(function.nodes), symbolic.factoring
+        last = {x: position for position, node in enumerate(function.nodes) for x in node.operands}
+        last |= dict.fromkeys(function.outputs, end)
         changes: dict[Term, list[int]] = defaultdict(lambda: [0] * (end + 2))
 
         def hold(term: Term, nbytes: int, first: int, final: int) -> None:
@@ -36,8 +36,8 @@ class Memory:
             changes[term][final + 1] -= nbytes
 
         inside: dict[int, Counter[Term]] = {}
-        for position, node in enumerate(graph.nodes):
-            module = template.module(position)
+        for position, node in enumerate(function.nodes):
+            module = symbolic.module(position)
             for value, id_ in zip(node.results, module.main.results, strict=False):
                 term, nbytes = _size(module.types[id_], factoring)
                 if node.op.target == INPUT:

@@ -1,6 +1,7 @@
 """Steps that differ only in sizes, and the choice of a program for each."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -8,19 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from lazytpu import counters
+from lazytpu.ir.sizes import DivergedError
 from lazytpu.lowering.program import LoweringError
 from lazytpu.lowering.target import Target
 from lazytpu.padding import memory, resizing
 from lazytpu.padding.bounds import Bounds, Fits
-from lazytpu.padding.buckets import Bucket, Form, Padding, Values
+from lazytpu.padding.buckets import Bucket, Form, Padding
 from lazytpu.padding.dims import NeedsExactError
 from lazytpu.padding.notes import PaddingNote
 from lazytpu.padding.outputs import Outputs
 from lazytpu.padding.policy import POLICY
-from lazytpu.padding.templates import Sample, Template
+from lazytpu.padding.symbolic import Match, Sample, SymbolicStep
 from lazytpu.tape.step import Step
 
-_MOST_SAMPLES, _MOST_BUCKETS, _MOST_SAVINGS = 12, 128, 4096
+ANOTHER_WAY = "it is lowered in another way at each size"
+_MOST_SAMPLES, _MOST_BUCKETS, _MOST_SAVINGS = 24, 128, 4096
 
 
 @dataclass
@@ -47,8 +51,10 @@ class Choice:
 class Series:
     def __init__(self, target: Target) -> None:
         self._target = target
-        #: The steps that fitted no bucket, each with its recording's entries.
-        self._samples: list[tuple[list[Any], Sample]] = []
+        #: The steps that fitted no bucket.
+        self._samples: list[Sample] = []
+        #: For each of the latest steps that no others could join, the node at fault.
+        self._diverged: list[int | None] = []
         self._buckets: list[Bucket] = []
         self._made = 0
         self._savings = Counter[Hashable]()
@@ -61,44 +67,62 @@ class Series:
         self._peak = np.zeros_like(memory.WEIGHTS)
         self.obstacle: PaddingNote | None = None
 
-    def add(self, entries: list[Any], sample: Sample) -> None:
+    def add(self, sample: Sample) -> None:
         """One whose numbers alone differ is left to the exact program, which can take them."""
-        known = (entries == old or sample == other for old, other in self._samples)
-        if self._buckets or not any(known):
-            self._samples.append((list(entries), sample))
+        if self._buckets or all(sample.sizes != other.sizes for other in self._samples):
+            self._samples.append(sample._replace(numbers=dict(sample.numbers)))
             del self._samples[1 : 1 + (len(self._samples) > _MOST_SAMPLES)]
 
-    def fitting(self, step: Step, sample: Sample) -> tuple[Bucket, Values] | None:
+    def fitting(self, step: Step, sample: Sample) -> tuple[Bucket, Match] | None:
         """The cheapest bucket that holds the step."""
-        matches = {form: form.template.match(sample) for form in {x.form for x in self._buckets}}
+        matches = {form: form.symbolic.match(sample) for form in {x.form for x in self._buckets}}
         found = [(x, matches[x.form]) for x in self._buckets]
-        fits = [(x, values) for x, values in found if values is not None and x.holds(values)]
+        fits = [(x, match) for x, match in found if match is not None and x.holds(match)]
         return min(fits, key=lambda x: x[0].seconds + x[0].seconds_to_refit(step), default=None)
 
     def program(self, step: Step, sample: Sample, is_changing: bool) -> Padding | None:
         """None, for a step that should run exact. `is_changing` says that more sizes will come."""
         if fit := self.fitting(step, sample):
-            (bucket, values), choice = fit, self._choice(step, *fit)
+            (bucket, match), choice = fit, self._choice(step, *fit)
             if self._leaves_in_place(step, bucket.form):
                 return None
             if self._has_paid(choice):
                 self._savings[choice.key] = self._refits = 0
-                if program := self._compile(step, sample, bucket.form, [choice.better]):
+                if program := self._compile(step, match, bucket.form, [choice.better]):
                     return program
-            return bucket.program(step, sample, values, choice)
-        self.add(step.recording.entries, sample)
-        if self.obstacle or len(self._samples) <= (1 if is_changing else POLICY.exact_shapes):
+            return bucket.program(match, choice)
+        self.add(sample)
+        symbolic = self._generalized(sample, 1 if is_changing else POLICY.exact_shapes)
+        if symbolic is None or (found := symbolic.match(sample)) is None:
             return None
-        template = Template([sample, *(other for _, other in self._samples)])
-        form = Form(template, step, self._target)
+        form = Form(symbolic, step, self._target)
         if self._leaves_in_place(step, form):
             return None
-        sizes = form.sizes(template.match(sample) or ())
-        seen = {x: max(int(size) for size in template.history[x]) for x in sizes}
+        sizes, history = form.sizes(found), symbolic.history
+        seen = {x: max(history[x]) for x in sizes}
         given = form.given_bounds(form.given_shapes(step, self.outputs))
-        samples = zip(*(template.history[x] for x in sizes), strict=True)
-        fits = self._limit(form, [dict(zip(sizes, map(int, x), strict=True)) for x in samples])
-        return self._compile(step, sample, form, form.chooser.candidates(sizes, seen, given, fits))
+        rows = zip(*(history[x] for x in sizes), strict=True)
+        fits = self._limit(form, [dict(zip(sizes, row, strict=True)) for row in rows])
+        return self._compile(step, found, form, form.chooser.candidates(sizes, seen, given, fits))
+
+    def _generalized(self, sample: Sample, exact_shapes: int) -> SymbolicStep | None:
+        """From the samples that take this one's path through the rules, if there are enough."""
+        others, culprit = self._samples, None
+        while len(others) > exact_shapes and not self.obstacle:
+            try:
+                with counters.timed("lowering"):
+                    symbolic = SymbolicStep([sample, *others], self._target)
+            except DivergedError as error:
+                agree = error.agrees[1:] if error.agrees[0] else ()
+                others, culprit = list(itertools.compress(others, agree)), error.node
+            except Exception:  # a rule has failed, which the exact lowering will report
+                return None
+            else:
+                self._diverged.clear()
+                return symbolic
+        if others is not self._samples:
+            self._diverged = [*self._diverged[-1:], culprit]
+        return None
 
     def _limit(self, form: Form, true_sizes: Iterable[Bounds]) -> Fits:
         self._peak = np.max([self._peak, *map(form.memory.peaks, true_sizes)], axis=0)
@@ -116,26 +140,27 @@ class Series:
         fixed: set[Any] = set()
         obstacle = PaddingNote()
         while True:
-            form = Form(Template([sample], all_but=fixed), step, self._target)
-            values = form.template.match(sample) or ()
-            bounds = {x: size + 1 + x.index % 3 for x, size in form.sizes(values).items()}
+            form = Form(SymbolicStep([sample], self._target, fixed), step, self._target)
+            match = form.symbolic.match(sample)
+            assert match is not None
+            bounds = {x: size + 1 + x.index % 3 for x, size in form.sizes(match).items()}
             try:
                 bounds = form.chooser.divisible(bounds)
-                bucket = Bucket(form, bounds, form.input_shapes(bounds, {}), step, sample, True)
+                bucket = Bucket(form, bounds, form.input_shapes(bounds, {}), step, match, True)
             except LoweringError as error:
                 if not isinstance(error.__cause__, NeedsExactError):
                     raise
                 obstacle = _obstacle(error)
                 if not error.__cause__.variables:
                     return obstacle
-                fixed.update(values[x.index] for x in error.__cause__.variables)
+                fixed.update(match.values[x.index] for x in error.__cause__.variables)
             else:
-                program = self.chosen(step, sample, bucket, values)
+                program = self.chosen(step, bucket, match)
                 program.note = program.note._replace(obstacle=obstacle.obstacle)
                 return program
 
     def _compile(
-        self, step: Step, sample: Sample, form: Form, candidates: Iterable[Bounds]
+        self, step: Step, match: Match, form: Form, candidates: Iterable[Bounds]
     ) -> Padding | None:
         bounds = next((x for x in candidates if form.work.seconds(x) < self._too_large), None)
         if bounds is None:
@@ -144,25 +169,24 @@ class Series:
         if any((x.form, x.bounds, x.inputs) == (form, bounds, inputs) for x in self._buckets):
             return None
         try:
-            bucket = Bucket(form, bounds, inputs, step, sample)
+            bucket = Bucket(form, bounds, inputs, step, match)
         except LoweringError as error:
             self.obstacle = _obstacle(error)
             return None
-        values = form.template.match(sample) or ()
-        if not bucket.holds(values):
+        if not bucket.holds(match):
             return None
         self._buckets, self._made = [*self._buckets[1 - _MOST_BUCKETS :], bucket], self._made + 1
         for value, dims in form.inputs.items():
             resizing.expect(step.recording.type_of(value).dtype, dims)
-        return self.chosen(step, sample, bucket, values)
+        return self.chosen(step, bucket, match)
 
-    def chosen(self, step: Step, sample: Sample, bucket: Bucket, values: Values) -> Padding:
-        return bucket.program(step, sample, values, self._choice(step, bucket, values))
+    def chosen(self, step: Step, bucket: Bucket, match: Match) -> Padding:
+        return bucket.program(match, self._choice(step, bucket, match))
 
-    def _choice(self, step: Step, bucket: Bucket, values: Values) -> Choice:
+    def _choice(self, step: Step, bucket: Bucket, match: Match) -> Choice:
         form = bucket.form
         given = form.given_bounds(form.given_shapes(step, self.outputs))
-        sizes = form.sizes(values)
+        sizes = form.sizes(match)
         better = form.chooser.tighter(bucket.bounds, sizes, given, self._limit(form, [sizes]))
         saving = max(bucket.seconds - form.work.seconds(better), 0.0)
         return Choice(self, bucket, self._made, better, saving, bucket.seconds_to_refit(step) > 0)
@@ -183,9 +207,9 @@ class Series:
     def gives_up(self, choice: Choice, step: Step) -> bool:
         """Whether a step that has been padded before should now have an exact program."""
         streak, work = self._streak[1] * (self._streak[0] is choice), choice.bucket.form.work
-        if moving := choice.bucket.form.seconds_to_pad(step):
+        if seconds := choice.bucket.form.seconds_to_pad(step):
             choice.moves += 1
-            if choice.moves * max(moving, POLICY.least_move_seconds) >= work.compile_seconds:
+            if choice.moves * max(seconds, POLICY.least_move_seconds) >= work.compile_seconds:
                 return True
         lost = streak * (choice.saving + POLICY.masking_share * choice.bucket.seconds)
         if streak < POLICY.steady_steps or (
@@ -211,6 +235,8 @@ class Series:
     def why_exact(self) -> PaddingNote | None:
         if self._too_large < float("inf") and not self.obstacle:
             return PaddingNote(obstacle="padded, it would not fit in the device's memory")
+        if len(self._diverged) > 1 and not self.obstacle:
+            return PaddingNote(obstacle=ANOTHER_WAY, obstacle_at=self._diverged[-1])
         return self.obstacle
 
 

@@ -1,5 +1,6 @@
 """Ops that change only where a tensor looks: views, in-place views, `resize_` and `set_`."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from lazytpu.ir import Layout, primitives
 from lazytpu.ir.types import contiguous_strides
 from lazytpu.lowering.registry import aten
-from lazytpu.record.host import unobserved
+from lazytpu.record.host import is_observed, unobserved
 from lazytpu.record.routes import Args, Kwargs, Route, handler
 from lazytpu.record.tensor import LazyTPUTensor, repoint, stand_in, wrap
 from lazytpu.tape.storage import Ref, Storage
@@ -23,6 +24,7 @@ ABSOLUTE_VIEWS = {aten.as_strided.default, aten.as_strided_.default, aten.view.d
 ABSOLUTE_VIEWS |= {aten.view_as_real.default, aten.view_as_complex.default}
 ALIASES = {aten.detach.default, aten.alias.default, aten.lift_fresh.default}
 
+_META = torch.device("meta")
 _inference_mode = torch.is_inference_mode_enabled
 
 
@@ -70,8 +72,15 @@ def _outside_inference_mode(route: Route, args: Args, kwargs: Kwargs) -> Any:
 
 def _on_meta(route: Route, args: Args, kwargs: Kwargs, offset: int) -> Any:
     """The layout and offset of the result, or a list of them."""
-    with unobserved():
-        result = route.func(stand_in(args[0]._ref[1], offset), *args[1:], **kwargs)
+    layout = args[0]._ref[1]
+    with unobserved() if is_observed() else contextlib.nullcontext():
+        if offset or layout.conj or layout.neg:
+            base = stand_in(layout, offset)
+        else:  # the usual case, which each new length brings for every view
+            base = torch.empty_strided(
+                layout.shape, layout.strides, dtype=layout.dtype, device=_META
+            )
+        result = route.func(base, *args[1:], **kwargs)
     if isinstance(result, torch.Tensor):
         return Layout.of(result), result.storage_offset()
     return [(Layout.of(part), part.storage_offset()) for part in result]

@@ -24,6 +24,10 @@ def cpu_dispatch() -> Iterator[None]:
         yield
 
 
+def is_observed() -> bool:
+    return torch._C._get_tracing_state() is not None or torch._C._len_torch_dispatch_stack() > 0
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hides our own use of PyTorch from `torch.jit.trace`, and from dispatch modes.

@@ -106,6 +106,13 @@ class Route:
         self.cache[key] = value
         return value
 
+    def placed(self, positional: int, device: str) -> Kwargs:
+        """The keywords that send a factory's result to `device`, after this many arguments."""
+        given = {"device": torch.device(device), "pin_memory": None}
+        return {
+            name: given[name] for name in list(self.numeric_by_name)[positional:] if name in given
+        }
+
     def has_kernel(self, key: str) -> bool:
         name = self.func.name()
         return torch._C._dispatch_has_kernel(name) and (

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
+from lazytpu.ir.sizes import DivergedError
 from lazytpu.lowering.target import ANY_PLATFORM
-from lazytpu.padding.fragments import fragment_of
+from lazytpu.padding import loops
+from lazytpu.padding.symbolic import SymbolicStep
 from lazytpu.tape.tape import Tape, state
 from tests.support import DEVICE, assert_matches_cpu
 
@@ -73,11 +75,22 @@ def test_random_programs_at_random_sizes(seed, nothing_compiled_yet, monkeypatch
 @pytest.mark.parametrize("link", range(len(LINKS)))
 def test_sizes_do_not_change_how_an_op_is_lowered(link, monkeypatch):
     """Each way of lowering costs its own compiles. A step of 2 has one for odd sizes."""
-    draw, ways = random.Random(link), set()
-    for _ in range(6):
+    draw, samples = random.Random(link), {}
+    for _ in range(8):
         monkeypatch.setattr(state, "tape", tape := Tape())
         x = torch.zeros(draw.sample(range(17, 60, 2), 3)).to(DEVICE).requires_grad_()
         LINKS[link](x).sum().backward()
-        ways.add(tuple(fragment_of(x.op, x.numbers, ANY_PLATFORM).skeleton for x in tape.nodes()))
+        key, sample = loops._sample([node.value for node in tape.nodes()], tape)
+        samples.setdefault(key, []).append(sample)
     monkeypatch.undo()
-    assert len(ways) <= 2
+    assert sum(map(count_ways, samples.values())) <= 2
+
+
+def count_ways(samples):
+    """How many paths they take through the rules."""
+    try:
+        SymbolicStep(samples, ANY_PLATFORM)
+    except DivergedError as error:
+        sides = [[x for x, y in zip(samples, error.agrees, strict=True) if y == z] for z in (0, 1)]
+        return sum(map(count_ways, sides))
+    return 1

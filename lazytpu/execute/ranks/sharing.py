@@ -29,7 +29,7 @@ class SharedPiece:
     def cached_program(self, step: Step) -> Program | None:
         for program in self._programs:
             assumed = program.interface.assumptions
-            if assumed.moving == self._moving and assumed.hold(step.recording.numbers):
+            if assumed.dynamic == self._moving and assumed.hold(step.recording.numbers):
                 return program
         return None
 

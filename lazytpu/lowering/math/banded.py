@@ -1,12 +1,14 @@
 """Applies a fixed, banded linear map along one dimension. Resizing and averaging are such maps."""
 
 import math
+import operator
 from dataclasses import dataclass
 
 import torch
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
+from lazytpu.ir.sizes import lift
 
 _LARGEST_DENSE_MATRIX = 2**20
 
@@ -30,7 +32,6 @@ class Band:
     def transposed(self) -> "Band":
         return Band(self.outputs, self.inputs, self.columns, self.rows, self.weights)
 
-    @property
     def selects(self) -> bool:
         """Whether each output is a copy of one input."""
         return self.rows.tolist() == list(range(self.outputs)) and bool((self.weights == 1).all())
@@ -46,34 +47,40 @@ def repeat(x: Value, dim: int, count: int) -> Value:
 
 def take_fixed(x: Value, index: torch.Tensor, dim: int) -> Value:
     """`x` at the places in a CPU vector. Regular patterns need no gather."""
-    places, size = index.tolist(), x.shape[dim]
     if x.builder.any_size:
-        return _take_listed(x, index, dim)
+        return take_listed(x, index, dim)
+    places, size = index.tolist(), x.shape[dim]
     count = len(places) // size
     if places == [place for place in range(size) for _ in range(count)]:
         return repeat(x, dim, count)
     step = places[1] - places[0] if len(places) > 1 else 1
     if step > 0 and places == list(range(places[0], places[-1] + 1, step)):
         return hlo.narrow(x, dim, places[0], places[-1] + 1, step)
-    return _take_listed(x, index, dim)
+    return take_listed(x, index, dim)
 
 
-def _take_listed(x: Value, index: torch.Tensor, dim: int) -> Value:
-    return hlo.take(x, x.builder.tensor(index.to(hlo.index_dtype(x.shape[dim]))), dim)
+def take_listed(x: Value, index: torch.Tensor, dim: int) -> Value:
+    return hlo.take(
+        x, x.builder.tensor(lift(torch.Tensor.to, index, hlo.index_dtype(x.shape[dim]))), dim
+    )
 
 
 def apply_band(x: Value, band: Band, dim: int) -> Value:
-    """A NaN or an infinity reaches only the outputs that give it weight."""
-    if x.numel == 0 or len(band.rows) == 0:
-        return x.builder.full((*x.shape[:dim], band.outputs, *x.shape[dim + 1 :]), 0, x.dtype)
-    if band.selects:
-        return take_fixed(x, band.columns, dim)
+    """A NaN or an infinity reaches only the outputs that give it weight.
+
+    The band may be lifted from symbolic sizes.
+    """
+    if x.numel == 0 or lift(lambda band: len(band.rows) == 0, band):
+        outputs = lift(getattr, band, "outputs")
+        return x.builder.full((*x.shape[:dim], outputs, *x.shape[dim + 1 :]), 0, x.dtype)
+    if lift(Band.selects, band):
+        return take_fixed(x, lift(getattr, band, "columns"), dim)
     if not x.builder.any_size:
         if band.inputs % band.outputs == 0 or band.outputs % band.inputs == 0:
             return _by_blocks(x, band, dim)
         if band.inputs * band.outputs <= _LARGEST_DENSE_MATRIX:
             return _by_matrix(x, band, dim)
-    columns, weights = _taps(x, band)
+    columns, weights = _taps(x, band, dim)
     return _weighted_sum(hlo.take(x, columns, dim), weights, dim)
 
 
@@ -102,22 +109,30 @@ def _by_blocks(x: Value, band: Band, dim: int) -> Value:
     return hlo.reshape(sum(terms[1:], terms[0]), (*before, band.outputs, *after))
 
 
-def _taps(x: Value, band: Band) -> tuple[Value, Value]:
+def _taps(x: Value, band: Band, dim: int) -> tuple[Value, Value]:
     """For each output, a run of neighbouring inputs and their weights."""
+    b, dtype = x.builder, hlo.index_dtype(x.shape[dim])
+    # One tap takes other instructions than several do.
+    tables = lift(_tap_tables, band, 1 + b.any_size, dtype, x.dtype)
+    starts, weights = (lift(operator.getitem, tables, index) for index in range(2))
+    first, shape = b.tensor(starts), [lift(torch.Tensor.size, weights, axis) for axis in range(2)]
+    return first + b.iota(shape, 1, dtype), b.tensor(weights)
+
+
+def _tap_tables(
+    band: Band, least_taps: int, index_dtype: torch.dtype, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
     first = band.columns.new_zeros(band.outputs)
     first.scatter_reduce_(0, band.rows, band.columns, "amin", include_self=False)
     taps = band.columns - first[band.rows]
-    b, dtype = x.builder, hlo.index_dtype(band.inputs)
-    # One tap takes other instructions than several do.
-    table = band.weights.new_zeros(band.outputs, max(int(taps.max()), b.any_size) + 1)
+    table = band.weights.new_zeros(band.outputs, max(int(taps.max()) + 1, least_taps))
     table[band.rows, taps] = band.weights
-    columns = b.tensor(first[:, None].to(dtype)) + b.iota(table.shape, 1, dtype)
-    return columns, b.tensor(table.to(x.dtype))
+    return first[:, None].to(index_dtype), table.to(dtype)
 
 
 def _by_matrix(x: Value, band: Band, dim: int) -> Value:
     b = x.builder
-    columns, weights = _taps(x, band)
+    columns, weights = _taps(x, band, dim)
     hits = hlo.unsqueeze(columns, 2) == b.iota((band.inputs,), 0, columns.dtype)
     matrix = hlo.sum(hlo.where(hits, hlo.unsqueeze(weights, 2), 0), [1])
 

@@ -8,6 +8,7 @@ import torch
 from lazytpu import hlo
 from lazytpu.hlo import linalg
 from lazytpu.hlo.value import Operand, Value
+from lazytpu.ir.sizes import lift
 from lazytpu.lowering.math import lines
 
 #: Up to this order a plain loop is as fast as XLA's blocked algorithms, and more exact.
@@ -53,7 +54,7 @@ def upper_part(a: Value) -> Value:
 
 def diagonal(a: Value) -> Value:
     sums = hlo.sum(hlo.where(_rows(a) == _columns(a), a, 0), [2])
-    return hlo.narrow(sums, 1, 0, min(a.shape[1:]))
+    return hlo.narrow(sums, 1, 0, lift(min, a.shape[1], a.shape[2]))
 
 
 def first_set(flags: Value) -> Value:
@@ -152,7 +153,7 @@ def _lu_by_columns(a: Value, pivoting: bool) -> list[Value]:
         a = hlo.where(below & (_columns(a) > k), a - factors * _row(a, k), a)
         return [hlo.where(below & (_columns(a) == k), factors, a), pivots, order]
 
-    steps = min(height, width)
+    steps = lift(min, height, width)
     return hlo.for_loop(steps, eliminate, [a, b.iota((batch, steps, 1), 1), _in_order(a, height)])
 
 
@@ -165,9 +166,9 @@ def lu(a: Value, pivoting: bool = True) -> tuple[Value, Value, Value]:
 def _lu_by_halves(a: Value, pivoting: bool) -> list[Value]:
     """Most of the work on a large matrix goes into matrix products."""
     height, width = a.shape[1:]
-    if min(height, width) <= _PANEL:
+    if lift(min, height, width) <= _PANEL:
         return _lu_by_columns(a, pivoting)
-    half = min(height, width) // 2
+    half = lift(min, height, width) // 2
 
     def split(x: Value) -> tuple[Value, Value]:
         return hlo.narrow(x, 1, 0, half), hlo.narrow(x, 1, half, height)
@@ -208,7 +209,7 @@ def _reflect(a: Value, vector: Value, scale: Value) -> Value:
 
 def householder(a: Value) -> tuple[Value, Value]:
     """R with the reflectors beneath it, and their scales: what `geqrf` gives."""
-    b, steps = a.builder, min(a.shape[1:])
+    b, steps = a.builder, lift(min, a.shape[1], a.shape[2])
 
     def eliminate(k: Value, a: Value, scales: Value) -> list[Value]:
         column, rows = _column(a, k), _rows(a)

@@ -7,6 +7,7 @@ import torch
 from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import dtypes
+from lazytpu.ir.sizes import lift
 
 
 def flat(x: Value) -> Value:
@@ -96,7 +97,7 @@ def search(ordered: Value, values: Value, right: bool) -> Value:
         beyond = ~(found > values if right else found >= values) & (low < high)
         return [hlo.where(beyond, middle + 1, low), hlo.where(beyond, high, middle)]
 
-    return hlo.for_loop(size.bit_length(), halve, [low, high])[0]
+    return hlo.for_loop(lift(int.bit_length, size), halve, [low, high])[0]
 
 
 def where_set(mask: Value, count: int) -> Value:

@@ -8,6 +8,7 @@ import torch
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
+from lazytpu.ir.sizes import lift
 from lazytpu.ir.types import Shape
 from lazytpu.lowering.bounds import checked_index
 from lazytpu.lowering.context import Context
@@ -37,6 +38,12 @@ def _averaging(inputs: int, outputs: int) -> Band:
     return Band.from_taps(inputs, runs, (runs < ends).double() / (ends - runs[:, :1]))
 
 
+def _places(inputs: int, outputs: int) -> torch.Tensor:
+    """The inputs of each output. A short run repeats its last."""
+    runs, ends = _bins(inputs, outputs)
+    return runs.minimum(ends - 1).to(hlo.index_dtype(inputs))
+
+
 def _pooled_dims(b: Context, x: Value) -> range:
     return range(x.rank - spatial_rank(b), x.rank)
 
@@ -46,7 +53,7 @@ def adaptive_avg_pool(b: Context, x: Value, size: Sequence[int]) -> Value:
     if b.result.numel == 0:
         return b.full(b.result.shape, 0, x.dtype)
     for dim in _pooled_dims(b, x):
-        x = apply_band(wide(x), _averaging(x.shape[dim], b.result.shape[dim]), dim)
+        x = apply_band(wide(x), lift(_averaging, x.shape[dim], b.result.shape[dim]), dim)
     return x
 
 
@@ -55,7 +62,8 @@ def adaptive_avg_pool_backward(b: Context, grad: Value, x: Value) -> Value:
     if grad.numel == 0:
         return b.full(x.shape, 0, x.dtype)
     for dim in _pooled_dims(b, x):
-        grad = apply_band(wide(grad), _averaging(x.shape[dim], grad.shape[dim]).transposed(), dim)
+        band = lift(_averaging, x.shape[dim], grad.shape[dim])
+        grad = apply_band(wide(grad), lift(Band.transposed, band), dim)
     return grad
 
 
@@ -80,8 +88,7 @@ def adaptive_max_pool(b: Context, x: Value, size: Sequence[int]) -> Sequence[Val
         return windows.maxima(x)
     index = positions(b, x.shape, rank)
     for dim in _pooled_dims(b, x):
-        runs, ends = _bins(x.shape[dim], shape[dim])
-        places = b.tensor(runs.minimum(ends - 1).to(hlo.index_dtype(x.shape[dim])))
+        places = b.tensor(lift(_places, x.shape[dim], shape[dim]))
         x, index = _best(hlo.take(x, places, dim), hlo.take(index, places, dim), [dim + 1])
     return x, index
 

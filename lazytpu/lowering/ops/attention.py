@@ -8,6 +8,7 @@ import torch
 from lazytpu import hlo
 from lazytpu.hlo.value import Scalar, Value
 from lazytpu.ir.numbers import Number
+from lazytpu.ir.sizes import lift
 from lazytpu.lowering.attention_ops import is_long, tiled_attention, tiled_attention_backward
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math.attention_tiles import Dropout, Tiles
@@ -17,7 +18,7 @@ from lazytpu.lowering.registry import aten, rule
 
 
 def _scale(q: Value, given: Scalar | None) -> Scalar:
-    return 1 / math.sqrt(q.shape[3]) if given is None else given
+    return 1 / lift(math.sqrt, q.shape[3]) if given is None else given
 
 
 def _tiles(

@@ -10,6 +10,7 @@ import torch
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
+from lazytpu.ir.sizes import lift
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.missing_meta import meta_kernel
 from lazytpu.lowering.promotion import wide
@@ -20,7 +21,7 @@ _NEVER = -math.inf
 
 def _label_room(steps: int, targets: Sequence[int]) -> int:
     """The most labels that a sequence can have. More than `steps` can never be emitted."""
-    return min(steps, targets[-1])
+    return lift(min, steps, targets[-1])
 
 
 @meta_kernel(aten._ctc_loss.Tensor)

@@ -8,6 +8,7 @@ import torch
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
+from lazytpu.ir.sizes import lift
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import lines
 from lazytpu.lowering.product_ops import grouped_product
@@ -19,8 +20,8 @@ class _Tiling:
 
     def __init__(self, b: Context, ends: Value, length: int) -> None:
         self.b, self.length, self.groups = b, length, ends.numel
-        self.size = max(1, length // self.groups)
-        count = min(length, length // self.size + self.groups)
+        self.size = lift(max, 1, length // self.groups)
+        count = lift(min, length, length // self.size + self.groups)
         self.ends = hlo.clamp(ends, 0, length)
         starts = hlo.pad_dim(self.ends, 0, 1, -1)
         b.check(self.ends < starts, RuntimeError, "grouped_mm: the offsets must not decrease")

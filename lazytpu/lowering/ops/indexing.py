@@ -11,7 +11,7 @@ from lazytpu.hlo.builder import broadcast_shapes
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir.numbers import Number, apply
 from lazytpu.lowering import selection_ops
-from lazytpu.lowering.arguments import check_put_dtypes, check_values_fit, fill_value
+from lazytpu.lowering.arguments import check_put_dtypes, check_values_fit, fill_value, slice_start
 from lazytpu.lowering.bounds import checked_along, checked_index
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import lines
@@ -156,14 +156,14 @@ def slice_scatter(b: Context, x: Value, source: Value, dim: int, *bounds: Any) -
     start, end = (
         default if n is None else n for n, default in zip(bounds, (0, size), strict=False)
     )
-    length = apply(lambda i, j: len(range(size)[i:j:step]), start, end)
+    length = apply(lambda n, i, j: len(range(n)[i:j:step]), size, start, end)
     message = (
         f"expected src to have a size equal to the slice of self: {source.shape[dim]} and {{}}"
     )
     b.require(length == source.shape[dim], RuntimeError, message, length)
     if source.numel == 0:
         return x
-    starts = _starts(x, dim, apply(lambda i: range(size)[i:].start, start).specialize())
+    starts = _starts(x, dim, slice_start(Number.of(start), size))
     update = hlo.pad_dim(source.to(x.dtype), dim, 0, 0, step - 1)
     if step > 1:
         between = lines.positions(update, dim) % step != 0

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lazytpu.hlo.value import Value
+from lazytpu.ir.sizes import lift
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math.banded import Band, apply_band
 from lazytpu.lowering.promotion import wide
@@ -59,25 +60,33 @@ def _band(
     return Band.from_taps(inputs, columns, response.T.gather(1, columns % period))
 
 
+def _band_along(
+    kernel: Any, dim: int, options: tuple[bool, ...], dtype: torch.dtype, *geometry: Any
+) -> Band:
+    """`geometry` has the sizes before, the sizes after and the scales, one after another."""
+    rank = len(geometry) // 3
+    axes = [_Axis(*geometry[d::rank]) for d in range(rank)]
+    # Some kernels take a short cut when no dimension changes, so the stand-ins keep that much.
+    probed = tuple(
+        axis if d == dim else _Axis(2 if axis.before == axis.after else 1, 2, None)
+        for d, axis in enumerate(axes)
+    )
+    return _band(kernel, probed, dim, options, dtype)
+
+
 def _resize(
     b: Context, x: Value, befores: Sequence[int], afters: Sequence[int], *rest: Any
 ) -> Value:
     rank = x.rank - 2
     options, scales = rest[:-rank], [None if s is None else float(s) for s in rest[-rank:]]
-    axes = list(map(_Axis, befores, afters, scales))
     if options and not x.dtype.is_floating_point:
         raise Unsupported("blending of integers")
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     # The dimensions that shrink go first, so that nothing in between is larger than it must be.
     growth = [0 if b.any_size else b.result.shape[d + 2] / x.shape[d + 2] for d in range(rank)]
     for dim in sorted(range(rank), key=growth.__getitem__):
-        # Some kernels take a short cut when no dimension changes, so the stand-ins keep that much.
-        probed = tuple(
-            axis if d == dim else _Axis(2 if axis.before == axis.after else 1, 2, None)
-            for d, axis in enumerate(axes)
-        )
-        band = _band(b.op.target, probed, dim, options, dtype)
-        x = apply_band(x if band.selects else wide(x), band, dim + 2)
+        band = lift(_band_along, b.op.target, dim, options, dtype, *befores, *afters, *scales)
+        x = apply_band(x if lift(Band.selects, band) else wide(x), band, dim + 2)
     return x
 
 

@@ -12,6 +12,7 @@ from lazytpu import hlo
 from lazytpu.hlo.builder import broadcast_shapes
 from lazytpu.hlo.value import Value
 from lazytpu.ir import dtypes
+from lazytpu.ir.sizes import lift
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import factorizations as matrices
 from lazytpu.lowering.math import lines
@@ -142,7 +143,7 @@ def _lu(a: Value, pivoting: bool = True) -> tuple[Value, Value, Value, Value]:
     """The factors, LAPACK's pivots and `info`, and the order of the rows."""
     b, (batch, height, width) = a.builder, a.shape
     if a.numel == 0:
-        pivots = b.full((batch, min(height, width)), 0, torch.int32)
+        pivots = b.full((batch, lift(min, height, width)), 0, torch.int32)
         return a, pivots, _no_failures(a), b.iota((batch, height, 1), 1)
     factors, pivots, order = matrices.lu(a, pivoting)
     return factors, pivots + 1, matrices.first_set(matrices.diagonal(factors) == 0), order
@@ -155,7 +156,7 @@ def lu_factor(b: Context, a: Value, *, pivot: bool) -> Sequence[Value]:
 
 def _unpacked(b: Context, factors: Value, order: Value) -> list[Value]:
     """P, L and U. Those that the caller did not ask for are empty."""
-    steps = min(factors.shape[1:])
+    steps = lift(min, *factors.shape[1:])
     lower = hlo.narrow(factors, 2, 0, steps)
     parts = [
         transposed(order == b.iota((1, 1, factors.shape[1]), 2)),

@@ -13,6 +13,7 @@ from lazytpu import hlo
 from lazytpu.hlo.builder import Builder
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import dtypes
+from lazytpu.ir.sizes import lift
 from lazytpu.ir.types import Shape, contiguous_strides
 from lazytpu.lowering.arguments import per_dimension
 from lazytpu.lowering.context import Context
@@ -100,10 +101,10 @@ class Windows:
         if 0 in self.after:
             return [b.full(self.after, 0, x.dtype) for x in xs]
         # With `ceil_mode`, the last window may hang over the padding.
-        pads = [
-            (low, max((self.after[d] - 1) * self.strides[d] + self.extent(d) - size - low, 0))
-            for d, (size, low) in enumerate(zip(self.before, self.padding, strict=True))
-        ]
+        pads = []
+        for dim, (size, low) in enumerate(zip(self.before, self.padding, strict=True)):
+            reach = (self.after[dim] - 1) * self.strides[dim] + self.extent(dim)
+            pads.append((low, lift(max, reach - size - low, 0)))
         return hlo.reduce_window(xs, inits, combine, self.sizes, self.strides, pads, self.dilations)
 
     def maxima(self, x: Value) -> tuple[Value, Value]:
@@ -116,12 +117,13 @@ class Windows:
         """Sends each gradient to the input that its index names."""
         here, grad = positions(grad.builder, self.before, self.rank), wide(grad)
         indices = indices.to(here.dtype)
-        shifts = [range(0, self.extent(dim), self.strides[dim]) for dim in self.pooled]
-        if grad.numel == 0 or math.prod(map(len, shifts)) > _MOST_OVERLAPS:
+        counts = {dim: -(-self.extent(dim) // self.strides[dim]) for dim in self.pooled}
+        if grad.numel == 0 or math.prod(counts.values()) > _MOST_OVERLAPS:
             return scatter_into_planes(grad, indices, self.before, self.rank, add=True)
         # Stretched by the stride and shifted, the outputs lie over the inputs that they may name.
         for dim in self.pooled:
             grad, indices = (repeat(x, dim, self.strides[dim]) for x in (grad, indices))
+        shifts = [[i * self.strides[dim] for i in range(count)] for dim, count in counts.items()]
         terms = []
         for shift in itertools.product(*shifts):
             lows = [*[0] * self.pooled.start, *shift]

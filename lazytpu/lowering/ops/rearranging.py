@@ -7,7 +7,7 @@ import torch
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.ir.numbers import Number, apply
-from lazytpu.lowering.arguments import axis, fill_value
+from lazytpu.lowering.arguments import axis, fill_value, slice_start
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.registry import aten, rule
 
@@ -60,7 +60,7 @@ def roll(b: Context, x: Value, shifts: Sequence[Number], dims: Sequence[int]) ->
 def _above_diagonal(x: Value, diagonal: Number) -> Value:
     """How far each element of the last two dimensions lies above the given diagonal."""
     b, shape = x.builder, x.shape[-2:]
-    limited = apply(lambda k: max(-shape[0], min(k, shape[1])), diagonal.specialize())
+    limited = apply(max, -shape[0], apply(min, diagonal.specialize(), shape[1]))
     return b.iota(shape, 1) - b.iota(shape, 0) - b.value(limited, torch.int32)
 
 
@@ -77,9 +77,8 @@ def triu(b: Context, x: Value, diagonal: Number) -> Value:
 def _placed(b: Context, part: Value, dim: int, start: Number) -> Value:
     """Zeros of the result's shape, with `part` put in along `dim`."""
     if start.is_constant:
-        return hlo.pad_dim(
-            part, dim, int(start), b.result.shape[dim] - part.shape[dim] - int(start)
-        )
+        low = start.peek()
+        return hlo.pad_dim(part, dim, low, b.result.shape[dim] - part.shape[dim] - low)
     starts = [start if d == dim else 0 for d in range(part.rank)]
     return hlo.update_at(b.full(b.result.shape, 0, part.dtype), part, starts)
 
@@ -97,5 +96,5 @@ def slice_backward(
     b: Context, grad: Value, shape: Sequence[int], dim: int, start: Number, end: Number, step: int
 ) -> Value:
     dim = axis(dim, len(shape))
-    first = apply(lambda index: slice(index, None).indices(shape[dim])[0], start.specialize())
+    first = slice_start(start, shape[dim])
     return _placed(b, hlo.pad_dim(grad, dim, 0, 0, step - 1), dim, first)

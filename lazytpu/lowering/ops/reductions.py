@@ -19,7 +19,7 @@ Dims = int | Sequence[int] | None
 def mean_over(x: Value, dims: Sequence[int], keepdim: bool = False) -> Value:
     count = math.prod(x.shape[dim] for dim in dims)
     total = hlo.sum(x, dims, keepdim)
-    is_exact = count.bit_count() == 1 and not x.builder.any_size
+    is_exact = not x.builder.any_size and count.bit_count() == 1
     return total * (1 / count) if is_exact else hlo.exact_divide(total, count)
 
 

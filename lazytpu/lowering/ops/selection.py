@@ -5,6 +5,7 @@ import torch
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.ir.numbers import Number
+from lazytpu.ir.sizes import lift
 from lazytpu.ir.types import contiguous_strides
 from lazytpu.lowering import selection_ops
 from lazytpu.lowering.context import Context
@@ -48,8 +49,8 @@ def triangle(
     b: Context, height: int, width: int, offset: int, count: int, upper: bool
 ) -> list[Value]:
     """The rows and columns of the `count` places in a triangle of a matrix, row by row."""
-    dtype = hlo.index_dtype(max(count, 2 * (height + width)))
-    edge = b.iota((height,), 0, dtype) + max(-height, min(offset, width))
+    dtype = hlo.index_dtype(count, 2 * (height + width))
+    edge = b.iota((height,), 0, dtype) + lift(max, -height, lift(min, offset, width))
     stops = b.full((height,), width, dtype) if upper else hlo.clamp(edge + 1, 0, width)
     ends = lines.running_sum(stops - hlo.clamp(edge, 0, width) if upper else stops, 0)
     rows = lines.segment_numbers(ends, count).to(dtype)

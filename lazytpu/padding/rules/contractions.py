@@ -8,9 +8,9 @@ from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir.instructions import CALL, FOREIGN, Instruction, Module
 from lazytpu.padding.dims import Dims, NeedsExactError, Variable, variables_in
+from lazytpu.padding.modules import RUNNING, WHOLE
 from lazytpu.padding.rules.axes import resized
 from lazytpu.padding.rules.padder import Padder, pads, unchanged
-from lazytpu.padding.skeletons import RUNNING, WHOLE
 
 
 def _filled(p: Padder, value: Value, dims: Dims, axes: Sequence[int], fill: Operand) -> Value:
@@ -69,24 +69,26 @@ def _high(length: int, low: int, window: int, stride: int, dilation: int, count:
 def reduce_window(p: Padder, x: Instruction, *operands: Value, **given: Any) -> Any:
     values, starts = operands[: len(x.results)], operands[len(x.results) :]
     before, after = p.dims(x.operands[0]), p.dims(x.results[0])
-    window, padding, moving = list(given["window"]), [], []
+    window, padding, changed = list(given["window"]), [], []
     for axis, (low, stride) in enumerate(zip(given["padding"], given["strides"], strict=True)):
         length, count = values[0].shape[axis], p.axes.extent(after[axis])
         if window[axis] in (RUNNING, WHOLE):
             window[axis], low = length, length - 1 if window[axis] == RUNNING else 0
         if (window[axis], low, stride, before[axis]) != (1, 0, 1, after[axis]):
-            moving.append(axis)
+            changed.append(axis)
         padding.append(
             (low, _high(length, low, window[axis], stride, given["dilations"][axis], count))
         )
-    filled = [_filled(p, v, before, moving, start) for v, start in zip(values, starts, strict=True)]
+    filled = [
+        _filled(p, v, before, changed, start) for v, start in zip(values, starts, strict=True)
+    ]
     for axis, (low, high) in enumerate(padding):
         if high < 0:  # XLA's CPU back end takes no negative padding here
             filled = [resized(value, axis, max(value.shape[axis] + high, 0)) for value in filled]
             padding[axis] = (low, 0)
     attributes = given | {"window": tuple(window), "padding": tuple(padding)}
     results = unchanged(p, x, *filled, *starts, **attributes)
-    return [p.axes.unpacked(result, after, moving) for result in results]
+    return [p.axes.unpacked(result, after, changed) for result in results]
 
 
 @pads("stablehlo.convolution")
@@ -175,5 +177,5 @@ def opaque(p: Padder, x: Instruction, *operands: Value, **attributes: Any) -> An
 
 @pads(CALL)
 def call(p: Padder, x: Instruction, *operands: Value, **attributes: Any) -> Any:
-    """A skeleton does not hold the functions that it calls."""
+    """A node's module does not hold the functions that it calls."""
     raise NeedsExactError(x.name, [])

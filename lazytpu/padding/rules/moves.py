@@ -44,9 +44,7 @@ def iota(p: Padder, x: Instruction, dim: int) -> Value:
 
 
 @pads("stablehlo.broadcast_in_dim")
-def broadcast(
-    p: Padder, x: Instruction, value: Value, dims: Sequence[int], stretched: Any
-) -> Value:
+def broadcast(p: Padder, x: Instruction, value: Value, dims: Sequence[int]) -> Value:
     return p.b.broadcast(value, p.type_of(x.results[0]).shape, dims)
 
 
@@ -125,16 +123,16 @@ def dynamic_slice(p: Padder, x: Instruction, value: Value, *starts: Value) -> Va
 @pads("stablehlo.dynamic_update_slice")
 def dynamic_update(p: Padder, x: Instruction, value: Value, update: Value, *starts: Value) -> Value:
     axes, whole, part = p.axes, p.dims(x.operands[0]), p.dims(x.operands[1])
-    moving = [axis for axis in range(value.rank) if whole[axis] != part[axis]]
-    at = [_clamped(p, s, whole[i], part[i]) if i in moving else 0 for i, s in enumerate(starts)]
-    value, update = axes.packed(value, whole, moving), axes.packed(update, part, moving)
-    ragged = [axis for axis in moving if isinstance(part[axis], Variable)]
+    changed = [axis for axis in range(value.rank) if whole[axis] != part[axis]]
+    at = [_clamped(p, s, whole[i], part[i]) if i in changed else 0 for i, s in enumerate(starts)]
+    value, update = axes.packed(value, whole, changed), axes.packed(update, part, changed)
+    ragged = [axis for axis in changed if isinstance(part[axis], Variable)]
     for axis in ragged:
         value = resized(value, axis, value.shape[axis] + update.shape[axis])
     for axis in ragged:  # the update's padding must leave what lies under it
         inside = p.b.iota(update.shape, axis) < axes.size(part[axis])
         update = hlo.where(inside, update, hlo.slice_at(value, at, update.shape))
-    return axes.unpacked(hlo.update_at(value, update, at), whole, moving)
+    return axes.unpacked(hlo.update_at(value, update, at), whole, changed)
 
 
 @pads("stablehlo.concatenate")

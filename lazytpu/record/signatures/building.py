@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from lazytpu import settings
 from lazytpu.errors import LazyTPUError
-from lazytpu.ir import Layout, Op, ResultRef
+from lazytpu.ir import Layout, Op, ResultRef, structure
 from lazytpu.ir.numbers import kind_of
 from lazytpu.ir.op import PassedNumber, PyNumber
 from lazytpu.lowering.nodes import lower_on_trial
 from lazytpu.lowering.registry import Unsupported, own_decompositions
 from lazytpu.record import arguments
 from lazytpu.record.routes import Args, Kwargs, Route
+from lazytpu.record.signatures import specs
 from lazytpu.record.signatures.inference import infer
 from lazytpu.record.signatures.ranges import ranges_of
 from lazytpu.record.tensor import LazyTPUTensor
@@ -41,11 +43,10 @@ def select(
     key, refs, numbers = arguments.split(route, args, kwargs)
     declined, rule = _NO_RULE, route.rule
     if rule is not None:
-        if rule.precision:
-            key = (key, precision.current(rule.precision))
-        checked = (key, ranges_of(numbers)) if numbers else key
+        setting = rule.precision and precision.current(rule.precision)
+        checked = key, (setting, ranges_of(numbers) if numbers else None)
         op = route.cache.get(checked) or route.find(checked)
-        op = op or route.remember(checked, _by_rule(route, args, kwargs, refs, numbers))
+        op = op or route.remember(checked, _by_rule(route, args, kwargs, refs, numbers, checked))
         if type(op) is Op:
             return op, refs, numbers
         declined = op
@@ -95,6 +96,25 @@ def signature(route: Route, args: Args, kwargs: Kwargs, refs: Sequence[Ref], **f
 
 
 def _by_rule(
+    route: Route, args: Args, kwargs: Kwargs, refs: list[Ref], numbers: list[PyNumber], key: Args
+) -> Op | Declined:
+    pattern, sizes = specs.pattern_of(route, *key)
+    op = pattern.op_at(route, args, kwargs, refs, sizes)
+    if op is None or settings.checks_itself("programs"):
+        exact = _exactly(route, args, kwargs, refs, numbers)
+        assert op is None or (isinstance(exact, Op) and specs.is_same(op, exact)), op
+        if isinstance(exact, Declined):
+            return exact
+        if op is None and sizes and pattern.is_due():
+            spec = specs.generalize(route, args, kwargs, numbers, sizes, exact)
+            pattern.specs += [spec] if spec else []
+        op = op or exact
+    # Calls that differ only in their operands' strides lower alike, and so must be one key.
+    lowered = *structure.split(op), op.results, *map(kind_of, numbers)
+    return route.find(lowered) or route.remember(lowered, op)
+
+
+def _exactly(
     route: Route, args: Args, kwargs: Kwargs, refs: list[Ref], numbers: list[PyNumber]
 ) -> Op | Declined:
     assert route.rule is not None
@@ -112,16 +132,7 @@ def _by_rule(
     except (TypeError, ValueError, AttributeError, AssertionError, KeyError) as error:
         raise LazyTPUError(f"cannot lower {op!r}: {error}") from error
     op.results += tuple(refs[index][1].packed() for index in op.writes)
-    # Calls that differ only in their operands' strides lower alike, and so must be one key.
-    return route.find(key := _as_lowered(op, numbers)) or route.remember(key, op)
-
-
-def _as_lowered(op: Op, numbers: Sequence[PyNumber]) -> Hashable:
-    """All that a rule can see without leaving a guard."""
-    static = repr((op.args, op.kwargs, op.returns)), *map(kind_of, numbers)
-    # What its trial found may depend on the range that the numbers were in.
-    found = op.random, op.can_fail, op.writes, len(op.validators)
-    return op.operands, op.results, static, found, op.precision, op.default_dtype
+    return op
 
 
 @functools.cache

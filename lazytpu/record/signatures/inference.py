@@ -15,7 +15,7 @@ from lazytpu.ir.types import strides_in_order
 from lazytpu.record.arguments import by_name, tensors_in
 from lazytpu.record.host import silently
 from lazytpu.record.routes import Args, Kwargs, Route
-from lazytpu.record.signatures import miniatures, size_patterns, stand_ins, trials
+from lazytpu.record.signatures import miniatures, stand_ins, trials
 from lazytpu.tape.tape import UntraceableError, state
 
 #: Where the meta kernel fails, a call up to this size is left to the CPU's, which may accept it.
@@ -38,7 +38,7 @@ def infer(route: Route, args: Args, kwargs: Kwargs) -> trials.Outcome:
     """What the call returns, in terms of `ResultRef` and `OperandRef`, and the results' layouts."""
     warns = not state.tape.tracing  # eager never makes the calls of a decomposition
     try:
-        returns, layouts = size_patterns.on_meta(route, args, kwargs)
+        returns, layouts = trials.on_meta(route, *miniatures.resized(route, args, kwargs, None))
     except Exception as error:
         size = trials.count_elements(args, kwargs)
         if size <= _ELEMENTS_TO_EXPLAIN_AN_ERROR and stand_ins.exist_for(route, args, kwargs):

@@ -19,7 +19,7 @@ from lazytpu.record.arguments import by_name, tensors_in
 from lazytpu.record.routes import Args, Kwargs, Route, takes_scalars
 
 #: Integers up to this may be dimensions, modes or the like, and are left as they are.
-_LARGEST_KEPT = 4
+LARGEST_KEPT = 4
 _MOST_ELEMENTS = 2**20
 
 #: Forward kernels behind Python's functions, whose operands need only agree in sizes that are equal
@@ -83,8 +83,8 @@ def _resizings(
     if torch.Tag.pointwise in route.func.tags:
         yield lambda size: min(size, 2)
         return
-    kept, large = large_sizes(route, args, kwargs)
-    yield by_table({size: kept + rank for rank, size in enumerate(large, 1)})
+    kept, large = _large_sizes(route, args, kwargs)
+    yield _by_table({size: kept + rank for rank, size in enumerate(large, 1)})
 
     # Powers of two keep one size a multiple of another. An integer may also be a product of sizes.
     shape = tensors[0].shape if tensors else torch.Size()
@@ -93,21 +93,21 @@ def _resizings(
     factors = [size for size in large if size in sizes or size not in products]
     table = {size: 2 ** (kept.bit_length() + rank) for rank, size in enumerate(factors)}
     for size in set(large) - set(factors):
-        table[size] = torch.Size(map(by_table(table), products[size])).numel()
-    yield by_table(table)
+        table[size] = torch.Size(map(_by_table(table), products[size])).numel()
+    yield _by_table(table)
 
 
-def large_sizes(route: Route, args: Args, kwargs: Kwargs) -> tuple[int, list[int]]:
+def _large_sizes(route: Route, args: Args, kwargs: Kwargs) -> tuple[int, list[int]]:
     """The largest integer that is left as it is, and the sizes and integers above it, in order."""
     tensors = tensors_in(args, *kwargs.values())
-    kept = max([_LARGEST_KEPT, *(x.dim() for x in tensors)])
+    kept = max([LARGEST_KEPT, *(x.dim() for x in tensors)])
     leaves: list[Any] = [size for x in tensors for size in x.shape]
     passed, counting = by_name(route, args, kwargs), _counting(route)
     substitute([value for name, value in passed.items() if name in counting], leaves.append)
     return kept, sorted({abs(leaf) for leaf in leaves if type(leaf) is int and abs(leaf) > kept})
 
 
-def by_table(table: dict[int, int]) -> Resize:
+def _by_table(table: dict[int, int]) -> Resize:
     return lambda size: table.get(size, size)
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lazytpu.ir import Layout, OperandRef, ResultRef
+from lazytpu.ir import Layout, OperandRef, ResultRef, sizes
 from lazytpu.ir.op import substitute
 from lazytpu.record.arguments import by_name, tensors_in
 from lazytpu.record.host import cpu_dispatch, silently, unobserved
@@ -94,13 +94,39 @@ def _verdict(route: Route, args: Args, kwargs: Kwargs, shared: Shared, size: int
 
     if size <= SMALL_ELEMENTS:
         return try_itself()
+    verdicts = _in_miniature(route, args, kwargs, shared)
+    if verdicts and isinstance(verdicts[-1], _Passed):
+        return verdicts[-1]
+    is_in_doubt = _Spoiled.PERHAPS in verdicts and size <= _CONFIRMED_ELEMENTS
+    return try_itself() if is_in_doubt else _Passed()
+
+
+def _in_miniature(route: Route, args: Args, kwargs: Kwargs, shared: Shared) -> list[Any]:
+    """The verdicts on its miniatures, up to the first that passes."""
     verdicts = []
     for call in miniatures.candidates(route, args, kwargs):
         verdicts.append(_remembered(_try_miniature, route, *call, shared))
-        if not isinstance(verdicts[-1], _Spoiled):
-            return verdicts[-1]
-    is_in_doubt = _Spoiled.PERHAPS in verdicts and size <= _CONFIRMED_ELEMENTS
-    return try_itself() if is_in_doubt else _Passed()
+        if isinstance(verdicts[-1], _Passed):
+            break
+    return verdicts
+
+
+def depend_on_sizes(route: Route, args: Args, kwargs: Kwargs, elements: int) -> bool:
+    """Whether a good call's verdict may not hold for others with its miniatures.
+
+    That is so if the CPU kernel warns, or refuses a miniature that the meta kernel accepts, or if
+    users can call it and no miniature can be tried. `elements` may be symbolic.
+    """
+    if not stand_ins.exist_for(route, args, kwargs):
+        return False
+    verdicts = _in_miniature(route, args, kwargs, {})
+    own = _verdict(route, args, kwargs, {}, sizes.example(elements))
+    if any(x is _Spoiled.PERHAPS or getattr(x, "warned", False) for x in (own, *verdicts)):
+        return True
+    if any(isinstance(x, _Passed) for x in verdicts):
+        return False
+    # Only a small call has had a trial, and the comparison keeps a large one's spec from others.
+    return elements <= SMALL_ELEMENTS and miniatures.takes_any_sizes(route)
 
 
 def without_outs(route: Route, kwargs: Kwargs) -> Kwargs:
@@ -139,11 +165,11 @@ def _passes_with_ones(route: Route, args: Args, kwargs: Kwargs) -> bool:
 def _remembered(
     attempt: Callable[..., Any], route: Route, args: Args, kwargs: Kwargs, shared: Shared
 ) -> Any:
-    key = (attempt, *key_of(route, args, kwargs), *shared.items())
+    key = (attempt, *_key_of(route, args, kwargs), *shared.items())
     return (route.find(key) or route.remember(key, [attempt(route, args, kwargs, shared)]))[0]
 
 
-def key_of(route: Route, args: Args, kwargs: Kwargs) -> tuple[Hashable, ...]:
+def _key_of(route: Route, args: Args, kwargs: Kwargs) -> tuple[Hashable, ...]:
     """Of a call with a `Layout` for each tensor. Its numbers count by their kinds and ranges."""
     numbers: list[Any] = []
 
@@ -244,8 +270,5 @@ def _run(
 
     args = substitute(args, concrete)
     kwargs = {name: substitute(value, concrete) for name, value in kwargs.items()}
-    if "pin_memory" in kwargs:
-        kwargs["pin_memory"] = None
-    if "device" in list(route.numeric_by_name)[len(args) :]:
-        kwargs["device"] = torch.device(device)
+    kwargs |= route.placed(len(args), device)
     return substitute(route.func(*args, **kwargs), abstract), tuple(layouts)
