@@ -8,7 +8,7 @@ from lazytpu.execute import barrier
 from lazytpu.hlo.builder import broadcast_shapes
 from lazytpu.ir import Layout, primitives
 from lazytpu.lowering.registry import aten
-from lazytpu.record import mutation, transfers
+from lazytpu.record import deferred_scalars, mutation, transfers
 from lazytpu.record.host import cpu_dispatch, unobserved
 from lazytpu.record.routes import handler
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE, LazyTPUTensor, whole
@@ -124,5 +124,7 @@ def _copied_layout(source: Layout, dtype: torch.dtype | None, memory_format: Any
 
 @handler(aten._local_scalar_dense.default)
 def _item(x: LazyTPUTensor) -> Any:
+    if (deferred := deferred_scalars.defer(x)) is not None:
+        return deferred
     with cpu_dispatch():
         return aten._local_scalar_dense(transfers.download(x))
