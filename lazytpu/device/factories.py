@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-#: Where Python has the ops whose names begin so.
+#: The submodule of `torch` for each prefix of an op's name.
 _MODULES = {"fft_": "fft.", "linalg_": "linalg.", "special_": "special.", "": ""}
 
 
 @functools.cache
 def _schemas() -> list[torch.FunctionSchema]:
-    """TorchScript's, which include those of `tensor` and `as_tensor`."""
+    """From TorchScript, which also has schemas for `tensor` and `as_tensor`."""
     schemas = torch._C._jit_get_all_schemas()
     return [x for x in schemas if "Device? device" in str(x) and x.name.startswith("aten::")]
 
@@ -40,7 +40,7 @@ def methods() -> list[str]:
 
 
 def overloads() -> Iterator[str]:
-    """Those that make a dense tensor from numbers alone."""
+    """The overloads that make a dense tensor from numbers alone."""
     for schema in _schemas():
         name = f"{schema.name}.{schema.overload_name}".rstrip(".")
         is_dense = not any(word in name for word in ("sparse", "quantized", "cudnn", "token"))

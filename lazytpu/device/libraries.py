@@ -63,7 +63,7 @@ class _UploadingFile(contextlib.AbstractContextManager):
         return {name: self.get_tensor(name) for name in self._file.offset_keys()}
 
 
-#: All but the first hold a copy of the name, if they were imported before lazytpu.
+#: The modules that name `safe_open`. One that was imported before lazytpu holds the original.
 _OPEN_SAFETENSORS = (
     "safetensors",
     "safetensors.torch",

@@ -30,7 +30,7 @@ _SCRIPTED = ("ScriptModule", "RecursiveScriptModule")
 
 
 def _storages_in(obj: Any, pickle_module: Any = pickle) -> list[Storage]:
-    """Those on the device, found by pickling all but the bulk data."""
+    """The device storages that `obj` holds, found by pickling all but its bulk data."""
     found: dict[Storage, None] = {}
 
     class Finder(pickle_module.Pickler):
@@ -41,7 +41,7 @@ def _storages_in(obj: Any, pickle_module: Any = pickle) -> list[Storage]:
             is_bulk = type(item) is bytes or (type(item) is np.ndarray and not item.dtype.hasobject)
             return "data" if is_bulk or torch.is_storage(item) else None
 
-    with contextlib.suppress(Exception):  # that is for the real save to raise
+    with contextlib.suppress(Exception):  # the real save will raise it
         Finder(io.BytesIO(), protocol=pickle.HIGHEST_PROTOCOL).dump(obj)
     return list(found)
 
@@ -83,7 +83,7 @@ def _open_for_save(original: Any, target: Any, *mode: str) -> Any:
 
 @contextlib.contextmanager
 def _raising_after(opener: Any, error: Exception) -> Iterator[Any]:
-    """The caller has already emptied this file. It gets the state from before the bad call."""
+    """For a file that the caller has already emptied: saves the last good state, then raises."""
     with opener as opened:
         yield opened
     raise error
@@ -111,7 +111,7 @@ def _script_to_buffer(original: Any, module: Any, *args: Any, **kwargs: Any) -> 
 def _saver(
     contents: Callable[[Any], Any], original: Any, saved: Any = None, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """For a function whose first argument is what it saves."""
+    """Wraps a saving function. `contents` finds the tensors in its first argument."""
     _raise_pending([] if saved is None else _storages_in(contents(saved)))
     return original(*args, **kwargs) if saved is None else original(saved, *args, **kwargs)
 

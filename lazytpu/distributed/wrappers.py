@@ -23,7 +23,7 @@ def _kernels_that_pin() -> changes.Kernels:
     on_cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
     def empty_strided(*args: Any, **kwargs: Any) -> torch.Tensor:
-        return pinning.make(allocate, on_cpu, *args, **kwargs)
+        return pinning.call_factory(allocate, on_cpu, *args, **kwargs)
 
     return {"empty_strided": empty_strided, "is_pinned": pinning.is_pinned}
 

@@ -92,7 +92,7 @@ def _make_with_barriers(
     run = jit(run_steps) if replays else run_steps
 
     def run_as_one_program(data: Any) -> Any:
-        mark_step()  # what callbacks left, which would make this step a different program
+        mark_step()  # work that callbacks left pending would change this step's program
         result = run(data)
         mark_step()
         return result

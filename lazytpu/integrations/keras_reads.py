@@ -14,7 +14,7 @@ from lazytpu.patching import Function, When, changes, patch
 from lazytpu.record.tensor import LazyTPUTensor
 
 _TORCH_BACKEND = "keras.src.backend.torch"
-#: Their branches have no effects and cannot fail, which nobody has promised of a user's.
+#: Modules whose `cond` branches have no effects and cannot fail, so both can be computed.
 _PURE_BRANCHES = {
     "keras.src.layers.normalization.spectral_normalization",
     "keras.src.losses.losses",
@@ -23,7 +23,7 @@ _PURE_BRANCHES = {
 
 
 def _updates_by_variable() -> Iterator[changes.Change]:
-    # Their updates for torch read a factor. From 3.16 only Nadam's does.
+    # These optimizers' torch updates read a scalar. From 3.16 only Nadam's does.
     reads_rate = keras.__version__.startswith(("3.14.", "3.15."))
     for name in ("Nadam", *("SGD", "Adadelta") * reads_rate):
         for_torch = f"{_TORCH_BACKEND}.optimizers.torch_{name.lower()}:{name}"

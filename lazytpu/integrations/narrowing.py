@@ -11,12 +11,12 @@ import torch
 
 from lazytpu.ir import Function, Node
 
-#: Their results are about as large as their operands.
+#: Ops whose results are about as large as their operands.
 _KEEPS_SIZE = re.compile(
     r"view|cast|shard|write|overwrite|aten\.(add|sub|cat|stack|where|masked_fill|repeat|flip|roll"
     r"|constant_pad_nd)\b"
 )
-#: They are a sign that large values are expected.
+#: Ops that suggest that large values are expected.
 _SHRINKS = re.compile(r"aten\._*(remainder|fmod|div|floor_divide|rshift|bitwise_(right|and|xor))")
 _LOOKS_UP = re.compile(r"aten\.(embedding|gather|index|index_select)\.")
 _INT32 = torch.iinfo(torch.int32)

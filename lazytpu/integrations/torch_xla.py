@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from lazytpu.patching import When, changes, patch
 
-#: Each reads USE_TORCH_XLA once, and keeps it in a type of its own.
+#: The modules that cache USE_TORCH_XLA at import, and the value that means off in each.
 _SWITCHES = {"accelerate.utils.imports": False, "transformers.utils.import_utils": "0"}
 
 

@@ -42,12 +42,12 @@ def _mask_readers() -> Iterator[changes.Change]:
         for module in ("masking_utils", "modeling_attn_mask_utils", "modeling_utils"):
             yield changes.wrap(f"transformers.{module}:is_tracing", _is_tracing)
         return
-    # Version 4 has no one test for tracing, so each function that would read is told apart.
+    # Version 4 has no one test for tracing, so each function that would read is patched.
     model = "transformers.modeling_utils:PreTrainedModel"
     yield changes.wrap(f"{model}.warn_if_padding_and_no_attention_mask", _look_for_padding)
     yield changes.wrap("transformers.masking_utils:_ignore_causal_mask_sdpa", _can_skip)
     yield changes.wrap(f"{_CONVERTER}._ignore_causal_mask_sdpa", _can_skip)
-    changes.find(_CONVERTER)  # its module must be among these
+    changes.find(_CONVERTER)  # imports its module, for the loop below
     name = "_prepare_4d_attention_mask_for_sdpa"
     for path, loaded in list(sys.modules.items()):  # each model imports it by name
         if path.startswith("transformers.") and name in vars(loaded):

@@ -91,7 +91,7 @@ class Change:
         return self._undo is not None
 
     def apply(self, *context: Any) -> None:
-        """Makes it once. If that fails nothing of it is left, and the next call tries again."""
+        """Makes the change once. A failure undoes it, and the next call tries again."""
         path, _, name = self.target.partition(":")[2].rpartition(".")
         owner = f"{self.module}:{path}"
         try:  # before the lock is taken, since an import may wait for a thread that wants it
@@ -220,7 +220,7 @@ class _Builtin:
 
     def __reduce__(self) -> Any:
         recipe = self._original.__reduce__()
-        # A name would have to lead pickle back to this very object.
+        # Pickling by name would find this wrapper, and not the original.
         return (operator.getitem, ((self._original,), 0)) if isinstance(recipe, str) else recipe
 
     def __repr__(self) -> str:

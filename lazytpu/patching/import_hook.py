@@ -13,7 +13,7 @@ _watched: dict[str, dict[Change, None]] = {}
 
 
 def watch(change: Change) -> None:
-    """Makes it now if its module is loaded, and after each later import or reload."""
+    """Makes the change now if its module is loaded, and after each later import or reload."""
     for name in (change.package, change.module):
         _watched.setdefault(name, {})[change] = None
     _apply_if_loaded(change)

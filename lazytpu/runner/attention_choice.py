@@ -38,7 +38,7 @@ def _choose(original: Any, model: Any, attn_implementation: Any, *args: Any, **k
 
 @functools.cache
 def _calls_a_kernel(cls: type) -> bool:
-    """As remote code often does, which then has imported none."""
+    """Whether the model's module calls a flash kernel that it failed to import."""
     module = sys.modules.get(cls.__module__)
     if module is None or not cls.__name__.endswith("PreTrainedModel"):
         return False

@@ -39,8 +39,8 @@ def _build_extension(build: Any, name: str, sources: Any, *args: Any, **kwargs: 
     return build(name, sources, *args, **kwargs)
 
 
-def add_way_out(error: BaseException) -> None:
-    """For what cannot be refused beforehand: imports, and C++ classes that are given "cuda"."""
+def add_advice(error: BaseException) -> None:
+    """Annotates what no patch can refuse: imports, and C++ classes that are given "cuda"."""
     if any(words in str(error) for words in _NO_CUDA):
         error.add_note(f"lazytpu cannot run this call into CUDA. {_OTHER_DEVICE}")
     if not isinstance(error, ImportError):

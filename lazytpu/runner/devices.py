@@ -49,14 +49,14 @@ def by_keyword(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _after_self(original: Any, /, self: Any, *args: Any, **kwargs: Any) -> Any:
+def _by_first_argument(original: Any, /, self: Any, *args: Any, **kwargs: Any) -> Any:
     if args:
         return original(self, translated(args[0]), *args[1:], **kwargs)
     return by_keyword(original, self, **kwargs)
 
 
-def _new(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return by_keyword(pinning.make, original, *args, **kwargs)
+def _new_like(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return by_keyword(pinning.call_factory, original, *args, **kwargs)
 
 
 def _cuda(tensor: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
@@ -170,8 +170,8 @@ patch(
         changes.wrap_builtin(f"torch:{name}", by_keyword)
         for name in (*factories.functions("device"), "asarray")
     ),
-    *(changes.wrap(f"torch:Tensor.{name}", _new) for name in (*factories.methods(), "new")),
-    changes.wrap("torch:Tensor.to", _after_self),
+    *(changes.wrap(f"torch:Tensor.{name}", _new_like) for name in (*factories.methods(), "new")),
+    changes.wrap("torch:Tensor.to", _by_first_argument),
     changes.derive(  # the parameters of a lazy module refuse any method that is not on this list
         "torch.nn.parameter:UninitializedTensorMixin._allowed_methods",
         lambda methods: [*methods, torch.Tensor.to],
@@ -179,8 +179,8 @@ patch(
     changes.replace("torch:Tensor.cuda", _cuda),
     changes.wrap("torch:Tensor.type", _type),
     changes.wrap("torch:UntypedStorage.to", _to_for_storages),
-    changes.wrap("torch:Generator.__new__", _after_self),
-    changes.wrap("torch.utils._device:DeviceContext.__init__", _after_self),
+    changes.wrap("torch:Generator.__new__", _by_first_argument),
+    changes.wrap("torch.utils._device:DeviceContext.__init__", _by_first_argument),
     changes.wrap("torch:set_default_tensor_type", _set_default_tensor_type),
     *(changes.replace(name.replace(".", ":", 1), kind) for name, kind in _TENSOR_TYPES.items()),
     why="CUDA means this device",

@@ -14,7 +14,7 @@ from lazytpu.errors import LazyTPUError
 
 
 def padding_mask(*_: Any, kv_length: int, attention_mask: Tensor | None = None, **__: Any) -> Any:
-    """transformers' own reads the mask, to drop one that has no padding."""
+    """Unlike transformers's version, it does not read the mask to see if it has padding."""
     return None if attention_mask is None else attention_mask[:, -kv_length:]
 
 
@@ -65,7 +65,7 @@ def attend(
         q, k, v = (x.to(target_dtype) for x in (q, k, v))
     window = _window(sliding_window, is_causal, k.shape[1])
     allowed: Tensor | None
-    if padding is not None and padding.dim() == 4:  # the caller's own, which says it all
+    if padding is not None and padding.dim() == 4:  # a full mask from the caller
         allowed, padding = padding, None
     elif cu_seq_lens_q is not None and cu_seq_lens_k is not None and _is_full(padding):
         q, k, v = (x.reshape(1, -1, *x.shape[2:]) for x in (q, k, v))
@@ -99,7 +99,7 @@ def _window(size: int | tuple[int, int] | None, is_causal: bool, keys: int) -> W
 
 
 def _is_full(padding: Tensor | None) -> bool:
-    """Beside the documents' bounds a mask is rare, and transformers follows it if it has a zero."""
+    """Given both a mask and document bounds, transformers uses the mask if it has a zero."""
     return padding is None or bool(padding.all())
 
 

@@ -30,7 +30,7 @@ def _is_loading(package: str) -> bool:
 
 
 def _integrate(imported: str) -> None:
-    """One framework may import another. Their integrations wait until the first is whole."""
+    """One framework may import another, so integrations wait until none is half loaded."""
     present = [package for package in _INTEGRATIONS if sys.modules.get(package) is not None]
     if any(_is_loading(package) for package in present if package != imported):
         return

@@ -35,7 +35,7 @@ def _set(original: Any, *args: Any) -> None:
 
 
 def _dtype(original: Any, device_type: str = "cuda") -> Any:
-    """Outside an autocast CUDA has a default of its own."""
+    """Outside an autocast, the answer is CUDA's default dtype and not this device's."""
     is_inside = torch.is_autocast_enabled(DEVICE_TYPE)
     return original(translated_type(device_type) if is_inside else device_type)
 

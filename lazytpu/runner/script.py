@@ -73,11 +73,11 @@ def _explaining() -> Iterator[None]:
 
 
 def _report(kind: Any, error: BaseException, traceback: TracebackType | None) -> None:
-    """The traceback starts in the script."""
+    """Prints an uncaught error, without the runner's own frames."""
     while traceback and traceback.tb_frame.f_code.co_filename.startswith(_OWN_FILES):
         traceback = traceback.tb_next
     if traceback is None and isinstance(error, LazyTPUError):
         print(f"lazytpu: {error}", file=sys.stderr)
         return
-    cuda_only.add_way_out(error)
+    cuda_only.add_advice(error)
     sys.__excepthook__(kind, error.with_traceback(traceback), traceback)

@@ -21,7 +21,7 @@ STEPS = 2
 MOST_BARRIERS = 1000
 
 
-class _Enough(BaseException):
+class _StopScript(BaseException):
     """Not an `Exception`, so that the script does not catch it."""
 
 
@@ -35,16 +35,16 @@ class _Progress:
 def _count_step(progress: _Progress, optimizer: torch.optim.Optimizer, *_: Any) -> None:
     steps = progress.steps[id(optimizer)] = progress.steps.get(id(optimizer), 0) + 1
     if steps >= STEPS:
-        raise _Enough
+        raise _StopScript
 
 
 def _read_number(progress: _Progress, original: Any, tensor: torch.Tensor, *args: Any) -> Any:
-    """Zero lets a script log its loss, and a `GradScaler` find no overflow."""
+    """Reads as zero, so that the script can log its loss and a `GradScaler` sees no overflow."""
     if not isinstance(tensor, LazyTPUTensor):
         return original(tensor, *args)
     barrier.mark_step()
     if not progress.steps and len(progress.report.steps) >= MOST_BARRIERS:
-        raise _Enough
+        raise _StopScript
     progress.made_up_numbers = True
     return original(torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"), *args)
 
@@ -75,7 +75,7 @@ def first_steps(topology: str) -> Iterator[None]:
     with preflight(topology) as report:
         progress = _Progress(report)
         try:
-            with _FIRST_STEPS.applied(progress), contextlib.suppress(_Enough):
+            with _FIRST_STEPS.applied(progress), contextlib.suppress(_StopScript):
                 yield
         finally:
             barrier.mark_step()

@@ -22,7 +22,7 @@ def memory_allocated(device: Any = None) -> int:
 
 
 def max_memory_allocated(device: Any = None) -> int:
-    """XLA cannot reset its peak. Below that, this is the highest use that any call here saw."""
+    """XLA cannot reset its peak, so after a reset this is the highest use that was sampled."""
     memory_allocated()
     return _peak
 

@@ -37,7 +37,7 @@ def _backward(backward: Function, _: None) -> Function:
     return as_forward
 
 
-#: By the code of what `custom_fwd` and `custom_bwd` return: its variable for the user's function.
+#: For the code of each decorator's wrapper: the closure variable that holds the user's function.
 _DECORATED: dict[Any, tuple[str, Function]] = {
     autocast_mode.custom_fwd(abs, device_type="cpu").__code__: ("fwd", _forward),
     autocast_mode.custom_bwd(abs, device_type="cpu").__code__: ("bwd", _backward),
@@ -46,7 +46,7 @@ _OURS = {_forward(abs, None).__code__, _backward(abs, None).__code__}
 
 
 def _extend_decorators(cls: type) -> None:
-    """They may have been applied before the import, so the function inside each is replaced."""
+    """Replaces the function in each decorator's closure, since it may predate the import."""
     for name in ("forward", "backward"):
         found: Any = inspect.unwrap(
             getattr(cls, name, abs), stop=lambda f: getattr(f, "__code__", None) in _DECORATED

@@ -145,7 +145,7 @@ def _load_library(load: Function, *args: Any, **kwargs: Any) -> None:
 
 
 def _look_up(get_packet: Function, name: str, *args: Any) -> Any:
-    """A C++ extension that is imported as a module gives no sign until its ops are looked up."""
+    """Finds the ops of a C++ extension that was imported as a module, which no hook reports."""
     op, overloads = get_packet(name, *args)
     _add_kernels(f"{name}.{overload}".rstrip(".") for overload in overloads or ())
     return op, overloads

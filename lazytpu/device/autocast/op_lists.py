@@ -94,7 +94,7 @@ def _kernel(func: OpOverload, policy: Policy, /, *args: Any, **kwargs: Any) -> A
 
 
 def _overloads(names: str) -> Iterator[OpOverload]:
-    """Those that return a new tensor. Autocast leaves in-place and `out=` calls alone."""
+    """The overloads that return a new tensor. Autocast leaves in-place and `out=` calls alone."""
     for name in names.split():
         packet = changes.find(f"torch:ops.aten.{name}")
         for overload in packet.overloads():

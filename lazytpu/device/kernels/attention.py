@@ -53,7 +53,7 @@ def _fits_one_op(
     causal: bool,
     grouped: bool,
 ) -> bool:
-    """The cases in which eager CPU takes its fused kernel too. Errors are left to the others."""
+    """Whether eager CPU would take its fused kernel. A bad call is left to the composite."""
     if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape or not (q.numel() and k.numel()):
         return False
     (batch, heads, queries, width), (k_batch, k_heads, keys, k_width) = q.shape, k.shape
@@ -70,7 +70,7 @@ def _fits_one_op(
     return torch._C._get_flash_sdp_enabled()
 
 
-# Under `inference_mode` the autograd kernel is passed by.
+# Under `inference_mode` the autograd kernel is skipped.
 handler(aten.scaled_dot_product_attention.default)(_attention)
 patch(
     When.IMPORT,

@@ -70,7 +70,7 @@ def _run_on_device(op: HigherOrderOperator, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _autocast(op: HigherOrderOperator, args: Any, kwargs: Any) -> Any:
-    """The operator's own rule, or else none. The ops of its functions are then cast one by one."""
+    """Applies the operator's CUDA rule. Without one, the ops in its bodies are cast singly."""
     if (rule := op.py_kernels.get(_Key.AutocastCUDA)) is not None:
         with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)):
             return rule(*args, **kwargs)

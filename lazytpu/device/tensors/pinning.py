@@ -28,7 +28,7 @@ def _pin_memory(_: Any, tensor: torch.Tensor, device: Any = None) -> torch.Tenso
     return tensor if is_pinned(tensor) else count_as_pinned(tensor.clone())
 
 
-def make(factory: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_factory(factory: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not kwargs.get("pin_memory"):
         return factory(*args, **kwargs)
     return count_as_pinned(factory(*args, **kwargs | {"pin_memory": False}))
@@ -45,7 +45,7 @@ patch(
     When.FIRST_USE,
     "Factories, such as `torch.empty`. Each is wrapped in an object that equals it",
     *(
-        changes.wrap_builtin(f"torch:{name}", make)
+        changes.wrap_builtin(f"torch:{name}", call_factory)
         for name in (*factories.functions("pin_memory"), "tensor")
     ),
     why="With `pin_memory=True` they would raise",

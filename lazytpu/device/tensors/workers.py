@@ -16,7 +16,7 @@ from lazytpu.tape.tape import state
 
 
 def _after_fork() -> None:
-    """A thread that held a lock does not exist in the child, and has left its work half done."""
+    """If another thread held the tape's lock at the fork, the child's tape is half written."""
     was_idle = state.lock.acquire(blocking=False)
     if was_idle:
         state.lock.release()

@@ -26,7 +26,7 @@ _checked_device_type = itertools.repeat(_DEVICE_TYPE).__next__
 _NO_STREAM = re.compile(r"opt_\w+_stream.* INTERNAL ASSERT FAILED")
 
 
-class _Taken(threading.local):
+class _Stashed(threading.local):
     error: BaseException | None = None
 
     def device_type(self) -> Any:
@@ -37,11 +37,11 @@ class _Taken(threading.local):
         return _DEVICE_TYPE
 
 
-_taken = _Taken()
+_stashed = _Stashed()
 
 
 class DeviceGuard(torch._C._acc.DeviceGuard):
-    type_ = interrupts.shielded(_taken.device_type)
+    type_ = interrupts.shielded(_stashed.device_type)
 
 
 def _has_another_accelerator() -> bool:
@@ -58,7 +58,7 @@ def _start_engine(backward: Function) -> None:
         backward(torch.ones((), device="cpu", requires_grad=True))
 
 
-def _naming_the_clash(run_backward: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _with_clear_gpu_error(run_backward: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Only nodes on the process's one accelerator get a stream, and that is now this device."""
     try:
         return run_backward(*args, **kwargs)
@@ -74,16 +74,16 @@ def _naming_the_clash(run_backward: Function, /, *args: Any, **kwargs: Any) -> A
 
 def _guarded(run_backward: Function, /, *args: Any, **kwargs: Any) -> Any:
     threaded = torch._C._is_multithreading_enabled()
-    outer, _taken.error = _taken.error, None
+    outer, _stashed.error = _stashed.error, None
     try:
         # On the caller's thread, so that ops are recorded in one order and have a user's line.
         torch._C._set_multithreading_enabled(False)
         result = run_backward(*args, **kwargs)
     except BaseException:
-        if _taken.error is None:
+        if _stashed.error is None:
             raise
     finally:
-        errors, _taken.error = [_taken.error], outer
+        errors, _stashed.error = [_stashed.error], outer
         torch._C._set_multithreading_enabled(threaded)
     if errors[0] is not None:
         raise errors.pop()  # a variable would make a cycle, and keep the step's tensors alive
@@ -102,7 +102,7 @@ ENGINE_START = patch(
 BESIDE_A_GPU = patch(
     When.IMPORT,
     "`torch.autograd._engine_run_backward`, where there is a GPU",
-    *(changes.wrap(target, _naming_the_clash) for target in _ENGINE),
+    *(changes.wrap(target, _with_clear_gpu_error) for target in _ENGINE),
     why="It turns an internal assertion into [a clear error](#beside-a-gpu)",
     test="execute/test_interrupts.py::test_a_backward_on_a_gpu_gets_a_clear_error",
     only_if=_has_another_accelerator,

@@ -46,7 +46,7 @@ class _Identity:
 
     @functools.cached_property
     def token(self) -> torch.UntypedStorage:
-        """For code that compares, or weakly refers to, the C++ object."""
+        """A CPU storage, for code that compares or weakly refers to the C++ object."""
         return torch.UntypedStorage(0)
 
 

@@ -73,7 +73,7 @@ def _twin(host: Any) -> type:
 
 
 def recast(tensor: torch.Tensor, cls: type) -> Any:
-    """A tensor that nobody else holds, as an instance of `cls` or of its twin."""
+    """Gives a tensor that nobody else holds the class `cls`, or its twin."""
     host = host_of(cls)
     wanted = _device_class(host) if isinstance(tensor, LazyTPUTensor) else host
     made = tensor
