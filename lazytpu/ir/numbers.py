@@ -79,6 +79,11 @@ class GuardSet:
     def value_of(self, number: Number) -> Any:
         return number.evaluate(self.numbers)
 
+    def pin(self, number: Number) -> Any:
+        value = self.value_of(number)
+        self.assumptions.guards.append(Guard(number.evaluate, value, number.slots))
+        return value
+
     def specialize(self, number: Number) -> Number:
         if not number.slots.isdisjoint(self.assumptions.dynamic):
             return number
@@ -131,10 +136,7 @@ class Number:
 
     def pin(self) -> Any:
         """The value, for good: any other costs a compile."""
-        value = self.peek()
-        if self.guards is not None:
-            self.guards.assumptions.guards.append(Guard(self.evaluate, value, self.slots))
-        return value
+        return self.guards.pin(self) if self.guards else self.peek()
 
     def specialize(self) -> Number:
         """A constant, unless it has been seen to change.

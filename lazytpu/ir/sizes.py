@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 import operator
 import re
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ Column = tuple[Any, ...]
 """One quantity's value in each sample."""
 
 #: How a size appears in text, so that an error message can be completed for later sizes.
-_PLACEHOLDER = re.compile("\N{OBJECT REPLACEMENT CHARACTER}([0-9]+);")
+PLACEHOLDER = re.compile("\N{OBJECT REPLACEMENT CHARACTER}([0-9]+);")
 
 
 class DivergedError(Exception):
@@ -31,6 +32,11 @@ class DivergedError(Exception):
         self.node: int | None = None
 
 
+class _Binding(threading.local):
+    #: The inputs' values, inside `call_with`. Sizes then behave as plain numbers.
+    inputs: Any = None
+
+
 class SizeEnv:
     """The sizes of one trace, and the guards on them."""
 
@@ -38,8 +44,7 @@ class SizeEnv:
         self.samples = samples
         self.inputs: list[Size] = []
         self.has_placeholders = False
-        #: The inputs' values, inside `call_with`. Sizes then behave as plain numbers.
-        self.bound: Sequence[Any] | None = None
+        self.binding = _Binding()
         self._sizes: list[Size] = []
         self._by_expression: dict[str, Size] = {}
         self._by_column: dict[tuple[type, Column], Size] = {}
@@ -52,7 +57,9 @@ class SizeEnv:
         key = (type(column[0]), column)
         if key not in self._by_column:
             position = len(self.inputs)
-            size = self._add(f"inputs[{position}]", column, lambda: self.bound[position], ())  # type: ignore[index]
+            size = self._add(
+                f"inputs[{position}]", column, lambda: self.binding.inputs[position], ()
+            )
             self.inputs.append(self._by_column.setdefault(key, size))
         return self._by_column[key]
 
@@ -81,15 +88,15 @@ class SizeEnv:
 
     def call_with(self, inputs: Sequence[Any], fn: Callable[..., Any], *args: Any) -> Any:
         """Calls a function that holds sizes, as if they were the numbers that these inputs give."""
-        outer, self.bound = self.bound, inputs
+        outer, self.binding.inputs = self.binding.inputs, inputs
         try:
             return _value(fn(*args))
         finally:
-            self.bound = outer
+            self.binding.inputs = outer
 
     def completed(self, text: str, inputs: Sequence[Any]) -> str:
         """The text with the values of the sizes that were formatted into it."""
-        return self.call_with(inputs, _PLACEHOLDER.sub, lambda x: str(self._sizes[int(x[1])]), text)
+        return self.call_with(inputs, PLACEHOLDER.sub, lambda x: str(self._sizes[int(x[1])]), text)
 
     def compile(self, outputs: Any) -> Callable[[Sequence[Any]], Any]:
         """A function from the inputs to the outputs' values. It gives `None` if a guard fails.
@@ -149,7 +156,7 @@ def _binary(fn: Callable[..., Any], infix: str, reflected: bool = False, unit: A
         if type(other) is int and other == unit:
             return self
         args = (other, self) if reflected else (self, other)
-        if self.env.bound is not None:
+        if self.env.binding.inputs is not None:
             return fn(*map(_value, args))
         return self.env.derive(fn, args, infix)
 
@@ -192,7 +199,7 @@ class Size:
         return getattr(pinned(self), name)
 
     def __format__(self, spec: str) -> str:
-        if spec or self.env.bound is not None:
+        if spec or self.env.binding.inputs is not None:
             return format(pinned(self), spec)
         self.env.has_placeholders = True
         return f"\N{OBJECT REPLACEMENT CHARACTER}{self.index};"
@@ -242,7 +249,11 @@ def lift(fn: Callable[..., Any], *args: Any) -> Any:
     """`fn(*args)` with no guard: for other sizes it is computed again. It must be pure."""
     for arg in args:
         if type(arg) is Size:
-            return fn(*map(_value, args)) if arg.env.bound is not None else arg.env.derive(fn, args)
+            return (
+                fn(*map(_value, args))
+                if arg.env.binding.inputs is not None
+                else arg.env.derive(fn, args)
+            )
     return fn(*args)
 
 
@@ -250,7 +261,7 @@ def pinned(x: Any) -> Any:
     """The plain value, with a guard that it stays the same."""
     if type(x) is not Size:
         return x
-    return x.env.pin(x) if x.env.bound is None else _value(x)
+    return x.env.pin(x) if x.env.binding.inputs is None else _value(x)
 
 
 def example(x: Any) -> Any:

@@ -23,6 +23,7 @@ class Structure:
 
 #: The fields that may hold sizes.
 _BODIES = {Function: ("nodes",), Loop: ("forward", "backward"), Scan: ("body",)}
+_SEQUENCES = {list, tuple, torch.Size}
 _REFS = {NumberRef, OperandRef, ResultRef}
 _interned: weakref.WeakValueDictionary[Hashable, Structure] = weakref.WeakValueDictionary()
 
@@ -47,8 +48,8 @@ def _hollow(x: Any, sizes: list[Any]) -> Any:
     if kind is TensorType:
         sizes += x.shape
         return len(x.shape), x.dtype
-    if kind is tuple or kind is list:
-        return kind, *[_hollow(item, sizes) for item in x]
+    if kind in _SEQUENCES:
+        return kind is list, *[_hollow(item, sizes) for item in x]
     if kind is int or kind is Size or (kind is float and x and x == x):
         sizes.append(x)
         return x.__class__
@@ -69,7 +70,11 @@ def _hollow(x: Any, sizes: list[Any]) -> Any:
     if kind in _BODIES:
         fields = {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
         return _hollow([fields.pop(name) for name in _BODIES[kind]], sizes), repr(fields)
-    return repr(x) if kind in (float, complex, Literal) else x if isinstance(x, Hashable) else id(x)
+    try:
+        hash(x)
+    except TypeError:
+        return object()  # which equals nothing
+    return repr(x) if kind in (float, complex, Literal) else x
 
 
 def with_sizes(op: Op, sizes: list[Any]) -> Op:
@@ -91,8 +96,8 @@ def _filled(x: Any, take: Callable[[], Any]) -> Any:
         return dataclasses.replace(x, operands=operands, results=results, **_filled(rest, take))
     if kind is TensorType:
         return TensorType(several(x.shape), x.dtype)
-    if kind is tuple or kind is list:
-        return kind([_filled(item, take) for item in x])
+    if kind in _SEQUENCES:
+        return (list if kind is list else tuple)([_filled(item, take) for item in x])
     if kind is int or (kind is float and x and x == x):
         return take()
     if kind is Layout:

@@ -57,6 +57,8 @@ def _attributes(module: Module, x: Instruction, variable: Callable[[Any], Any]) 
         given[key] = substitute(
             value, variable if key in _MAY_VARY.get(x.name, ()) else sizes.pinned
         )
+        if isinstance(value, str) and sizes.PLACEHOLDER.search(value):
+            raise TypeError(f"a size is formatted into the {key} of {x.name}")
     if x.name == CONSTANT and not isinstance(number := given["elements"], bytes | Variable):
         dtype = module.types[x.results[0]].dtype
         given["elements"] = dtypes.scalar_bytes(repr(number), number, dtype)

@@ -63,7 +63,7 @@ class _Part:
 
 
 class _NodeGuards(GuardSet):
-    """For one node. An integer that a rule specializes, such as an offset, can be symbolic."""
+    """For one node. A number that a rule builds in, such as an offset, can be symbolic."""
 
     def __init__(self, rows: Sequence[Sequence[Any]], env: SizeEnv, symbol: Any) -> None:
         self._columns, self._env, self._symbol = [*zip(*rows, strict=True)], env, symbol
@@ -74,6 +74,13 @@ class _NodeGuards(GuardSet):
 
     def value_of(self, number: Number) -> Any:
         return self._env.call_with(self._env.sample(0), number.evaluate, self.numbers)
+
+    def pin(self, number: Number) -> Any:
+        slot, *_ = number.slots
+        if number.key != slot or not self._symbol:  # a condition, which other values may meet
+            return super().pin(number)
+        value = self.assumptions.constants[slot] = self._symbol(slot[1], self._columns[slot[1]])
+        return value
 
     def specialize(self, number: Number) -> Number:
         row = list(self.numbers[0])

@@ -78,7 +78,7 @@ def _resize(
     b: Context, x: Value, befores: Sequence[int], afters: Sequence[int], *rest: Any
 ) -> Value:
     rank = x.rank - 2
-    options, scales = rest[:-rank], [None if s is None else float(s) for s in rest[-rank:]]
+    options, scales = rest[:-rank], [None if s is None else s.pin() for s in rest[-rank:]]
     if options and not x.dtype.is_floating_point:
         raise Unsupported("blending of integers")
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32

@@ -150,7 +150,7 @@ def generalize(
         return TensorType(tuple(map(symbolic, x.shape)), x.dtype)
 
     named = {
-        name: value if route.numeric_by_name[name] else substitute(_listed(value), symbolic)
+        name: value if route.numeric_by_name[name] else substitute(value, symbolic)
         for name, value in arguments.by_name(route, args, kwargs).items()
     }
     call = tuple(named.values())[: len(args)], {name: named[name] for name in kwargs}
@@ -179,10 +179,6 @@ def generalize(
     again = spec.at(inputs, exact.operands)
     has_stale_messages = op.validators and env.has_placeholders
     return spec if again and is_same(again, exact) and not has_stale_messages else None
-
-
-def _listed(value: Any) -> Any:
-    return list(value) if type(value) is torch.Size else value
 
 
 def _order(layout: Layout) -> list[int]:
