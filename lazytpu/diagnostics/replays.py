@@ -2,9 +2,11 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Protocol
 
 from lazytpu.ir import locations
 from lazytpu.ir.source import RawSource
+from lazytpu.tape.tape import state
 
 WARM_UP = "it ran to be recorded, and to show that it repeats"
 AUDIT = "it ran to check that its replays are still right"
@@ -23,25 +25,28 @@ class Runs:
     advice: str = ""
     count: int = 0
     seconds: float = 0.0
-    is_kept: bool = True
-    """False once the counters have been reset."""
 
 
 runs: dict[Hashable, Runs] = {}
 
 
-def note_run(reason: str, advice: str, site: RawSource | None, seconds: float) -> Runs:
-    key = locations.users_key_of(site), reason.partition(" changed from ")[0]
-    if key not in runs and len(runs) >= MOST_REASONS:
-        key, site, reason, advice = None, None, "other causes", ""  # type: ignore[assignment]
-    tally = runs.setdefault(key, Runs(site))
-    tally.reason, tally.advice = reason, advice
-    tally.count += 1
-    tally.seconds += seconds
-    return tally
+class Cause(Protocol):
+    reason: str
+    advice: str
+    site: RawSource | None
+
+
+def note_run(cause: Cause, seconds: float) -> None:
+    reason, advice, site = cause.reason, cause.advice, cause.site
+    key: Hashable = locations.users_key_of(site), reason.partition(" changed from ")[0]
+    with state.lock:
+        if key not in runs and len(runs) >= MOST_REASONS:
+            key, site, reason, advice = None, None, "other causes", ""
+        tally = runs.get(key) or runs.setdefault(key, Runs(site))
+        tally.reason, tally.advice = reason, advice
+        tally.count += 1
+        tally.seconds += seconds
 
 
 def reset() -> None:
-    for tally in runs.values():
-        tally.is_kept = False
     runs.clear()

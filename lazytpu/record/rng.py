@@ -5,6 +5,7 @@ the stream does not depend on where the barriers fall, and a new step is not a n
 """
 
 import struct
+import sys
 from typing import Any
 
 import torch
@@ -41,12 +42,12 @@ class Stream:
         return _mix(_mix(self.seed) + self.draws * 0x9E3779B97F4A7C15 & _MASK)
 
     def get_state(self) -> torch.Tensor:
-        tell(Event.RANDOM_STATE)
+        tell(Event.RANDOM_STATE, sys._getframe())
         packed = _STATE.pack(self.seed, self.draws)
         return torch.tensor(list(packed), dtype=torch.uint8, device="cpu")
 
     def set_state(self, state: torch.Tensor) -> None:
-        tell(Event.RANDOM_STATE)
+        tell(Event.RANDOM_STATE, sys._getframe())
         if state.dtype != torch.uint8 or state.shape != (_STATE.size,):
             raise RuntimeError(f"lazytpu's RNG state is a ByteTensor of {_STATE.size} elements")
         self.seed, self.draws = _STATE.unpack(bytes(state.tolist()))

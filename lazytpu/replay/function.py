@@ -5,37 +5,28 @@ import functools
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
 
-from lazytpu import counters, interrupts
+from lazytpu import collector, counters, interrupts
 from lazytpu.diagnostics import replays
-from lazytpu.execute import in_flight
-from lazytpu.execute.barrier import mark_step
+from lazytpu.execute import barrier, in_flight
 from lazytpu.record.control_flow.operators import without_dynamo
-from lazytpu.replay import modes
+from lazytpu.replay import NotReplayableError, modes
 from lazytpu.replay.cache import Candidate, PlanCache
 from lazytpu.replay.plans.plan import Replayed, undo
-from lazytpu.replay.refusal import NotReplayableError
-from lazytpu.replay.tracing.tracer import gc_paused, observe
+from lazytpu.replay.tracing.tracer import observe
 from lazytpu.tape.tape import state
 from lazytpu.untraced import untraced
 
 F = TypeVar("F", bound=Callable[..., Any])
-
 #: An abandoned replay has launched a program for nothing, so a call tries only this many.
 _MOST_ATTEMPTS = 2
 _LONGEST_SUMMARY = 16
-
-
-class _Thread(threading.local):
-    #: Whether a `jit` function is running. One that it calls is simply part of it.
-    is_inside = False
-
-
-_thread = _Thread()
+#: The threads that are in a `jit` function. One that such a function calls is simply part of it.
+_inside: set[int] = set()
 
 
 def jit(fn: F) -> F:
@@ -55,97 +46,84 @@ def jit(fn: F) -> F:
         del args, kwargs  # what only the arguments hold is no output of the step
         result, _survivors = replayer.call(given)
         given.clear()
-        mark_step()
+        barrier.mark_step()
         return result
 
     return step  # type: ignore[return-value]
 
 
 class Replayer:
-    """Puts a function's work on the tape, and leaves the barrier to its caller."""
+    """Puts a function's work on the tape. With `ends_step` a barrier follows, so it may launch."""
 
     def __init__(self, fn: Callable[..., Any], ends_step: bool = False) -> None:
-        """With `ends_step` a barrier follows each call, so a replay may launch its work."""
-        self._fn, self._cache, self._ends_step = fn, PlanCache(), ends_step
-        self._has_run = False
-        self._idle_runs: replays.Runs | None = None
+        self._fn, self._cache, self._ends_step, self._has_run = fn, PlanCache(), ends_step, False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call([list(args), kwargs, self._fn])[0]
 
     def call(self, given: list[Any]) -> Replayed:
         """`given` has the arguments, the keywords and the function. A replay may empty it."""
-        if _thread.is_inside or self._is_idle():
+        if (is_inside := threading.get_ident() in _inside) or self._cache.is_idle():
+            if not is_inside:
+                replays.note_run(self._cache.last_obstacle, 0.0)
             return self._fn(*given[0], **given[1]), ()
         with interrupts.deferred():
             try:
-                _thread.is_inside, self._idle_runs = True, None
+                _inside.add(threading.get_ident())
                 # A first call fills caches and makes an optimizer's state, so it never repeats.
                 if (obstacle := modes.obstacle()) or not self._has_run:
                     self._has_run |= obstacle is None
                     return self._run(given, NotReplayableError(obstacle or replays.WARM_UP))
                 return self._choose(given)
             finally:
-                _thread.is_inside = False
-
-    def _is_idle(self) -> bool:
-        """Whether the function has been found not to replay. Such a call costs next to nothing."""
-        if not self._cache.is_idle():
-            return False
-        if self._idle_runs is None or not self._idle_runs.is_kept:
-            self._idle_runs = _report(self._cache.last_obstacle, 0.0)
-        else:
-            self._idle_runs.count += 1
-        return True
+                _inside.discard(threading.get_ident())
 
     def _choose(self, given: list[Any]) -> Replayed:
-        cache, candidates = self._cache, list[Candidate]()
         with state.lock:
             in_flight.look()  # it may undo an optimizer's step, which the guards must see
-        key = modes.current(), (*map(_summary, (*given[0], *given[1].values())),)
-        with gc_paused():  # a replay's objects die with it, so a collection would scan them in vain
-            outcome = self._try_plans(given, key, candidates)
-        if not isinstance(outcome, NotReplayableError):
-            return outcome
-        if not (cache.has_recurred(key[1]) and cache.may_observe()):
-            return self._run(given, outcome)
-        start = _clock()
-        with _eagerly():
-            result, seen = observe(given, cache.opened)
-        _report(cache.learn(key, seen, candidates) or outcome, _clock() - start)
-        cache.pay(_clock() - start)
-        return result, ()
-
-    def _try_plans(
-        self, given: list[Any], key: Hashable, candidates: list[Candidate]
-    ) -> Replayed | NotReplayableError:
-        """Replays, or says why not. `candidates` gets the unused plans whose guards hold."""
         cache, start = self._cache, time.perf_counter() - counters.clock.accounted
-        why, attempts = None, 0 if cache.has_seen_all_hooks() else _MOST_ATTEMPTS
-        for plan in cache.plans_for(key):
-            if (registers := plan.find(given)) is None:
-                continue
-            candidate = Candidate(plan, {i: registers[i] for i in plan.variables}, True)
-            try:
-                undoings = plan.prepare(registers)
-                if plan.is_confirmed and not plan.is_due and attempts < _MOST_ATTEMPTS:
-                    attempts += 1
-                    with state.lock, cache.replaying(plan):
-                        replayed = plan.replay(registers, undoings, self._ends_step and given)
-                        counters.count_replay(start)
-                    return replayed
-                undo(undoings)
-                candidates.append(candidate)
-            except NotReplayableError as refusal:
-                why = why or refusal.bare()
-                candidates.append(candidate._replace(is_prepared=False))
-        return why or cache.why_not(given, key, candidates)
+        shapes = tuple(map(_summary, (*given[0], *given[1].values())))
+        # After a check, ops keep what they overwrite, and so are recorded in another way.
+        key = (modes.current(), bool(state.tape.checks) or state.tape.reads_checked), shapes
+        why, candidates, attempts = None, list[Candidate](), _MOST_ATTEMPTS * cache.is_trusted()
+        with collector.paused():  # a replay's objects die with it, and need not be scanned
+            for plan in cache.plans_for(key):
+                if (registers := plan.guards.check(given)) is None:
+                    continue
+                values = {register: registers[register] for register in plan.given}
+                try:
+                    undoings = plan.prepare(registers)
+                    if attempts and plan.replays < plan.audit_at:
+                        attempts -= 1
+                        with state.lock, cache.replaying(plan):
+                            replayed = plan.replay(registers, undoings, self._ends_step and given)
+                            counters.count_replay(start)
+                        return replayed
+                    undo(undoings)
+                    candidates.append((plan, values, True))
+                except NotReplayableError as refusal:
+                    why = why or refusal.with_traceback(None)
+                    candidates.append((plan, values, False))
+        registers = undoings = None  # type: ignore[assignment]
+        why = why or cache.why_not(given, key, candidates)
+        is_observed = cache.has_recurred(shapes) and cache.may_observe()
+        return self._run(given, why, (key, candidates) if is_observed else None)
 
-    def _run(self, given: list[Any], why: NotReplayableError) -> Replayed:
-        start = _clock()
-        with _eagerly():
-            result = self._fn(*given[0], **given[1])
-        _report(why, _clock() - start)
+    def _run(self, given: list[Any], why: NotReplayableError, observed: Any = None) -> Replayed:
+        """`observed` has the call's key and candidates, if the run is to be observed."""
+        start, cache = _clock(), self._cache
+        with contextlib.ExitStack() as stack:
+            # Dynamo would run other code than the function's own, which the guards are made from.
+            if "torch._dynamo.decorators" in sys.modules and not torch.compiler.is_compiling():
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.callback(without_dynamo.reset, without_dynamo.set(True))
+            if observed:
+                result, seen = observe(given, cache.opened)
+                why = cache.learn(seen, *observed) or why
+                cache.pay(_clock() - start)
+            else:
+                result = self._fn(*given[0], **given[1])
+        replays.note_run(why, max(0.0, _clock() - start))
         return result, ()
 
 
@@ -161,22 +139,7 @@ def _summary(value: Any, depth: int = 2) -> Hashable:
     return kind
 
 
-@contextlib.contextmanager
-def _eagerly() -> Iterator[None]:
-    """Dynamo would run other code than the function's own, which the guards are made from."""
-    with contextlib.ExitStack() as stack:
-        if "torch._dynamo.decorators" in sys.modules and not torch.compiler.is_compiling():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.callback(without_dynamo.reset, without_dynamo.set(True))
-        yield
-
-
 def _clock() -> float:
     """It stands still for lowering and compiling, which `explain()` lists apart."""
     seconds = counters.totals.seconds
     return time.perf_counter() - seconds["lowering"] - seconds["compiling"]
-
-
-def _report(why: NotReplayableError, seconds: float) -> replays.Runs:
-    with state.lock:
-        return replays.note_run(why.reason, why.advice, why.site, max(0.0, seconds))

@@ -4,22 +4,22 @@ import abc
 import contextlib
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack as _function_modes
 from torch.utils._device import DeviceContext
 from torch.utils.hooks import RemovableHandle
 
 from lazytpu.execute import barrier
 from lazytpu.record import dispatch
 from lazytpu.record.tensor import DEVICE_TYPE
-from lazytpu.replay.tracing import frames
+from lazytpu.replay import frames
 from lazytpu.tape import precision
 from lazytpu.tape.tape import state
 
 _C: Any = torch._C
-_AUTOCAST_DEVICES = (DEVICE_TYPE, "cpu")
+_DEVICES = (DEVICE_TYPE, "cpu")
 _SETTINGS = (
     *(torch.is_anomaly_enabled, torch.is_autocast_cache_enabled, torch.is_autocast_enabled),
     *(_C._get_deterministic_algorithms, _C._get_deterministic_fill_uninitialized_memory),
@@ -29,41 +29,29 @@ _SETTINGS = (
 )
 
 
-class Local(NamedTuple):
-    """The modes that a function may set around a call of its own."""
-
-    grad: bool
-    inference: bool
-    autocast: dict[str, torch.dtype]
-
-    @classmethod
-    def now(cls) -> "Local":
-        devices = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-        autocast = {device: torch.get_autocast_dtype(device) for device in devices}
-        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
-
-    def call(self, function: Callable[[], Any]) -> Any:
-        with contextlib.ExitStack() as stack:
-            if self.inference != torch.is_inference_mode_enabled():
-                stack.enter_context(torch.inference_mode(self.inference))
-            stack.enter_context(torch.set_grad_enabled(self.grad))
-            for device in _AUTOCAST_DEVICES:
-                if (dtype := self.autocast.get(device)) != Local.now().autocast.get(device):
-                    stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))
-            return function()
+def local() -> tuple[Any, ...]:
+    """The modes that a function may set around a call of its own: grad, inference and autocast."""
+    autocast = [torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in _DEVICES]
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *autocast
 
 
-def pytorchs() -> tuple[Any, ...]:
-    """All of PyTorch's modes, which a function that replays must leave as it found them."""
-    (grad, inference, autocast), settings = Local.now(), [setting() for setting in _SETTINGS]
-    settings += map(torch.get_autocast_dtype, _AUTOCAST_DEVICES)
+def call_under(modes: tuple[Any, ...], function: Callable[[], Any]) -> Any:
+    (grad, inference, *autocast), now = modes, local()
+    with contextlib.ExitStack() as stack:
+        if inference != now[1]:
+            stack.enter_context(torch.inference_mode(inference))
+        stack.enter_context(torch.set_grad_enabled(grad))
+        for device, dtype, other in zip(_DEVICES, autocast, now[2:], strict=True):
+            if dtype != other:
+                stack.enter_context(torch.autocast(device, dtype or None, enabled=bool(dtype)))
+        return function()
+
+
+def current() -> tuple[Any, ...]:
+    """All the modes. A function that replays must leave them as it found them."""
+    settings = [*(setting() for setting in _SETTINGS), *map(torch.get_autocast_dtype, _DEVICES)]
     settings += [getattr(mode, "device", None) for mode in _function_modes()]
-    return grad, inference, *autocast, *settings, barrier.executor.shards, *warnings.filters
-
-
-def current() -> Hashable:
-    """All the modes that a trace is good for. After a check, ops keep what they overwrite."""
-    return pytorchs(), bool(state.tape.checks) or state.tape.reads_checked
+    return *local(), *settings, barrier.executor.shards, *warnings.filters
 
 
 def registrations() -> Hashable:
@@ -71,24 +59,17 @@ def registrations() -> Hashable:
     return RemovableHandle.next_id, len(torch.library._impls), abc.get_cache_token()
 
 
-def _function_modes() -> list[Any]:
-    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
-
-
 def obstacle() -> str | None:
     """What keeps any function from being replayed now."""
-    if not frames.ARE_READABLE:
-        return "this build of Python is not one whose frames lazytpu can read"
-    if dispatch.interceptor:
-        return "a debug mode is on"
-    if barrier.executor.why_no_values():
-        return "tensors have no values here"
-    if state.tape.tracing or _C._get_tracing_state() or _C._functorch.peek_interpreter_stack():
-        return "it is being traced or transformed"
-    if _C._len_torch_dispatch_stack() or forward_ad._current_level >= 0:
-        return "a dispatch mode or forward-mode AD is on"
-    if any(type(mode) is not DeviceContext for mode in _function_modes()):
-        return "a torch function mode is on"
-    if _C._autograd._top_saved_tensors_default_hooks(False):
-        return "hooks for saved tensors are set around it"
-    return None
+    is_traced = _C._get_tracing_state() or _C._functorch.peek_interpreter_stack()
+    obstacles = {
+        "this build of Python is not one whose frames lazytpu can read": not frames.ARE_READABLE,
+        "a debug mode is on": dispatch.interceptor,
+        "tensors have no values here": barrier.executor.why_no_values(),
+        "it is being traced or transformed": state.tape.tracing or is_traced,
+        "a dispatch mode is on": _C._len_torch_dispatch_stack(),
+        "forward-mode AD is on": torch.autograd.forward_ad._current_level >= 0,
+        "a torch function mode is on": {*map(type, _function_modes())} - {DeviceContext},
+        "hooks for saved tensors are on": _C._autograd._top_saved_tensors_default_hooks(False),
+    }
+    return next(filter(obstacles.__getitem__, obstacles), None)

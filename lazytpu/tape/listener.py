@@ -15,7 +15,7 @@ class Event(enum.Enum):
     DRAW = enum.auto()
     """A random op is about to take its key. It comes with the op's generator, or `None`."""
     RANDOM_STATE = enum.auto()
-    """The device's random state is read or set."""
+    """The device's random state is read or set. It comes with the frame that does so."""
     OPTIMIZER_BEGINS = enum.auto()
     OPTIMIZER_ENDS = enum.auto()
 

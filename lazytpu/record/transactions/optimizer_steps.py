@@ -30,8 +30,8 @@ class HostState:
         self._entries = _entries(optimizer)
         self._copies = list(map(dict.copy, self._entries))
         values = chain.from_iterable(map(dict.values, self._entries))
-        self._counts = [x for x in values if type(x) is torch.Tensor and not x.ndim]
-        self._numbers = list(map(torch.Tensor.item, self._counts))
+        self.counts = [x for x in values if type(x) is torch.Tensor and not x.ndim]
+        self._numbers = list(map(torch.Tensor.item, self.counts))
 
     def note_settings(self, optimizer: torch.optim.Optimizer) -> None:
         """Some optimizers count in their groups. What a scheduler sets later is not theirs."""
@@ -43,7 +43,7 @@ class HostState:
     def has_changed(self) -> bool:
         if (optimizer := self.owner()) is None:
             return False
-        counts = zip(self._counts, self._numbers, strict=True)
+        counts = zip(self.counts, self._numbers, strict=True)
         if self._settings or any(count.item() != number for count, number in counts):
             return True
         now, before = (
@@ -73,7 +73,7 @@ class HostState:
         for entry, items in zip(self._entries, self._copies, strict=True):
             entry.clear()
             entry.update(items)
-        for count, value in zip(self._counts, self._numbers, strict=True):
+        for count, value in zip(self.counts, self._numbers, strict=True):
             count.detach().fill_(value)
 
 

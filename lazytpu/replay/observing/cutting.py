@@ -11,11 +11,10 @@ import torch.utils.checkpoint
 
 from lazytpu.ir import Function, Node, primitives
 from lazytpu.record import rng
-from lazytpu.replay.observing.part import Part
-from lazytpu.replay.observing.variables import Tracked, raw
+from lazytpu.replay import refuse
+from lazytpu.replay.observing.registers import Part, Tracked, raw
 from lazytpu.replay.plans.code import Register, same_value
-from lazytpu.replay.plans.segments import Formula, Segment, Writes
-from lazytpu.replay.refusal import NotReplayableError
+from lazytpu.replay.plans.segments import Segment, Writes
 from lazytpu.tape.storage import History, Storage
 from lazytpu.tape.tape import state
 
@@ -28,7 +27,8 @@ class Cutter(Part):
         #: The keys from generators that the run has made and seeded itself. They never change.
         self._fixed_keys: set[Any] = set()
         self.begin()
-        self._pending = self._before
+        #: Those that are on the tape as the call begins.
+        self.pending = self._before
 
     def begin(self) -> None:
         tape = state.tape
@@ -45,12 +45,6 @@ class Cutter(Part):
         self._formulas: list[tuple[int, int, Tracked]] = []
         #: Each optimizer's snapshot, and the values that its step spans.
         self.transactions: list[tuple[Register, int, int]] = []
-
-    def check_unambiguous(self) -> None:
-        """Two given storages with one value cannot be told apart by the ops that read them."""
-        given = [x[1] for x in self._pending if self.registry.find_storage(x[0])]
-        if len(set(given)) < len(given):
-            raise NotReplayableError("two of its tensors were pending copies of each other")
 
     def note_numbers(self, start: int, numbers: list[Any]) -> bool:
         """Says whether the tape has got, since `start`, one op with just these numbers."""
@@ -69,7 +63,7 @@ class Cutter(Part):
         value, register = len(state.tape.entries), None
         if generator is not None:
             if generator._cdata == torch.default_generator._cdata:  # type: ignore[attr-defined]
-                raise NotReplayableError("it gives the CPU's generator to an op on the device")
+                refuse("it gives the CPU's generator to an op on the device")
             if (register := self.registry.generators().get(generator._cdata)) is None:
                 return self._fixed_draws.append(value)
         self._draws[value] = register, rng.stream.draws - self._drawn
@@ -78,13 +72,13 @@ class Cutter(Part):
         """Only a checkpoint may save a random state and go back to it, since it then returns."""
         callers = itertools.islice(traceback.walk_stack(frame), _FRAMES_TO_CHECKPOINT)
         if not any(x.f_globals is vars(torch.utils.checkpoint) for x, _ in callers):
-            raise NotReplayableError(*rng.SEEDING)
+            refuse(*rng.SEEDING)
 
     def cut(self) -> Segment | None:
         """All since `begin`."""
         tape, find = self._tape, self.registry.find_storage
         if state.tape is not tape:
-            raise NotReplayableError("the pending work was launched in the middle of it")
+            refuse("the pending work was launched in the middle of it")
         nodes = list(tape.nodes(self._start))
         ops = [node.value for node in nodes if node.value not in tape.inputs]
         (results, new), drawn = self._results(), rng.stream.draws - self._drawn
@@ -92,28 +86,28 @@ class Cutter(Part):
             return None
         outputs = [value for writes in results.values() for value, _ in writes]
         function, imports = self._with_imports(Function.of(nodes, outputs, ops))
-        used = dict.fromkeys([*imports, *results])
+        used = dict.fromkeys([*imports.values(), *results])
         # One that was on the tape already, when it was recorded, may not be the next time.
         listed = dict.fromkeys(x for x in map(find, tape.touched[self._touched :]) if x in used)
         order: Any = [*(x for x in used if x not in listed), *listed]
-        exact = [Formula(x, i, y.register) for x, i, y in self._formulas if not y.is_pinned]
+        exact: Any = [(x, i, y.register, None) for x, i, y in self._formulas if not y.is_pinned]
         index, draws = functools.partial(bisect.bisect_left, ops), self._draws_of(nodes)
         spans = [(x, index(start), index(stop)) for x, start, stop in self.transactions]
         return Segment(function, imports, results, new, order, draws, drawn, exact, spans)
 
-    def _with_imports(self, function: Function) -> tuple[Function, list[Register]]:
+    def _with_imports(self, function: Function) -> tuple[Function, dict[int, Register]]:
         """Gives each input the layout and the register of its storage."""
         tape, registry = self._tape, self.registry
         behind = {x[1]: x for x in self._before if registry.find_storage(x[0])}
         copied = {x: None for x in function.outputs if x < self._start and x not in function.inputs}
         inputs = dict.fromkeys([*function.inputs, *copied])
-        nodes, imports = [*function.nodes, *(Node.input(x, tape.type_of(x)) for x in copied)], []
+        nodes, imports = [*function.nodes, *(Node.input(x, tape.type_of(x)) for x in copied)], {}
         for node in (node for node in nodes if node.value in inputs):
             owner = tape.owners[node.value] if node.value >= self._start else None
             if node.value in behind:
                 owner, _, layout, _ = behind[node.value]
                 node.op = primitives.input_op(layout)
-            imports.append(registry.storage(owner, node.source))
+            imports[node.value] = registry.storage(owner, node.source)
         checks = tuple(value for value in tape.checks if value >= self._start)
         return Function((*inputs,), (*nodes,), function.outputs, checks), imports
 
@@ -127,8 +121,7 @@ class Cutter(Part):
                 if (key := node.numbers[-2:]) in keys:
                     draws[node.value] = keys[key]
                 elif key not in self._fixed_keys:
-                    reason = "it computes a random op again, after a read or from a generator"
-                    raise NotReplayableError(reason)
+                    refuse("it computes a random op again, after a read or from a generator")
         return draws
 
     def _results(self) -> tuple[dict[Register, Writes], dict[Register, Any]]:

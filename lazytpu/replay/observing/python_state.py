@@ -13,15 +13,11 @@ from typing import Any
 import torch
 
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
-from lazytpu.replay.guards import kinds, places
-from lazytpu.replay.guards.places import FIELD, IN_CLASS, ITEM, MISSING, Place
-from lazytpu.replay.observing.part import Part
-from lazytpu.replay.observing.variables import raw
+from lazytpu.replay import kinds, refuse
+from lazytpu.replay.kinds import FIELD, IN_CLASS, ITEM, MISSING, Place
+from lazytpu.replay.observing.registers import GRAD, REQUIRES_GRAD, Part, raw
 from lazytpu.replay.plans.code import Register, Statement, as_tuple, call, lines
-from lazytpu.replay.plans.gradients import set_gradient
-from lazytpu.replay.refusal import NotReplayableError
 
-GRAD, REQUIRES_GRAD = (vars(torch._C.TensorBase)[name] for name in ("grad", "requires_grad"))
 CELL = vars(types.CellType)["cell_contents"]
 #: A longer container of plain values is compared as one string of bytes.
 _LONGEST_UNPACKED = 256
@@ -50,11 +46,12 @@ class _Watch:
     #: All that has been appended, and how much of that has been collected.
     appended: list[Any] = field(default_factory=list)
     collected: int = 0
+    #: Whether C code may write what has been read.
     may_change: bool = False
 
     def before_change(self) -> None:
         if self.first is None and self.place is ITEM:
-            self.first = places.contents_of(self.holder)
+            self.first = kinds.contents_of(self.holder)
 
     def is_appended(self, key: Any) -> bool:
         """Whether it is an index past the end of the list as the run found it."""
@@ -69,22 +66,17 @@ class PythonState(Part):
         #: By id, what a live call may have changed, and that call. 0 stands for everything.
         self._volatile: dict[int, Any] = {}
 
-    def _watch(self, holder: Any, place: Place = ITEM) -> _Watch | None:
+    def watch(self, holder: Any, place: Place = ITEM) -> _Watch | None:
         if (name := (id(holder), place)) not in self._watches and (x := self.guards.node(holder)):
             self._watches[name] = _Watch(holder, x.register, x, place)
         return self._watches.get(name)
 
     def _by_key(self, holder: Any, place: Place = ITEM) -> _Watch | None:
         """Its watch, unless it is unknown or guarded whole."""
-        return watch if (watch := self._watch(holder, place)) and watch.last is None else None
+        return watch if (watch := self.watch(holder, place)) and watch.last is None else None
 
-    def is_known(self, container: Any) -> bool:
-        return self._watch(container) is not None
-
-    def read(
-        self, place: Place, holder: Any, key: Any, label: str = "", may_change: bool = False
-    ) -> Any:
-        """What the place holds, or its `Tracked`. With `may_change`, C code may write it."""
+    def read(self, place: Place, holder: Any, key: Any, label: str = "") -> Any:
+        """What the place holds, or its `Tracked`."""
         if (watch := self._by_key(holder, place)) is None:
             return place.read(holder, key)
         if key not in watch.seen:
@@ -93,7 +85,7 @@ class PythonState(Part):
             if not watch.node or watch.last is not None or (x := self._key(watch, key)) is MISSING:
                 return place.read(holder, key)
             watch.seen[key] = self._guard(watch, key, x, label or _label(key))
-        watch.may_change |= may_change
+        watch.may_change |= key is GRAD or key is REQUIRES_GRAD or place is kinds.IN_CONTEXT
         # A scheduler sets a group's rates, and leaves its parameters.
         if self._volatile and watch.seen[key] is not MISSING and key != "params":
             self._refuse_if_volatile(watch, watch.seen[key])
@@ -157,9 +149,8 @@ class PythonState(Part):
         if isinstance(container, dict | tuple):
             return self.guards.check(watch.node, "len({0}) != {1}", size)
         found = self.variables.of(self.guards.read(watch.node, "len({0})", size, ".__len__()"))
-        return (
-            self.variables.compute(operator.add, (found, now - size), now) if now - size else found
-        )
+        added = now - size
+        return self.variables.compute(operator.add, (found, added), now) if added else found
 
     def guard_keys(self, mapping: dict[str, Any]) -> None:
         if watch := self._by_key(mapping):
@@ -188,16 +179,16 @@ class PythonState(Part):
 
     def guard_whole(self, container: Any) -> None:
         """Before code that is not followed reads or changes it."""
-        if (watch := self._watch(container)) is None or (node := watch.node) is None:
+        if (watch := self.watch(container)) is None or (node := watch.node) is None:
             return
         self._refuse_if_volatile(watch)
         if watch.last is not None:
             return
-        guards, variables, base = self.guards, self.variables, places.base_of(container)
-        first = places.contents_of(container) if watch.first is None else watch.first
+        guards, variables, base = self.guards, self.variables, kinds.base_of(container)
+        first = kinds.contents_of(container) if watch.first is None else watch.first
         # A write that is still to be collected may have stored what was there, and must be made.
         is_written = watch.stored or watch.appended[watch.collected :]
-        watch.last = [MISSING] if is_written else places.contents_of(container)
+        watch.last = [MISSING] if is_written else kinds.contents_of(container)
         variables.release_all((*watch.seen.values(), *watch.appended))
         if base is deque:
             guards.check(node, "{0}.maxlen != {1}", container.maxlen)
@@ -217,7 +208,7 @@ class PythonState(Part):
     def guard_bytes(self, node: Any, source: str, value: Any) -> None:
         if getattr(value, "nbytes", 0) > _MOST_BYTES or len(x := kinds.packed(value)) > _MOST_BYTES:
             advice = "Make it a tensor, or pass the part that the step uses as one."
-            raise NotReplayableError(f"{node} is too large to compare on each call", advice)
+            refuse(f"{node} is too large to compare on each call", advice)
         self.guards.check(node, source, x)
 
     def _refuse_if_volatile(self, watch: _Watch, value: Any = None) -> None:
@@ -227,14 +218,14 @@ class PythonState(Part):
         live = self._volatile.get(id(watch.holder)) or (None if is_fixed else self._volatile.get(0))
         if live is not None and watch.node is not None:
             self.recorder.opened.add(live.owner)
-            raise NotReplayableError(f"it reads from {watch.node} what `{live.name}` may have set")
+            refuse(f"it reads from {watch.node} what `{live.name}` may have set")
 
     def note_gradient(self, tensor: torch.Tensor) -> None:
         """A backward pass is about to call this leaf's hooks, and to add to its gradient."""
         for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
             if (hooks := self.read(FIELD, tensor, vars(torch._C.TensorBase)[name])) is not None:
                 self.guard_whole(hooks)
-        self.read(FIELD, tensor, GRAD, may_change=True)
+        self.read(FIELD, tensor, GRAD)
 
     def pass_over(self, changed: Iterable[Any], may_change_all: bool, live_call: Any) -> None:
         """Forgets what a live call has changed, since it will do so again."""
@@ -243,25 +234,25 @@ class PythonState(Part):
 
     def collect(self) -> Statement | None:
         """The writes since the last time."""
-        registry, writes, undoings, has_data = self.registry, [], [], False
-        for home, place, key, value in self._changes():
+        registry, undoings, changes = self.registry, [], list(self._changes())
+        leaves, setting = registry.gradients({x: new for x, _, key, new in changes if key is GRAD})
+        writes = [setting] if leaves else []
+        for home, place, key, value in changes:
             if not _is_plain_key(key) and (node := self.guards.node(key)):
                 key = node.register
             undoings += [call(place.undoing, home, key)] * (home >= 0)
-            has_data |= place is places.DATA  # that assignment is a transaction on the tape
-            if key is GRAD and registry.is_plain_and_new(value):
-                writes.append(registry.window_for(value, set_gradient, home))
-            elif place in (places.CONTENTS, places.TAIL, places.DEQUE_TAIL):
+            if place is kinds.CONTENTS or place is kinds.TAIL:
                 writes.append(call(place.write, home, key, as_tuple(map(registry.code_for, value))))
-            else:
+            elif not (key is GRAD and home in leaves):
                 writes.append(call(place.write, home, key, registry.code_for(value)))
         for made in registry.new_objects:  # a later write to one of these is then an event too
             home: Any = registry.find(made)  # type: ignore[no-redef]
             self._watches[id(made), FIELD] = _Watch(made, home, None, FIELD)
-            if places.base_of(made):
-                last = places.contents_of(made)
+            if kinds.base_of(made):
+                last = kinds.contents_of(made)
                 self._watches[id(made), ITEM] = _Watch(made, home, None, ITEM, last)
         registry.new_objects.clear()
+        has_data = any(x[1] is kinds.DATA for x in changes)  # that is a transaction on the tape
         statement = Statement(lines(writes), undo=as_tuple(undoings), needs_tape=has_data)
         return statement if writes else None
 
@@ -269,9 +260,9 @@ class PythonState(Part):
         for watch in list(self._watches.values()):
             holder, home = watch.holder, watch.register
             if watch.last is not None:
-                if not places.are_identical(now := places.contents_of(holder), watch.last):
+                if not kinds.are_identical(now := kinds.contents_of(holder), watch.last):
                     watch.last = now
-                    yield home, places.CONTENTS, None, now
+                    yield home, kinds.CONTENTS, None, now
                 continue
             for key in {**watch.seen} if watch.may_change else watch.stored:
                 now, before = watch.place.read(holder, key), watch.seen[key]
@@ -282,16 +273,15 @@ class PythonState(Part):
             watch.stored.clear()
             if appended := watch.appended[watch.collected :]:
                 watch.collected = len(watch.appended)
-                tail = places.TAIL if isinstance(holder, list) else places.DEQUE_TAIL
-                yield home, tail, None, appended
+                yield home, kinds.TAIL, None, appended
         for home, (node, window, _, history) in list(self.guards.tensors.items()):
             if not isinstance(tensor := node.value, LazyTPUTensor):
-                raise NotReplayableError(f"it moves {node} off the device")
+                refuse(f"it moves {node} off the device")
             if tensor.grad_fn is not history:
-                raise NotReplayableError(f"it gives a history to {node}")
+                refuse(f"it gives a history to {node}")
             if ref_of(tensor) != self._windows.get(home, window):
                 self._windows[home] = ref_of(tensor)
-                yield home, places.DATA, None, tensor.detach()
+                yield home, kinds.DATA, None, tensor.detach()
 
 
 def _is_plain_key(key: Any) -> bool:

@@ -1,26 +1,19 @@
-"""Writes the trace of one run, from what the tracer tells it."""
+"""Writes the plan of one run, from what the tracer tells it."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from lazytpu.ir import source
 from lazytpu.record.transactions.optimizer_steps import HostState
-from lazytpu.replay import modes
-from lazytpu.replay.guards import places
-from lazytpu.replay.guards.builder import GuardBuilder
-from lazytpu.replay.observing import cutting, host_calls, python_state, tensor_calls
-from lazytpu.replay.observing.autograd import Graphs
-from lazytpu.replay.observing.live_calls import LiveCall
-from lazytpu.replay.observing.part import Part
-from lazytpu.replay.observing.registry import Registry
-from lazytpu.replay.observing.variables import Tracked, Variables
+from lazytpu.replay import MOVE_OUT, NotReplayableError, guards, kinds, modes, refuse
+from lazytpu.replay.observing import cutting, live_calls, python_state, tensor_calls
+from lazytpu.replay.observing.registers import Part, Registry, Tracked, Variables
 from lazytpu.replay.plans.code import Code, Statement, as_tuple, call
-from lazytpu.replay.plans.trace import Event, Trace
-from lazytpu.replay.refusal import NotReplayableError
-from lazytpu.replay.tracing import attributes, calls, items, natives
+from lazytpu.replay.plans.plan import Plan
+from lazytpu.replay.tracing import access, calls, natives
 from lazytpu.tape.tape import state
 
 #: A replay that may be abandoned first copies what it overwrites, such as batch norm's statistics.
@@ -30,57 +23,60 @@ MOST_COPIED_BYTES = 2**24
 class Recorder(Part):
     """Once it has a `refusal`, the run goes on unobserved."""
 
-    #: The `FrameWatch` whose instruction is being looked at.
-    frame: Any
+    #: The `FrameWatch` whose instruction is being looked at, and the live call that is running.
+    frame = live_call = None  # type: Any
 
-    def __init__(self, given: Sequence[Any], opened: set[Any]) -> None:
-        #: The classes whose live methods are traced instead.
-        self.opened = opened
+    def __init__(self, given: Sequence[Any], opened: set[type]) -> None:
+        """`opened` has the classes whose live methods are traced instead."""
+        self.opened, self.is_tracing, self._all_modes = opened, True, modes.current()
         self.refusal: NotReplayableError | None = None
-        self.is_tracing = True
-        self.live_call: LiveCall | None = None
         self.made_functions: weakref.WeakSet[Any] = weakref.WeakSet()
         #: The function's result, if that is a variable.
         self.returned: Tracked | None = None
         #: Whether the run has done something that a replay could not undo.
         self.is_committed = False
-        self.modes, self._all_modes, self.graphs = modes.Local.now(), modes.pytorchs(), Graphs()
-        self._prologue: list[Statement] = []
-        self._events: list[Event] = []
+        self.modes, self._prologue, self._events = modes.local(), list[Any](), list[Any]()
         self._transactions: dict[int, tuple[Any, ...]] = {}
-        #: The size of each given storage that the run's ops write, by its register.
-        self._overwritten: dict[int, int] = {}
-        self._parts = {
-            **{"guards": GuardBuilder(given), "variables": Variables(), "registry": Registry()},
-            **{"state": python_state.PythonState(), "cutter": cutting.Cutter()},
-            **{"host": host_calls.HostCalls(), "tensors": tensor_calls.TensorCalls()},
-            **{"attributes": attributes.Attributes(), "calls": calls.Calls()},
-            **{"items": items.Items(), "natives": natives.Natives()},
-        }
-        for part in self, *self._parts.values():
-            if isinstance(part, Part):
-                vars(part).update(self._parts, recorder=self)
+        #: Each write of the run's ops to a given storage: its register and size.
+        self._overwritten: list[tuple[int, int]] = []
+        #: The number of the run's first autograd node, and those that a backward pass has freed.
+        self._first_node, self._spent_nodes = tensor_calls.next_node(), set[int]()
+        self.guards, self.variables = guards.GuardBuilder(given), Variables()
+        self.registry, self.state = Registry(), python_state.PythonState()
+        self.cutter, self.host = cutting.Cutter(), live_calls.HostCalls()
+        self.tensors, self.natives = tensor_calls.TensorCalls(), natives.Natives()
+        self.access, self.calls, self.recorder = access.Access(), calls.Calls(), self
+        self._parts = {name: getattr(self, name) for name in Part.__annotations__}
+        for part in self._parts.values():
+            vars(part).update(self._parts if isinstance(part, Part) else {})
 
-    def refuse(self, error: Exception) -> NotReplayableError:
+    def give_up(self, error: Exception) -> NotReplayableError:
         """No fault of the observer's may reach the function, which must run as it would alone."""
         if not isinstance(error, NotReplayableError):
             error = NotReplayableError(f"observing it failed: {error!r}")
-        self.refusal, self.is_tracing = self.refusal or error.bare(), False
+        error.__context__ = None  # frames would keep tensors alive, as outputs of the step
+        self.refusal, self.is_tracing = self.refusal or error.with_traceback(None), False
         return self.refusal
 
     def add(self, statement: Statement, is_in_order: bool) -> None:
         """A statement that need not keep its order goes into the prologue."""
         statement.site, statement.place = statement.site or source.here(), len(self._events)
         if statement.may_differ and self.is_committed:
-            raise NotReplayableError(
-                "it depends on a value that it reads after an optimizer's step, or another update "
-                "that cannot be taken back",
-                "Use torch.where in place of a branch, and read values after the call.",
-            )
+            when = "after an optimizer's step, or another update that cannot be taken back"
+            advice = "Use torch.where in place of a branch, and read values after the call."
+            refuse(f"it depends on a value that it reads {when}", advice)
         (self._events if is_in_order else self._prologue).append(statement)
 
     def before_backward(self, roots: Sequence[Any], keeps_graph: bool) -> None:
-        for leaf in self.graphs.before_backward(roots, keeps_graph):
+        """A replay builds no autograd graph, so nothing outside the call may miss one."""
+        nodes = list(_graph_of(getattr(x, "node", None) or x.grad_fn for x in roots))
+        numbers = {node._sequence_nr() for node in nodes if not hasattr(node, "variable")}
+        if min(numbers, default=self._first_node) < self._first_node:
+            advice = "Detach its arguments, or move that part of the forward pass into it."
+            refuse("its backward pass goes on into a graph that was made before the call", advice)
+        self._spent_nodes |= set() if keeps_graph else numbers
+        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+        for leaf in leaves + [x for x in roots if getattr(x, "is_leaf", False)]:
             self.state.note_gradient(leaf)
 
     def begin_transaction(self, optimizer: Any) -> None:
@@ -88,19 +84,18 @@ class Recorder(Part):
         snapshot, tape = self.registry.allocate(), state.tape
         taking = Code("{} = {}", snapshot, call(HostState, self.registry.code_for(optimizer)))
         self.add(Statement(taking, undo=Code("[lambda: {}.restore()]", snapshot)), False)
-        self.host.note_snapshot(optimizer)
-        groups = list(map(places.contents_of, optimizer.param_groups))
+        self.host.in_snapshots.update(map(id, HostState(optimizer).counts))
+        groups = list(map(kinds.contents_of, optimizer.param_groups))
         self._transactions[id(optimizer)] = snapshot, tape.epoch, len(tape.entries), groups
 
     def end_transaction(self, optimizer: Any) -> None:
         if id(optimizer) not in self._transactions:
             return
-        (snapshot, epoch, start, before), tape = self._transactions.pop(id(optimizer)), state.tape
-        self.cutter.transactions.append(
-            (snapshot, start * (epoch is tape.epoch), len(tape.entries))
-        )
-        groups = map(places.contents_of, optimizer.param_groups)
-        if not all(map(places.are_identical, before, groups)):
+        snapshot, epoch, start, before = self._transactions.pop(id(optimizer))
+        start = start if epoch is state.tape.epoch else 0
+        self.cutter.transactions.append((snapshot, start, len(state.tape.entries)))
+        groups = map(kinds.contents_of, optimizer.param_groups)
+        if not all(map(kinds.are_identical, before, groups)):
             self.cut(with_writes=True)
             noting = call(HostState.note_settings, snapshot, self.registry.code_for(optimizer))
             self.add(Statement(noting), is_in_order=True)
@@ -111,38 +106,55 @@ class Recorder(Part):
             segment = self.cutter.cut()
         if segment is not None:
             self._events.append(segment)
-            sizes = {x: w[-1][1].type.nbytes for x, w in segment.results.items() if x >= 0}
-            self._overwritten |= {x: self._overwritten.get(x, 0) + n for x, n in sizes.items()}
-            is_large = sum(self._overwritten.values()) > MOST_COPIED_BYTES
+            written = segment.results.items()
+            self._overwritten += [(x, each[-1][1].type.nbytes) for x, each in written if x >= 0]
+            is_large = sum(size for _, size in self._overwritten) > MOST_COPIED_BYTES
             self.is_committed |= is_large or bool(segment.transactions)
         if with_writes and (writes := self.state.collect()):
             self._events.append(writes)
 
-    def finish(self, returned: Any) -> Trace:
-        if modes.pytorchs() != self._all_modes:
-            raise NotReplayableError("it leaves one of PyTorch's modes changed")
+    def finish(self, returned: Any) -> Plan:
+        if modes.current() != self._all_modes:
+            refuse("it leaves one of PyTorch's modes changed")
         self.cut(with_writes=True)
         registry, variables, events = self.registry, self.variables, self._events
         result, made = registry.allocate(), registry.code_for(self.returned or returned)
         events.append(Statement(Code("{} = {}", result, made)))
         # Graphs made before the call must learn that their saved tensors were overwritten.
-        if bumped := self.guards.tensors_written(self._overwritten):
+        if bumped := self.guards.tensors_written(dict(self._overwritten)):
             events.append(Statement(call(torch._C._increment_version, as_tuple(bumped))))
-        self.cutter.check_unambiguous()
+        values = [x[1] for x in self.cutter.pending if registry.find_storage(x[0])]
+        if len(set(values)) < len(values):  # the ops that read them do not tell them apart
+            refuse("two of its tensors were pending copies of each other")
         self.host.check()
-        self.natives.check_arrays()
-        for node in self.guards.offsets:
-            variables.note_passed(variables.of(node), is_exact=False, is_offset=True)
-        given = {index: each.value for index, each in variables.given.items()}
+        for array, label, contents in self.natives.arrays.values():
+            if array.tobytes() != contents:
+                refuse(f"it changes {label}, which a replay cannot do", MOVE_OUT)
+        for offset in map(variables.of, self.guards.offsets):
+            variables.passed[offset.register], offset.is_offset = offset, True
+        given = {register: each.value for register, each in variables.given.items()}
         generators = [x for x in registry.generators().values() if x >= 0]
-        parts = self.guards.finish(), self._prologue, events, result, variables.passed, given
+        parts = self.guards.built, self._prologue, events, result, variables.passed, given
         storages, attached = registry.storages.values(), registry.attached
         self.close()  # what is alive after that, the caller holds
-        self.graphs.check_spent(attached)
-        return Trace(*parts, generators, [x for reference, x in storages if reference()])
+        for tensor in (x for reference in attached if (x := reference()) is not None):
+            if self._spent_nodes.isdisjoint(x._sequence_nr() for x in _graph_of([tensor.grad_fn])):
+                advice = "Detach that tensor, use torch.no_grad(), or call backward() in it."
+                refuse("it leaves a tensor through which a backward pass could still run", advice)
+        return Plan(*parts, generators, [x for reference, x in storages if reference()])
 
     def close(self) -> None:
         """Lets go of the run's objects. The parts refer to each other, and so are emptied."""
         for part in self._parts.values():
-            vars(part).clear()
-        self.is_tracing, self.live_call = False, None
+            vars(part).clear() if part is not self else None
+        self.is_tracing, self.live_call, self.returned, self.frame = False, None, None, None
+
+
+def _graph_of(roots: Iterable[Any]) -> Iterator[Any]:
+    waiting = [node for node in roots if node is not None]
+    seen = set(waiting)
+    while waiting:
+        yield (node := waiting.pop())
+        found = [each for each, _ in node.next_functions if each is not None and each not in seen]
+        seen.update(found)
+        waiting += dict.fromkeys(found)

@@ -14,15 +14,11 @@ from torch.utils._device import DeviceContext
 
 from lazytpu.record import rng
 from lazytpu.record.tensor import DEVICE_TYPE
-from lazytpu.replay.guards import kinds, places
-from lazytpu.replay.observing.autograd import next_node
+from lazytpu.replay import kinds, refuse
 from lazytpu.replay.observing.live_calls import LiveCall
-from lazytpu.replay.observing.part import Part
-from lazytpu.replay.observing.python_state import REQUIRES_GRAD
-from lazytpu.replay.observing.variables import After, Tracked, raw
-from lazytpu.replay.refusal import NotReplayableError
-from lazytpu.replay.tracing import purity
-from lazytpu.replay.tracing.purity import Args, Kwargs, impure
+from lazytpu.replay.observing.registers import REQUIRES_GRAD, After, Part, Tracked, raw
+from lazytpu.replay.tracing import natives
+from lazytpu.replay.tracing.natives import Args, Kwargs, impure
 from lazytpu.tape.listener import Role
 from lazytpu.tape.tape import state
 
@@ -33,6 +29,8 @@ _OF_THE_FORM = {
 }
 #: No guard covers what these say or do.
 _OF_THE_MEMORY = re.compile(r".*(data_ptr|storage)|is_(set_to|pinned|shared)|_use_count|from_file")
+#: The number that autograd's next node will get.
+next_node = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
 _READS = ("item", "cpu", "__bool__", "__float__", "__int__")
 _FROM_DATA = ("as_tensor", "asarray", "from_numpy", "tensor", "new_tensor")
 
@@ -47,52 +45,47 @@ class TensorCalls(Part):
         if namespace != "profiler":
             return self.call(operator, name, args, kwargs)
         if torch.autograd._profiler_enabled():
-            raise NotReplayableError("it has ranges, which the profiler is to show")
+            refuse("it has ranges, which the profiler is to show")
         self.recorder.frame.mutes = True
         return self._ask(torch.autograd._profiler_enabled, [])
 
     def call_native(self, function: Any, path: str, args: Args, kwargs: Kwargs) -> Any:
-        name, is_op = path.rpartition(".")[2], purity.is_op(function, path)
+        name, is_op = path.rpartition(".")[2], natives.is_op(function, path)
         if name in ("apply", "run_backward"):
             return self._enter_engine(function, [*args, *kwargs.values()])
-        if "Generator." in path:
-            return self._use_generator(name, args[0])
+        if "Generator." in path:  # the run may do as it likes with one that it has made
+            if name in ("get_state", "set_state") and self.registry.find(args[0]):
+                return self.cutter.note_random_state(self.recorder.frame.frame())
+            return refuse(*rng.SEEDING) if name == "seed" or self.registry.find(args[0]) else None
         if name.startswith("_push_on") and type(args[0]) is not DeviceContext:
-            raise NotReplayableError(f"it enters the mode `{type(args[0]).__name__}`")
-        if purity.is_about_modes(path):
+            refuse(f"it enters the mode `{type(args[0]).__name__}`")
+        if natives.is_about_modes(path):
             return [*map(self.variables.pin, args)]
-        if purity.is_pure_in_torch(path):
+        if natives.is_pure_in_torch(path):
             return self.natives.inspect([*args, *kwargs.values()], reads_tensors=False)
         if (is_op or path == "torch._C.TensorBase") and not _OF_THE_MEMORY.fullmatch(name):
             return self.call(function, name, args, kwargs)
-        if not is_op and not kwargs and purity.is_getter(path):
+        if not is_op and not kwargs and natives.is_getter(path):
             return self._ask(function, list(map(self.variables.pin, args)))
-        raise impure(path)
-
-    def _use_generator(self, method: str, generator: Any) -> None:
-        """The run may do as it likes with a generator that it has made."""
-        if method in ("get_state", "set_state") and self.registry.find(generator):
-            self.cutter.note_random_state(self.recorder.frame.frame())
-        elif method == "seed" or self.registry.find(generator):
-            raise NotReplayableError(*rng.SEEDING)
+        impure(path)
 
     def _enter_engine(self, function: Any, values: Args) -> None:
         """Autograd's C++, which calls back into Python."""
         self.recorder.frame.is_in_engine, owner = True, getattr(function, "__self__", None)
         for name in ("forward", "setup_context", "backward", "vjp") * isinstance(owner, type):
-            self.attributes.get(owner, name)
+            self.access.get(owner, name)
         for value in values:
             if kinds.is_host_tensor(value) and value.requires_grad and torch.is_grad_enabled():
-                raise NotReplayableError("it computes gradients on the CPU")
+                refuse("it computes gradients on the CPU")
             (self.natives.move if type(value) is tuple else self.variables.release)(value)
 
     def _ask(self, getter: Any, args: Args) -> None:
         """A guard asks for a setting of PyTorch's again."""
         if not all(type(x) in kinds.PLAIN or kinds.is_constant(x) for x in args):
-            raise impure(getter.__name__)
+            impure(getter.__name__)
+        node, ask = self.guards.root(getter, getter.__name__), functools.partial(_answer, args)
         if (getter, *args) not in self._asked:
             self._asked.add((getter, *args))
-            node, ask = self.guards.root(getter, getter.__name__), functools.partial(_answer, args)
             self.guards.check_value(self.guards.step(node, "{1}({0})", ask(getter), "()", ask))
 
     def call(self, function: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
@@ -108,29 +101,22 @@ class TensorCalls(Part):
         if name in _OF_THE_FORM or name == "storage_offset":
             return self.natives.inspect(tracked)
         if name in ("requires_grad_", "detach_") and not hosts:
-            self.state.read(places.FIELD, args[0], REQUIRES_GRAD, may_change=True)
+            self.state.read(kinds.FIELD, args[0], REQUIRES_GRAD)
         role = _role(name, args, kwargs, hosts) if len(hosts) < len(tensors) else Role.UPLOAD
         role = None if state.tape.tracing else role
         if role is None or name in ("numpy", "__array__", "__dlpack__"):
             for tensor in hosts:
                 self.host.pin_contents(tensor, is_shared=role is not None)
             return self._on_device(name, leaves, tracked) if tracked else None
-        start = functools.partial(LiveCall, self, function, args, kwargs, role)
+        start = functools.partial(LiveCall, self, role, (function, args, kwargs))
         if tensors or name in _FROM_DATA:
-            return self.host.begin(
-                start, name, hosts + [x for x in leaves if isinstance(x, np.ndarray)]
-            )
+            arrays = [x for x in leaves if isinstance(x, np.ndarray)]
+            return self.host.begin(start, name, hosts + arrays)
         self.host.check()
-        on_device = self._on_device(name, leaves, tracked)
-
-        def after_factory(result: Any) -> Any:
-            """Only its result shows where it ran."""
-            is_host = kinds.is_host_tensor(result)
-            return (
-                self.host.finish(start(), name, [], result) if is_host else on_device.finish(result)
-            )
-
-        return After(after_factory, on_device.fail)
+        on_device, fail = self._on_device(name, leaves, tracked)
+        on_host = lambda made: self.host.finish(start(), name, [], made)  # noqa: E731
+        # Only a factory's result shows where it ran.
+        return After(lambda x: (on_host if kinds.is_host_tensor(x) else on_device)(x), fail)
 
     def _leaves(self, values: Any, takes_arrays: bool) -> list[Any]:
         leaves = list[Any]()
@@ -151,22 +137,18 @@ class TensorCalls(Part):
 
     def _on_device(self, name: str, leaves: list[Any], tracked: list[Tracked]) -> After:
         """An op's numbers are copies, so only equal values show which are variables."""
-        start, first_node, kinds_passed = (
-            len(state.tape.entries),
-            next_node(),
-            purity.passed_by(name),
-        )
-        numbers = [
-            x for x in leaves if isinstance(raw(x), int | float) and type(raw(x)) is not bool
-        ]
+        start, first_node, passed = len(state.tape.entries), next_node(), natives.passed_by(name)
+        numbers = [x for x in leaves if type(raw(x)) in (int, float, np.float64)]
 
         def note(result: Any) -> None:
-            free = [x for x in numbers if type(x) is Tracked and isinstance(x.value, kinds_passed)]
+            free = [x for x in numbers if type(x) is Tracked and isinstance(x.value, passed)]
             free = [x for x in free if not (x.is_late or state.tape.tracing)]
             self.natives.inspect([x for x in tracked if x not in free])
+            known = self.variables.passed
             is_exact = next_node() == first_node and self.cutter.note_numbers(start, numbers)
             for each in (x for x in free if not x.is_pinned):
-                self.variables.note_passed(each, is_exact)
+                each.is_exact = is_exact and (each.is_exact or each.register not in known)
+                known[each.register] = each
 
         return After(note, lambda: self.natives.inspect(tracked))
 

@@ -1,8 +1,7 @@
 """The Python that a replay runs, as templates.
 
-A replay keeps its objects in a list of registers. Those from the start hold what the guards found,
-and those from the end what the replay makes. Any other operand is a constant. No value is ever
-spelled into the text.
+A replay keeps its objects in registers. Any other operand is a constant: no value is ever spelled
+into the text.
 """
 
 import functools
@@ -14,13 +13,13 @@ import numpy as np
 import torch
 
 from lazytpu.ir.source import REPLAY_FILE, RawSource
-from lazytpu.replay.guards import kinds
+from lazytpu.replay import kinds
 
-Registers = list[Any]
+Registers = dict[int, Any]
 
 
 class Register(int):
-    """An index into the registers. It is negative unless the guards fill it."""
+    """It is negative if the replay fills it, and not the guards."""
 
 
 class Code:
@@ -40,7 +39,7 @@ def call(function: Any, *args: Any) -> Code:
 
 
 def lines(parts: list[Code]) -> Code:
-    return Code("; ".join(["{}"] * len(parts)), *parts)
+    return Code("\n ".join(["{}"] * len(parts)), *parts)
 
 
 def kept_in(register: Register, value: Any) -> Code:
@@ -61,6 +60,8 @@ def same_value(a: Any, b: Any) -> bool:
         return a is b
     if type(a) is Code:
         return a.source == b.source and same_value(a.operands, b.operands)
+    if type(a) is functools.partial:
+        return (a.func, a.args) == (b.func, b.args)
     if type(a) is tuple:
         return len(a) == len(b) and all(map(same_value, a, b))
     if isinstance(a, torch.Tensor | np.ndarray):
@@ -68,24 +69,19 @@ def same_value(a: Any, b: Any) -> bool:
     return repr(a) == repr(b) if kinds.is_zero_or_nan(a) else bool(a == b)
 
 
-class Module:
-    """Defines a function, whose constants are its globals."""
+def define(parameters: str, body: Code, **names: Any) -> Callable[..., Any]:
+    """A function whose constants are its globals, and whose registers are in `r`."""
 
-    def __init__(self, register: str, names: dict[str, Any]) -> None:
-        self._register, self._globals = register, dict(names)
-
-    def spell(self, operand: Any) -> str:
+    def spell(operand: Any) -> str:
         if type(operand) is Code:
-            return operand.source.format(*map(self.spell, operand.operands))
+            return operand.source.format(*map(spell, operand.operands))
         if type(operand) is Register:
-            return self._register.format(operand)
-        self._globals[name := f"c{id(operand)}"] = operand
+            return f"r[{operand}]"
+        names[name := f"c{id(operand)}"] = operand
         return name
 
-    def define(self, parameters: str, *body: str) -> Callable[..., Any]:
-        text = "\n ".join([f"def f({parameters}):", *body])
-        exec(compile(text, REPLAY_FILE, "exec"), self._globals)
-        return self._globals.pop("f")
+    exec(compile(f"def f({parameters}):\n {spell(body)}", REPLAY_FILE, "exec"), names)
+    return names.pop("f")
 
 
 @dataclass(eq=False)
@@ -111,13 +107,11 @@ class Statement:
 
     @functools.cached_property
     def perform(self) -> Callable[[Registers], bool]:
-        module = Module("r[{}]", {"site": self.site})
-        return module.define("r", module.spell(self.code), f"return {module.spell(self.check)}")
+        return define("r", Code("{}\n return {}", self.code, self.check), site=self.site)
 
     @functools.cached_property
     def undoing(self) -> Callable[[Registers], Iterable[Callable[[], Any]]]:
-        module = Module("r[{}]", {})
-        return module.define("r", f"return {module.spell(self.undo or ())}")
+        return define("r", Code("return {}", self.undo or ()))
 
     def registers(self) -> Iterator[Register]:
         return _registers_in(Code("", self.code, self.check, self.undo))

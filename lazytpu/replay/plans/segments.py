@@ -1,43 +1,35 @@
-"""A stretch of recorded ops, which can be put on the tape again in one go."""
+"""A stretch of recorded ops, which can be put on the tape again, or launched beside it."""
 
+import dataclasses
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import zip_longest
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from lazytpu.execute import barrier
 from lazytpu.ir import Function, Layout, Node, Recording
-from lazytpu.ir.source import RawSource
+from lazytpu.lru import LRU
 from lazytpu.record import rng
+from lazytpu.replay import refuse
 from lazytpu.replay.plans.code import Register, Registers
-from lazytpu.replay.refusal import NotReplayableError
 from lazytpu.tape import sharded
-from lazytpu.tape.step import Transaction
+from lazytpu.tape.step import Step, Transaction
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import state
 
-_PLACEMENTS_KEPT = 4
-buffer_of = operator.attrgetter("buffer")
+_buffer_of, _is_checked = map(operator.attrgetter, ("buffer", "is_checked"))
 Writes = list[tuple[int, Layout]]
 """The values that a storage gets, oldest first. A failed check goes back to one of them."""
+Formula = tuple[Any, ...]
+"""An op's value, the position of one of its numbers, the variable that it follows, and how."""
 
 
-class Formula(NamedTuple):
-    """A number of an op that follows the number in a register."""
-
-    value: int
-    position: int
-    register: Register
-    compute: Callable[[Any], Any] | None = None
-
-
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class Segment:
     function: Function
     """It has the values of the tape that it was cut from. Its effects are the ops that can fail."""
-    imports: list[Register]
+    imports: dict[int, Register]
     """The storage behind each of the function's inputs."""
     results: dict[Register, Writes]
     new: dict[Register, Layout]
@@ -52,49 +44,46 @@ class Segment:
     """For the numbers that are known to be variables. `formulas` adds the inferred ones."""
     transactions: list[tuple[Register, int, int]]
     """The snapshot of each optimizer that steps in it, and the slice of `ops` that is its step."""
-    formulas: list[Formula] = field(default_factory=list)
-    _placements: dict[Any, "Placement"] = field(default_factory=dict)
 
     may_differ, is_output, alive, needs_tape, site = False, False, None, True, None
 
-    @functools.cached_property
-    def ops(self) -> list[Node]:
-        inputs = set(self.function.inputs)
-        return [node for node in self.function.nodes if node.value not in inputs]
+    def __post_init__(self) -> None:
+        self.ops = [node for node in self.function.nodes if node.value not in self.imports]
+        self.formulas, self._placements = self.exact, LRU[Placement](capacity=4)
 
     def registers(self) -> list[Register]:
-        others = [*(x.register for x in self.formulas), *(x for x, _, _ in self.transactions)]
+        others = [*(x[2] for x in self.exact), *(x[0] for x in self.transactions)]
         return [*self.order, *others, *(x for x, _ in self.draws.values() if x is not None)]
 
-    @functools.cached_property
-    def _outline(self) -> tuple[list[Any], Any]:
-        """Its entries and the rest, in a form that does not depend on what was on the tape."""
-        ops, names = Recording([], {}, {}), zip(self.function.inputs, self.imports, strict=True)
-        at = ops.inline(self.function, {value: f"r{x}" for value, x in names})  # type: ignore[misc]
-        results = {x: [(at[v], layout) for v, layout in w] for x, w in self.results.items()}
-        draws = {at[value]: how for value, how in self.draws.items()}
-        exact = [(at[x.value], *x[1:]) for x in self.exact]
-        entries = [*filter(None, ops.entries)]
-        return entries, (results, self.new, draws, self.drawn, exact, self.transactions)
+    def open_numbers(self) -> Iterator[tuple[Node, int]]:
+        """Where its numbers are, but for random keys and those that are known to be variables."""
+        exact = {x[:2] for x in self.exact}
+        for node in self.ops:
+            count = len(node.numbers) - 2 * (node.value in self.draws)
+            yield from ((node, i) for i in range(count) if (node.value, i) not in exact)
 
-    def first_other_op(self, other: "Segment") -> tuple[RawSource | None] | None:
-        """The line in `other` from which its ops differ, if they do."""
-        for a, b, node in zip_longest(self._outline[0], other._outline[0], other.ops):
-            if a != b and _facts(a) != _facts(b):
-                return (node.source if node else None,)
-        return None
+    @functools.cached_property
+    def outline(self) -> tuple[list[Any], Any]:
+        """Its entries and the rest, in a form that does not depend on what was on the tape."""
+        ops, names = Recording([], {}, {}), {x: f"r{self.imports[x]}" for x in self.imports}
+        at = ops.inline(self.function, names)  # type: ignore[arg-type]
+        results = {x: [(at[v], layout) for v, layout in w] for x, w in self.results.items()}
+        moving = [(at[x[0]], *x[1:]) for x in [*self.draws.items(), *self.exact]]
+        return [*filter(None, ops.entries)], (results, self.new, moving, self.drawn)
 
     def is_like(self, other: Any) -> bool:
         """But for its ops and their numbers."""
-        return type(other) is Segment and self._outline[1] == other._outline[1]
+        is_segment = type(other) is Segment and self.transactions == other.transactions
+        return is_segment and self.outline[1] == other.outline[1]
 
     def undoing(self, registers: Registers) -> list[Callable[[], Any]]:
         """Its ops may stay on the tape, where nothing needs them."""
         storages = [registers[x] for x in self.results if x >= 0]
         if any(state.tape.is_pending(x) or isinstance(x.buffer, Exception) for x in storages):
-            raise NotReplayableError("it may have to take back a write to a pending tensor")
-        copies = zip(storages, sharded.copies([*map(buffer_of, storages)]), strict=True)
-        return [functools.partial(_restore, x, x.layout, copy) for x, copy in copies]
+            refuse("it may have to take back a write to a pending tensor")
+        copies = zip(storages, sharded.copies([*map(_buffer_of, storages)]), strict=True)
+        layouts = [functools.partial(setattr, x, "layout", x.layout) for x in storages]
+        return layouts + [functools.partial(x.assign, copy) for x, copy in copies]
 
     def perform(self, registers: Registers) -> bool:
         self.bind(registers).append()
@@ -102,61 +91,50 @@ class Segment:
 
     def bind(self, registers: Registers) -> "Bound":
         """Makes its new storages, and takes its numbers and random keys. The tape is unchanged."""
-        tape, on_tape = state.tape, {}
-        if tape.touched:
-            pairs = zip(self.function.inputs, [registers[x] for x in self.imports], strict=True)
-            on_tape = {value: x.value for value, x in pairs if x.epoch is tape.epoch}
-        if (placed := self._placements.get(key := (len(tape.entries), *on_tape.items()))) is None:
-            if len(self._placements) >= _PLACEMENTS_KEPT:
-                self._placements.clear()
-            placed = self._placements[key] = Placement(self, len(tape.entries), on_tape)
-        for register, layout in self.new.items():
-            registers[register] = Storage(layout)
-        storages = placed.pick(registers)
-        inputs = placed.pick_inputs(storages)
-        if any(issubclass(kind, Exception) for kind in {*map(type, map(buffer_of, inputs))}):
+        tape, imports = state.tape, self.imports.items() if state.tape.touched else ()
+        on_tape = [(v, registers[x].value) for v, x in imports if registers[x].epoch is tape.epoch]
+        placed = self._placements.memoized(Placement, self, len(tape.entries), *on_tape)
+        registers.update(zip(self.new, map(Storage, self.new.values()), strict=True))
+        inputs = placed.pick_inputs(storages := [*placed.pick(registers)])
+        if any(issubclass(kind, Exception) for kind in {*map(type, map(_buffer_of, inputs))}):
             tape.contents(next(x for x in inputs if isinstance(x.buffer, Exception)))  # raises
         transactions = [Transaction(span, registers[x]) for x, span in placed.transactions]
-        return Bound(placed, self._numbers(placed, registers), [*storages], transactions)
+        return Bound(placed, self._numbers(placed, registers), storages, transactions)
 
     def _numbers(self, placed: "Placement", registers: Registers) -> dict[int, Any]:
-        at, numbers = placed.values, dict(placed.recording.numbers)
-        changed = {x.value: list(numbers[at[x.value]]) for x in self.formulas}
-        for value, position, register, compute in self.formulas:
-            number = registers[register]
-            changed[value][position] = compute(number) if compute else number
-        numbers.update({at[value]: tuple(each) for value, each in changed.items()})
-        start = rng.stream.draws
+        at, numbers, start = placed.values, dict(placed.recording.numbers), rng.stream.draws
+        changed = {x: list(numbers[at[x]]) for x in {*(x[0] for x in self.formulas), *self.draws}}
+        for value, position, x, compute in self.formulas:
+            changed[value][position] = compute(registers[x]) if compute else registers[x]
         for value, (generator, count) in self.draws.items():
             rng.stream.draws = start + count
-            key = rng.next_key(() if generator is None else (registers[generator],), {})
-            numbers[at[value]] = (*numbers[at[value]][:-2], *key)
+            changed[value][-2:] = rng.next_key((registers[generator],) if generator else (), {})
         rng.stream.draws = start + self.drawn
+        numbers.update({at[value]: tuple(each) for value, each in changed.items()})
         return numbers
 
 
 class Placement:
     """A segment inlined at one place on a tape. A position is an index into what `pick` gives."""
 
-    def __init__(self, segment: Segment, start: int, on_tape: dict[int, int]) -> None:
-        """`on_tape` has the tape's value for each input that is there already."""
+    def __init__(self, segment: Segment, start: int, *there: tuple[int, int]) -> None:
+        """`there` has each input that is on the tape already, with its value there."""
         function, self.recording = segment.function, Recording([None] * start, {}, {})
-        at = self.values = self.recording.inline(function, on_tape)
+        at = self.values = self.recording.inline(function, on_tape := dict(there))
         ends = [*(at[node.value] for node in segment.ops), len(self.recording.entries)]
         del self.recording.entries[:start]
-        imports = zip(segment.imports, function.inputs, strict=True)
-        inputs = {x: at[value] for x, value in imports if value not in on_tape}
+        inputs = {x: at[value] for value, x in segment.imports.items() if value not in on_tape}
         order = [x for x in segment.order if x in inputs or x in segment.results]
         positions = {register: i for i, register in enumerate(order)}
-        self.pick, self.pick_inputs = picker(order), picker([*map(positions.__getitem__, inputs)])
+        self.pick, self.pick_inputs = _picker(order), _picker([positions[x] for x in inputs])
         self.inputs, self.checks = [*inputs.values()], [at[value] for value in function.effects]
         self.transactions = [(x, range(ends[i], ends[j])) for x, i, j in segment.transactions]
         self.results = [
             (positions[x], x in segment.new, [(at[value], layout) for value, layout in writes])
             for x, writes in segment.results.items()
         ]
-        #: See `kept_steps`.
-        self.kept: Any = None
+        #: What was pending before it, the step that the two made, and what picks its outputs.
+        self.kept: tuple[Any, Step | None, Any] = None, None, None
 
 
 class Bound(NamedTuple):
@@ -186,22 +164,59 @@ class Bound(NamedTuple):
             for value, layout in writes[is_new:]:
                 tape.rebind(storage, layout, value)
 
+    def finish(self) -> None:
+        """Launches it with the pending work, or else appends it. A barrier must follow."""
+        tape, placed, earlier = state.tape, self.placed, state.tape.live_storages()
+        if not barrier.executor.is_alone or (earlier and not {*earlier}.isdisjoint(self.storages)):
+            return self.append()
+        read = placed.pick_inputs(self.storages)
+        facts = [(x.value, x.input, x.layout, x.history, getattr(x, "mark", 0)) for x in earlier]
+        is_checked = tape.reads_checked or any(map(_is_checked, read))
+        if placed.kept[0] != (key := ([*tape.entries], [*tape.checks], is_checked, facts)):
+            del read
+            return self._append_and_keep(key, earlier)
+        try:
+            if kept := placed.kept[1]:
+                outputs = placed.kept[2](self.storages + earlier)
+                barrier.launch_beside_tape(self._step(kept, read, outputs))
+        finally:
+            if state.tape is tape:  # the barrier recovers what it can of a step that is refused
+                self.append()
 
-def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """`itemgetter`, which gives a sequence for any number of indices."""
-    if len(indices) > 1:
-        return operator.itemgetter(*indices)
-    return lambda items: [items[index] for index in indices]
+    def _append_and_keep(self, key: Any, earlier: list[Storage]) -> None:
+        placed, references = self.placed, [*map(weakref.ref, self.storages + earlier)]
+        old = [(i, writes[-1][1]) for i, is_new, writes in placed.results if not is_new]
+        keeps_layouts = all(self.storages[i].layout is layout for i, layout in old)
+        self.append()
+        self.storages.clear()  # what only this list holds is no output
+        length, step = len(state.tape.entries), state.tape.take(barrier.executor.shards)
+        placed.kept = key, None, None
+        # A written storage that has died by now may outlive another call, and need its write.
+        is_whole = keeps_layouts and all(references[i]() for i, _ in old)
+        if is_whole and length == len(state.tape.entries):
+            positions = {id(reference): i for i, reference in enumerate(references)}
+            recording = Recording([*step.recording.entries], {}, {})
+            kept = Step(recording, step.demand, {}, {}, (), is_checked=step.is_checked, memo={})
+            outputs = [positions[id(weakref.ref(x))] for x in step.destinations]
+            placed.kept = key, kept, _picker(outputs)
+
+    def _step(self, kept: Step, read: Sequence[Storage], outputs: Sequence[Storage]) -> Step:
+        """The step that the tape would give if the segment were on it."""
+        tape, (placed, numbers, _, transactions) = state.tape, self
+        inputs, owners, sources = {**tape.inputs}, {**tape.owners}, placed.recording.sources
+        inputs.update(zip(placed.inputs, map(_buffer_of, read), strict=True))
+        owners.update(zip(placed.inputs, map(weakref.ref, read), strict=True))
+        if tape.entries:
+            numbers, sources = tape.numbers | numbers, tape.sources | sources
+        placement = sharded.placement_of(inputs, outputs) if barrier.executor.shards else None
+        if placement != kept.demand.placement:
+            kept.demand = dataclasses.replace(kept.demand, placement=placement)
+        step = dataclasses.replace(kept, inputs=inputs, owners=owners, destinations=outputs)
+        step.recording = Recording(kept.recording.entries, numbers, sources)
+        step.transactions = tape.transactions + transactions
+        return step
 
 
-def _facts(entry: Any) -> Any:
-    """An op that went unused is forgotten, and then made again as another object."""
-    if entry is None:
-        return None
-    op, *operands = entry
-    return operands, op.target, op.operands, op.results, repr((op.args, op.kwargs)), op.precision
-
-
-def _restore(storage: Storage, layout: Layout, buffer: Any) -> None:
-    storage.layout = layout
-    storage.assign(buffer)
+def _picker(keys: Sequence[Any]) -> Callable[[Any], Sequence[Any]]:
+    """`itemgetter`, which gives a sequence for any number of keys."""
+    return operator.itemgetter(*keys) if keys[1:] else lambda items: [items[key] for key in keys]

@@ -10,27 +10,30 @@ import inspect
 import math
 import operator
 import types
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from lazytpu.record import dispatch
 from lazytpu.record.transactions.step_counts import count_step
-from lazytpu.replay.guards import kinds, places
-from lazytpu.replay.guards.places import ITEM, MISSING
+from lazytpu.replay import frames, kinds, refuse
+from lazytpu.replay.kinds import ITEM, MISSING
 from lazytpu.replay.observing.live_calls import LiveCall, is_live_method
-from lazytpu.replay.observing.part import Part
-from lazytpu.replay.observing.variables import After, Tracked, flattened
-from lazytpu.replay.tracing import models, purity
-from lazytpu.replay.tracing.purity import Args, Kwargs
+from lazytpu.replay.observing.registers import After, Part, Tracked, flattened, raw
+from lazytpu.replay.tracing import natives
+from lazytpu.replay.tracing.natives import Args, Kwargs
 from lazytpu.tape.listener import Role
 from lazytpu.tape.tape import state
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TAKE_SEQUENCES = (sum, min, max, math.fsum, math.prod, operator.contains)
 _JOINING = (operator.add, operator.iadd, operator.mul)
+_JOINED = [(first, second) for first in (list, tuple) for second in (list, tuple, int)]
 #: What a Python subclass makes of one of these, it makes by calls that are followed.
 _EMPTY_AT_FIRST = (dict, list, set, tuple, collections.deque, BaseException, torch.Tensor)
+_CACHED = type(functools.cache(len))
 
 
 class Calls(Part):
@@ -39,7 +42,7 @@ class Calls(Part):
     def call(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         function = self.natives.resolve(function)
         kind: Any = type(function)
-        if function is dispatch.call or isinstance(function, purity.OPERATORS):
+        if function is dispatch.call or isinstance(function, natives.OPERATORS):
             op, *args = args if function is dispatch.call else [function, *args]
             return self.tensors.call_operator(op, args, kwargs)
         if function is count_step:  # it is like an op on CPU tensors
@@ -55,9 +58,9 @@ class Calls(Part):
         if kinds.is_constant(function) or hasattr(function, "__code__"):  # as Cython's have
             return self._native(function, args, kwargs)
         if kind in (types.BuiltinMethodType, types.MethodWrapperType):
-            return self._native(purity.unbound(function), [function.__self__, *args], kwargs)
-        if kind is models.CACHED:
-            return models.call_cached(self, function, args, kwargs)
+            return self._native(natives.unbound(function), [function.__self__, *args], kwargs)
+        if kind is _CACHED:
+            return self._cached(function, args, kwargs)
         self.natives.move(function)
         if isinstance(function, functools.partial):
             first, named = self.spread(function.args, function.keywords)
@@ -66,15 +69,8 @@ class Calls(Part):
             return self.call(function.__func__, args, kwargs)
         name = ".".join(function.__reduce__()[1]) if kind is operator.attrgetter else ""
         if name.isidentifier():
-            return self.attributes.get(args[0], name)
+            return self.access.get(args[0], name)
         return self._native(kind.__call__, args, kwargs)
-
-    def call_with_unknown(self, function: Any, args: Any, kwargs: Kwargs) -> None:
-        """For `f(*args)` with an iterator, whose items show only if `f` is Python's."""
-        self.natives.move(args)
-        self.variables.release_all(kwargs.values())
-        if not isinstance(getattr(function, "__func__", function), types.FunctionType):
-            self.natives.inspect_call([function, args, *kwargs.values()])
 
     def spread(self, args: Any, kwargs: Any) -> tuple[Args, Kwargs]:
         """For `f(*args, **kwargs)`, where they are a tuple or a list, and a dictionary."""
@@ -82,7 +78,7 @@ class Calls(Part):
         if type(args) is list and (size := self.state.length(args)):
             listed = [read(args, i) for i in range(self.variables.pin(size))]
         else:
-            listed = places.contents_of(self.natives.move(args))
+            listed = kinds.contents_of(self.natives.move(args))
         self.state.guard_keys(kwargs)
         return list(map(find, listed)), {x: find(read(kwargs, x)) for x in kwargs}
 
@@ -90,13 +86,10 @@ class Calls(Part):
         """A variable that becomes a plain parameter is followed into the new frame."""
         code, frame, recorder = function.__code__, self.recorder.frame, self.recorder
         may_be_live = args and type(args[0]) not in recorder.opened and not state.tape.tracing
-        if (
-            may_be_live
-            and is_live_method(function.__name__, args[0])
-            and self.guards.node(function)
-        ):
+        is_live = may_be_live and is_live_method(function.__name__, args[0])
+        if is_live and self.guards.node(function):
             self.guards.hold(function)
-            live = LiveCall(self, function, args, kwargs, Role.UPDATE)
+            live = LiveCall(self, Role.UPDATE, (function, args, kwargs))
             return live.after(live.end_function)
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         slots = [*range(code.co_argcount), *[None] * len(args)][: len(args)]
@@ -110,47 +103,40 @@ class Calls(Part):
 
     def _construct(self, cls: type, args: Args, kwargs: Kwargs) -> Any:
         self.guards.guard_class(cls)
-        native, hooks = (
-            kinds.native_base(cls),
-            [kinds.member_of(cls, x) for x in ("__new__", "__init__")],
-        )
+        native = kinds.native_base(cls)
+        hooks = (kinds.member_of(cls, name) for name in ("__new__", "__init__"))
         is_python = any(isinstance(hook, types.FunctionType | staticmethod) for hook in hooks)
         if native is object or (is_python and issubclass(native, _EMPTY_AT_FIRST)):
             return self.variables.release_all((*args, *kwargs.values()))
-        return self._native(
-            native, [*map(self.variables.release, args)] if is_python else args, kwargs
-        )
+        given = [*map(self.variables.release, args)] if is_python else args
+        return self._native(native, given, kwargs)
 
     def _native(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        name, given = purity.name_of(function, args), [*args, *kwargs.values()]
-        if (outcome := models.apply(self, name, args, kwargs)) is not NotImplemented:
+        name, given = natives.name_of(function, args), [*args, *kwargs.values()]
+        model = _MODELS.get(name)
+        if model and (outcome := model(self, *args, **kwargs)) is not NotImplemented:
             return outcome
         if name.startswith("torch."):
             return self.tensors.call_native(function, name, args, kwargs)
-        if function in purity.ARITHMETIC or purity.is_numpys(function):
+        if function in natives.ARITHMETIC or isinstance(function, natives.NUMPYS):
             return self.arithmetic(function, args, kwargs)
         if name.startswith("io.") and name.endswith((".write", ".flush")):
-            return models.write_text(self, function, *args)
-        if name in purity.MOVING:
+            return self._write_text(function, *args)
+        if name in natives.MOVING:
             return [*map(self.natives.move, given)]
-        purity.require(function, name)
-        return self.natives.inspect_call(given, purity.is_reflecting(name, args))
+        natives.require(function, name)
+        return self.natives.inspect_call(given, natives.is_reflecting(name, args))
 
     def arithmetic(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """An operator, or a function of numbers."""
-        takes_sequences = purity.is_numpys(function) or function in _TAKE_SEQUENCES
+        takes_sequences = isinstance(function, natives.NUMPYS) or function in _TAKE_SEQUENCES
         takes_any = takes_sequences or function in (format, repr, str)
         if not takes_any and any(isinstance(x, torch.Tensor) for x in args):
             return self.tensors.call(function, f"__{function.__name__.strip('_')}__", args, kwargs)
-        if (
-            function in _JOINING
-            and type(args[0]) in (list, tuple)
-            and type(args[1]) in (list, tuple, int)
-        ):
-            extends = (
-                function is operator.iadd and type(args[0]) is list and type(args[1]) is not int
-            )
-            return self.items.extend(*args) if extends else [*map(self.natives.move, args)]
+        if function in _JOINING and tuple(map(type, args)) in _JOINED:
+            if function is operator.iadd and type(args[0]) is list and type(args[1]) is not int:
+                return self.access.extend(*args)
+            return [*map(self.natives.move, args)]
         operands = [self._operand(x, takes_sequences) for x in args]
         if kwargs or any(x is MISSING for x in operands):
             return self.natives.inspect_call([*args, *kwargs.values()])
@@ -167,7 +153,7 @@ class Calls(Part):
 
     def _operand(self, value: Any, takes_sequences: bool) -> Any:
         """A plain value, a `Tracked` or a tuple of those, or else `MISSING`."""
-        if type(value) is tuple or (takes_sequences and type(value) in purity.SEQUENCES):
+        if type(value) is tuple or (takes_sequences and type(value) in natives.SEQUENCES):
             value = tuple(map(self.variables.find, self.natives.move(value)))
         is_plain = all(type(x) is Tracked or type(x) in kinds.PLAIN for x in flattened([value]))
         return value if is_plain else MISSING
@@ -176,8 +162,129 @@ class Calls(Part):
         """For a branch on it."""
         if type(value) is Tracked and type(value.value) is not bool:
             value = self.variables.compute(bool, [value], bool(value.value))
-        if places.base_of(value := self.natives.resolve(value)):
+        if kinds.base_of(value := self.natives.resolve(value)):
             self.recorder.frame.inspects = True
             self.state.test_truth(value)
         elif hasattr(type(value), "__bool__") or hasattr(type(value), "__len__"):
             self.natives.inspect_call([value])
+
+    def _cached(self, function: Any, args: Args, kwargs: Kwargs) -> After | None:
+        """A guard asks an `lru_cache` for the same entry, if it has had no miss since."""
+        args = [*map(self.variables.pin, args)]
+        kwargs = {name: self.variables.pin(value) for name, value in kwargs.items()}
+        if (node := self.guards.node(function)) is None:
+            return None
+        info, self.recorder.frame.mutes = function.cache_info(), True
+
+        def guard(result: Any) -> None:
+            if function.cache_info().misses != info.misses:
+                refuse(f"it adds to the cache of `{function.__qualname__}`")
+            if function.__module__ != "typing":  # any import adds to its caches, harmlessly
+                self.guards.check(node, "{0}.cache_info()[1:] != {1}", info[1:])
+            self.guards.hold((*args, *kwargs.values()))
+            found = self.guards.read(node, "{1}({0})", result, "()", lambda f: f(*args, **kwargs))
+            self.guards.check_value(found) if type(result) in kinds.VARIABLE else None
+
+        return After(guard)
+
+    def _write_text(self, function: Any, /, *args: Any, **kwargs: Any) -> After:
+        """For a call on which nothing in the run depends."""
+        file = args[0] if hasattr(function, "__objclass__") else kwargs.get("file")
+        for value in (x for x in (*args, *kwargs.values()) if type(raw(x)) not in kinds.PLAIN):
+            if not (value is file and self.registry.find(file)):
+                advice = "Format the numbers that you want, or do that outside the function."
+                refuse(f"it prints or writes a {type(value).__name__}", advice)
+        call = LiveCall(self, Role.OUTPUT, (function, args, kwargs), is_direct=False)
+
+        def finish(result: Any) -> Tracked | None:
+            self.recorder.live_call = None
+            self.recorder.add(call.statement, is_in_order=True)
+            return self.variables.compute(len, args[1:], result) if type(result) is int else None
+
+        return call.after(finish)
+
+    def _warn(self, message: Any, category: Any = None, stacklevel: Any = 1) -> After:
+        """A replay gives the warning at the line that its `stacklevel` stood for."""
+        frame = self.recorder.frame.frame()
+        for _ in range(1, self.variables.pin(stacklevel)):
+            frame = frame.f_back or frame
+        place = category or UserWarning, frame.f_code.co_filename, frame.f_lineno
+        return self._write_text(functools.partial(_warn_at, frame.f_globals, *place), message)
+
+    def _is_instance(self, value: Any, classes: Any) -> None:
+        """The guards cover every type. A metaclass's Python is followed, and gets a plain value."""
+        self.natives.inspect(classes)
+        for cls in classes if type(classes) is tuple else (classes,):
+            hook = kinds.python_hook(type(cls), "__instancecheck__")
+            if (
+                hook
+                and frames.origin_of_file(hook.__code__.co_filename) in frames.FOLLOWED_ANYWHERE
+            ):
+                self.variables.pin(value)
+
+    def _address(self, value: Any) -> None:
+        """A library only tells objects apart by address, but the user may keep one."""
+        node = self.guards.node(self.variables.pin(value))
+        if node and self.recorder.frame.origin is frames.USER:
+            self.guards.check(node, "id({0}) != {1}", id(value))
+
+    def _in_context(self, variable: Any, *values: Any) -> None:
+        self.variables.release_all(values)
+        self.state.read(kinds.IN_CONTEXT, variable, None, ".get()")
+
+    def _map(self, function: Any, *iterables: Any) -> Any:
+        is_followed = type(function) is types.FunctionType or function is type
+        return [*map(self.natives.move, iterables)] if is_followed else NotImplemented
+
+    def _in_support(self, *args: Any) -> Any:
+        """PyTorch and Python take frames for their messages, and contexts for their threads."""
+        return None if self.recorder.frame.origin is frames.SUPPORT else NotImplemented
+
+
+def _warn_at(namespace: Any, category: Any, file: str, line: int, message: str) -> None:
+    module = namespace.get("__name__", "<string>")
+    shown = namespace.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, category, file, line, module, shown)
+
+
+def _method(name: str, **options: bool) -> Callable[..., Any]:
+    return lambda r, *args, **kwargs: getattr(r.access, name)(*args, **kwargs, **options)
+
+
+_MAPPINGS = ("builtins.dict", "collections.OrderedDict")
+_OWNERS = (*_MAPPINGS, "builtins.object", "builtins.type", "builtins.module", "thread._local")
+#: The methods of `Access` that stand for those classes' special methods, and for other functions.
+_HOOKS = {"getitem": "load", "setitem": "store", "contains": "contains", "getattribute": "get"}
+_HOOKS |= {"setattr": "set", "delattr": "set"}
+_ACCESSES = {
+    **{f"{x}.{name}": name for x in _MAPPINGS for name in ("pop", "setdefault")},
+    **{f"{x}.get": "get_item" for x in _MAPPINGS},
+    **{"builtins.getattr": "get", "builtins.hasattr": "has", "builtins.len": "length"},
+    **{"builtins.setattr": "set", "builtins.delattr": "set", "builtins.set.add": "add"},
+    **{"operator.getitem": "load", "operator.setitem": "store", "builtins.list.extend": "extend"},
+}
+#: These look only at types.
+_OF_TYPES = ("abc._abc_instancecheck", "builtins.callable", "builtins.type.__instancecheck__")
+#: The functions in C whose reads and effects are known one by one. A model gives what `Calls.call`
+#: does, or `NotImplemented` if it does not apply.
+_MODELS: dict[str, Callable[..., Any]] = {
+    **{f"{x}.__{y}__": _method(_HOOKS[y], is_native=True) for x in _OWNERS for y in _HOOKS},
+    **{name: _method(method) for name, method in _ACCESSES.items()},
+    "builtins.list.append": lambda r, holder, value: r.state.append(holder, value),
+    "collections.deque.append": lambda r, holder, value: r.state.append(holder, value),
+    "builtins.globals": lambda r: r.recorder.frame.namespace(),
+    **dict.fromkeys(_OF_TYPES, lambda r, *args: None),
+    **{f"contextvars.ContextVar.{name}": Calls._in_context for name in ("get", "set", "reset")},
+    "builtins.bool": lambda r, x=None: r.calls.truth(x) if kinds.base_of(x) else NotImplemented,
+    "builtins.id": Calls._address,
+    "builtins.isinstance": Calls._is_instance,
+    "builtins.iter": lambda r, *args: r.natives.inspect(args) if args[1:] else NotImplemented,
+    "builtins.map": Calls._map,
+    "builtins.print": lambda r, *args, **kwargs: r._write_text(print, *args, **kwargs),
+    "builtins.type": lambda r, *args: NotImplemented if args[1:] else None,
+    "builtins.vars": lambda r, *x: r.access.get(*x, "__dict__") if x else NotImplemented,
+    "collections.defaultdict": lambda r, *x, **named: r.natives.inspect_call([x, named]),
+    "contextvars.copy_context": Calls._in_support,
+    "sys._getframe": Calls._in_support,
+    "warnings.warn": Calls._warn,
+}

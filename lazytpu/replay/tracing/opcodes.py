@@ -5,34 +5,28 @@ A handler takes the recorder, the frame's watch and the instruction, and gives w
 
 import builtins
 import collections
-import functools
 import operator
 import sys
+import types
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
-from lazytpu.replay.guards import kinds, places
-from lazytpu.replay.guards.guard_set import VARIABLE
-from lazytpu.replay.guards.places import FIELD, ITEM, MISSING
-from lazytpu.replay.observing.part import Part
+from lazytpu.replay import kinds
+from lazytpu.replay.frames import NULL, Instruction
+from lazytpu.replay.guards import VARIABLE
+from lazytpu.replay.kinds import FIELD, ITEM, MISSING
 from lazytpu.replay.observing.python_state import CELL
-from lazytpu.replay.observing.variables import After, Tracked
-from lazytpu.replay.refusal import NotReplayableError
-from lazytpu.replay.tracing.frames import NULL, Instruction
+from lazytpu.replay.observing.registers import After, Part, Tracked, raw
 
 Handler = Callable[[Part, Any, Instruction], Any]
 
+_UNARY = {"NEGATIVE": operator.neg, "POSITIVE": operator.pos, "INVERT": operator.invert}
 _APPENDS = (list.append, collections.deque.append)
 _SIGNS = "+ - * / // % ** @ & | ^ << >> < <= == != > >="
 _NAMES = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift lt le eq ne gt ge"
 _BINARY = dict(zip(_SIGNS.split(), _NAMES.split(), strict=True))
 _OPERATORS = {f"{sign}=": getattr(operator, f"__i{x}__", None) for sign, x in _BINARY.items()}
 _OPERATORS |= {sign: getattr(operator, f"__{name}__") for sign, name in _BINARY.items()}
-
-
-def refuse(name: str) -> NoReturn:
-    what = "defines a class, or uses `eval`" if "NAME" in name or "CLASS" in name else None
-    raise NotReplayableError(f"it {what or f'has the instruction {name}'}, which is not followed")
 
 
 def _move_locals(r: Part, f: Any, x: Instruction) -> None:
@@ -68,15 +62,14 @@ def _add_to_new(r: Part, f: Any, x: Instruction) -> None:
 
 def _join(r: Part, f: Any, x: Instruction) -> Any:
     parts = tuple(f.take(x.arg))
-    return Tracked in map(type, parts) and After(
-        functools.partial(r.variables.compute, "".join, [parts])
-    )
+    return Tracked in map(type, parts) and After(lambda y: r.variables.compute("".join, [parts], y))
 
 
-def _intrinsic(r: Part, f: Any, x: Instruction) -> Any:
-    if x.text == "INTRINSIC_UNARY_POSITIVE":
-        return r.calls.arithmetic(operator.pos, f.take(1), {})
-    return x.text == "INTRINSIC_LIST_TO_TUPLE" and r.natives.move(*f.take(1))
+def _unary(r: Part, f: Any, x: Instruction) -> Any:
+    name = (x.text.removeprefix("INTRINSIC_") or x.name).removeprefix("UNARY_")
+    if name in _UNARY:
+        return r.calls.arithmetic(_UNARY[name], f.take(1), {})
+    return name == "LIST_TO_TUPLE" and r.natives.move(*f.take(1))
 
 
 def _load_global(r: Part, f: Any, x: Instruction) -> Any:
@@ -86,9 +79,9 @@ def _load_global(r: Part, f: Any, x: Instruction) -> Any:
     return r.state.read(ITEM, vars(builtins), x.value, VARIABLE + x.value)
 
 
-def _store_attribute(r: Part, f: Any, x: Instruction) -> Any:
-    holder, value = f.take_stored(1)
-    return r.attributes.set(holder, x.value, value)
+def _store_variable(r: Part, f: Any, x: Instruction) -> None:
+    place = (FIELD, f.slots[x.arg], CELL) if "DEREF" in x.name else (ITEM, f.namespace(), x.value)
+    r.state.write(*place, f.take_stored(0)[0])
 
 
 def _import(r: Part, f: Any, x: Instruction) -> After:
@@ -96,32 +89,33 @@ def _import(r: Part, f: Any, x: Instruction) -> After:
     return After(lambda module: r.state.read(ITEM, sys.modules, getattr(module, "__name__", "")))
 
 
-def _sliced(r: Part, holder: Any, start: Any, stop: Any, *value: Any) -> list[Any]:
-    return [holder, slice(r.variables.pin(start), r.variables.pin(stop)), *value]
-
-
-def _binary(r: Part, f: Any, x: Instruction) -> Any:
-    sign, operands = x.value if x.name == "COMPARE_OP" else x.text, f.take(2)
-    if sign == "[]":
-        return r.items.load(*operands)
-    if x.text.startswith("bool(") and any(map(kinds.is_host_tensor, operands)):  # from Python 3.13
-        return r.tensors.call(_is_true, "compare", [_OPERATORS[sign], *operands], {})
-    return r.calls.arithmetic(_OPERATORS[sign], operands, {})
+def _slice(r: Part, f: Any, x: Instruction) -> Any:
+    holder, start, stop, *value = f.take(3) if x.name == "BINARY_SLICE" else f.take_stored(3)
+    key = slice(r.variables.pin(start), r.variables.pin(stop))
+    return r.access.store(holder, key, value[0]) if value else r.access.load(holder, key)
 
 
 def _is_true(comparison: Callable[..., Any], *operands: Any) -> bool:
     return bool(comparison(*operands))
 
 
-def _is(r: Part, f: Any, x: Instruction) -> None:
+def _binary(r: Part, f: Any, x: Instruction) -> Any:
+    sign, operands = x.value if x.name == "COMPARE_OP" else x.text, f.take(2)
+    if sign == "[]":
+        return r.access.load(*operands)
+    if x.text.startswith("bool(") and any(map(kinds.is_host_tensor, operands)):  # from Python 3.13
+        return r.tensors.call(_is_true, "compare", [_OPERATORS[sign], *operands], {})
+    return r.calls.arithmetic(_OPERATORS[sign], operands, {})
+
+
+def _is(r: Part, f: Any, x: Instruction) -> Any:
     """The guards say which objects are the same, but not which values are."""
-    operands = f.take(2)
-    if len({type(x.value if type(x) is Tracked else x) for x in operands}) == 1:
-        r.variables.pin(operands[0]), r.variables.pin(operands[1])
+    first, second = f.take(2)
+    return type(raw(first)) is type(raw(second)) and [*map(r.variables.pin, (first, second))]
 
 
 def _contains(r: Part, f: Any, x: Instruction) -> Any:
-    outcome = r.items.contains(*reversed(f.take(2)))
+    outcome = r.access.contains(*reversed(f.take(2)))
     if type(outcome) is After:  # the result may be negated, and a branch on it follows anyway
         finish = outcome.finish
         return outcome._replace(finish=lambda found: r.variables.pin(finish(found != bool(x.arg))))
@@ -152,9 +146,12 @@ def _call(r: Part, f: Any, x: Instruction) -> Any:
 def _call_spread(r: Part, f: Any, x: Instruction) -> Any:
     given = f.take(4 if x.arg is None else 3 + (x.arg & 1))
     function, args, kwargs, *_ = *(each for each in given if each is not NULL), {}
-    if places.base_of(args) not in (tuple, list):
-        return r.calls.call_with_unknown(function, args, r.calls.spread((), kwargs)[1])
-    return r.calls.call(function, *r.calls.spread(args, kwargs))
+    if kinds.base_of(args) in (tuple, list):
+        return r.calls.call(function, *r.calls.spread(args, kwargs))
+    named = [*map(r.variables.release, r.calls.spread((), kwargs)[1].values())]
+    r.natives.move(args)  # an iterator, whose items show only to a function in Python
+    if not isinstance(getattr(function, "__func__", function), types.FunctionType):
+        r.natives.inspect_call([function, args, *named])
 
 
 def _make_function(r: Part, f: Any, x: Instruction) -> After:
@@ -194,28 +191,19 @@ _OTHERS: dict[str, Handler | None] = {
     "BEFORE_WITH LOAD_SPECIAL": lambda r, f, x: r.natives.move(*f.take(1)),
     "SEND MATCH_KEYS": lambda r, f, x: [*map(r.natives.move, f.take(2))],
     "MATCH_CLASS": lambda r, f, x: r.natives.inspect_call(f.take(3), reflects=True),
-    "CALL_INTRINSIC_1": _intrinsic,
     "LOAD_GLOBAL": _load_global,
-    "STORE_GLOBAL DELETE_GLOBAL": lambda r, f, x: r.state.write(
-        ITEM, f.namespace(), x.value, *f.take_stored(0)
-    ),
+    "STORE_GLOBAL DELETE_GLOBAL STORE_DEREF DELETE_DEREF": _store_variable,
     "LOAD_DEREF": lambda r, f, x: r.state.read(FIELD, f.slots[x.arg], CELL, VARIABLE + x.value),
-    "STORE_DEREF DELETE_DEREF": lambda r, f, x: r.state.write(
-        FIELD, f.slots[x.arg], CELL, *f.take_stored(0)
-    ),
-    "LOAD_ATTR LOAD_METHOD": lambda r, f, x: r.attributes.get(f.take(1)[0], x.value),
-    "LOAD_SUPER_ATTR": lambda r, f, x: r.attributes.get(super(*f.take(3)[1:]), x.value),
-    "STORE_ATTR DELETE_ATTR": _store_attribute,
+    "LOAD_ATTR LOAD_METHOD": lambda r, f, x: r.access.get(f.take(1)[0], x.value),
+    "LOAD_SUPER_ATTR": lambda r, f, x: r.access.get(super(*f.take(3)[1:]), x.value),
+    "STORE_ATTR DELETE_ATTR": lambda r, f, x: r.access.set(*f.take_stored(1, x.value)),
     "IMPORT_NAME": _import,
-    "IMPORT_FROM": lambda r, f, x: r.attributes.get(f.slots[x.top - 1], x.value),
-    "BINARY_SUBSCR": lambda r, f, x: r.items.load(*f.take(2)),
-    "BINARY_SLICE": lambda r, f, x: r.items.load(*_sliced(r, *f.take(3))),
-    "STORE_SUBSCR DELETE_SUBSCR": lambda r, f, x: r.items.store(*f.take_stored(2)),
-    "STORE_SLICE": lambda r, f, x: r.items.store(*_sliced(r, *f.take_stored(3))),
+    "IMPORT_FROM": lambda r, f, x: r.access.get(f.slots[x.top - 1], x.value),
+    "BINARY_SUBSCR": lambda r, f, x: r.access.load(*f.take(2)),
+    "BINARY_SLICE STORE_SLICE": _slice,
+    "STORE_SUBSCR DELETE_SUBSCR": lambda r, f, x: r.access.store(*f.take_stored(2)),
     "BINARY_OP COMPARE_OP": _binary,
-    "UNARY_NEGATIVE": lambda r, f, x: r.calls.arithmetic(operator.neg, f.take(1), {}),
-    "UNARY_POSITIVE": lambda r, f, x: r.calls.arithmetic(operator.pos, f.take(1), {}),
-    "UNARY_INVERT": lambda r, f, x: r.calls.arithmetic(operator.invert, f.take(1), {}),
+    "UNARY_NEGATIVE UNARY_POSITIVE UNARY_INVERT CALL_INTRINSIC_1": _unary,
     "IS_OP": _is,
     "CONTAINS_OP": _contains,
     "POP_JUMP_IF_TRUE POP_JUMP_FORWARD_IF_TRUE POP_JUMP_BACKWARD_IF_TRUE TO_BOOL": _branch,
@@ -229,8 +217,4 @@ _OTHERS: dict[str, Handler | None] = {
     "RETURN_VALUE YIELD_VALUE": lambda r, f, x: f.give_back(*f.take(1, keeps_parts=True)),
 }
 #: Each instruction's handler, and whether it only moves values.
-HANDLERS = {
-    name: (handler, names in _MOVES)
-    for names, handler in (_MOVES | _OTHERS).items()
-    for name in names.split()
-}
+HANDLERS = {x: (h, xs in _MOVES) for xs, h in (_MOVES | _OTHERS).items() for x in xs.split()}

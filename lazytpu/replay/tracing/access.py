@@ -1,19 +1,18 @@
-"""Python's rules for getting and setting an attribute, with a guard for each place they look in."""
+"""Python's rules for attributes and items, with a guard for each place that they look in."""
 
+import collections
+import operator
 import types
 from typing import Any
 
 import torch
 
 from lazytpu.record.tensor import REF_ATTRIBUTE, LazyTPUTensor, instance_dict
-from lazytpu.replay import origins
-from lazytpu.replay.guards import kinds
-from lazytpu.replay.guards.guard_set import describe
-from lazytpu.replay.guards.places import FIELD, IN_CLASS, ITEM, MISSING
-from lazytpu.replay.observing.part import Part
-from lazytpu.replay.observing.python_state import GRAD, REQUIRES_GRAD
-from lazytpu.replay.observing.variables import raw
-from lazytpu.replay.refusal import NotReplayableError
+from lazytpu.replay import frames, kinds, refuse
+from lazytpu.replay.kinds import FIELD, IN_CLASS, ITEM, MISSING
+from lazytpu.replay.observing.python_state import CELL
+from lazytpu.replay.observing.registers import GRAD, REQUIRES_GRAD, Part, Tracked, raw
+from lazytpu.replay.tracing import natives
 
 #: A tensor's guards cover these.
 _OF_THE_FORM = {
@@ -27,8 +26,8 @@ _NATIVE_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _PLAIN_SETTERS = ("builtins", "types", "_thread", "collections", "functools")
 
 
-class Attributes(Part):
-    """`is_native` is for `object.__getattribute__` and its kin, which ask no hook of the class."""
+class Access(Part):
+    """`is_native` is for a built-in class's own special method, which asks no subclass."""
 
     def get(self, holder: Any, name: Any, default: Any = None, is_native: bool = False) -> Any:
         self.variables.release(default)
@@ -38,7 +37,7 @@ class Attributes(Part):
             mro = holder.__self_class__.__mro__
             member = self._member(mro[mro.index(holder.__thisclass__) + 1 :], name)
             return self._through(member, holder.__self__, name)
-        if origins.is_runtime_class(cls) or (name == REF_ATTRIBUTE and cls is not type):
+        if frames.is_runtime_class(cls) or (name == REF_ATTRIBUTE and cls is not type):
             return None
         self.guards.guard_class(cls)
         if not is_native and (hook := kinds.python_hook(cls, "__getattribute__")):
@@ -70,7 +69,7 @@ class Attributes(Part):
         if isinstance(holder, type):
             self.guards.guard_class(holder)
             return self._bound(self._member(holder.__mro__, name))
-        if isinstance(holder, types.ModuleType) and origins.is_runtime_module(holder.__name__):
+        if isinstance(holder, types.ModuleType) and frames.is_runtime_module(holder.__name__):
             return None
         namespace = self.namespace(holder)
         return MISSING if namespace is None else self.state.read(ITEM, namespace, name, f".{name}")
@@ -127,10 +126,11 @@ class Attributes(Part):
             if name in _OF_THE_FORM or node is None or (descriptor is GRAD and not holder.is_leaf):
                 return None
             if name == "_version":
-                return self.guards.check_version(node)
+                first = self.guards.tensors.get(node.register, (node, None, holder._version))[2]
+                return self.guards.check(node, "{0}._version != {1}", first)
         if node is None or name in ("__class__", "__weakref__") or isinstance(holder, type):
             return None
-        if is_tensor or _is_slot(descriptor, holder):
+        if is_tensor or descriptor is CELL or descriptor in kinds.fields_of(type(holder)):
             return self.state.read(FIELD, holder, descriptor)
         try:
             value = getattr(holder, name) if descriptor is None else descriptor.__get__(holder)
@@ -153,25 +153,108 @@ class Attributes(Part):
         member, node = raw(self._member(cls.__mro__, name)), self._node_of(holder)
         if isinstance(holder, torch.Tensor) and name == "data":
             if not (isinstance(holder, LazyTPUTensor) and isinstance(value, LazyTPUTensor)):
-                raise NotReplayableError("it assigns to the `data` of a tensor on the CPU")
+                refuse("it assigns to the `data` of a tensor on the CPU")
             self.recorder.frame.mutes = True
-            return None
-        if isinstance(member, property):
+        elif isinstance(member, property):
             setter = self._accessor(member, "fset" if values else "fdel")
             return self.calls.call(setter, [holder, *values], {})
-        if type(member) in _NATIVE_FIELDS:
+        elif type(member) in _NATIVE_FIELDS:
             is_gradient = member in (GRAD, REQUIRES_GRAD) and isinstance(holder, LazyTPUTensor)
-            if node is None or is_gradient or _is_slot(member, holder):
-                return self.state.write(FIELD, holder, member, value)
+            if node and not (is_gradient or member in (CELL, *kinds.fields_of(cls))):
+                refuse(f"it sets `{name}` of {node}")
+            self.state.write(FIELD, holder, member, value)
         elif hasattr(type(member), "__set__"):
-            return self.variables.release(value) and None
+            self.variables.release(value)
         elif isinstance(holder, type):
             self.guards.guard_class(holder)
-            return self.state.write(IN_CLASS, holder, name, value)
+            self.state.write(IN_CLASS, holder, name, value)
         elif node is None or is_python or hook.__objclass__.__module__ in _PLAIN_SETTERS:
-            return self.state.write(ITEM, self.namespace(holder), name, value)
-        raise NotReplayableError(f"it sets {describe(f'{node.path}.{name}')}")
+            self.state.write(ITEM, self.namespace(holder), name, value)
+        else:
+            refuse(f"it sets `{name}` of {node}")
+
+    def load(self, holder: Any, key: Any, is_native: bool = False) -> Any:
+        holder = self.natives.resolve(holder)
+        if not is_native and (hook := _item_hook(holder, "__getitem__")):
+            return self.calls.call(hook, [holder, key], {})
+        if (key := self._key(holder, key)) is MISSING:
+            return None
+        value = self.state.read(ITEM, holder, key)
+        if value is MISSING and isinstance(holder, collections.defaultdict):
+            self.get(holder, "default_factory")
+            self.natives.inspect(holder.default_factory)
+            self.state.write(ITEM, holder, key, None)
+        return value
+
+    def store(self, holder: Any, key: Any, value: Any, is_native: bool = False) -> Any:
+        """With `MISSING` for a deletion."""
+        holder, values = self.natives.resolve(holder), [value] * (value is not MISSING)
+        name = "__setitem__" if values else "__delitem__"
+        if not is_native and (hook := _item_hook(holder, name)):
+            return self.calls.call(hook, [holder, key, *values], {})
+        if (plain := self._key(holder, key)) is not MISSING:
+            return self.state.write(ITEM, holder, plain, value)
+        if not kinds.base_of(holder):
+            return self.natives.inspect_call(values)
+        return (self.natives.move if type(key) is slice else self.variables.release)(value)
+
+    def contains(self, holder: Any, key: Any, is_native: bool = False) -> Any:
+        holder = self.natives.resolve(holder)
+        if not is_native and (hook := _item_hook(holder, "__contains__")):
+            return self.calls.call(hook, [holder, key], {})
+        if type(key) is Tracked and type(key.value) is int and type(holder) in natives.SEQUENCES:
+            return self.calls.arithmetic(operator.contains, [holder, key], {})
+        if isinstance(holder, set | frozenset):
+            return self.add(holder, key)
+        if not isinstance(holder, dict):
+            return self.natives.inspect_call([holder, key])
+        if (key := self._key(holder, key)) is not MISSING:
+            self.state.contains(holder, key)
+        return None
+
+    def length(self, holder: Any) -> Any:
+        if hook := kinds.python_hook(type(holder), "__len__"):
+            return self.calls.call(hook, [holder], {})
+        return self.state.length(holder) if kinds.base_of(holder) else NotImplemented
+
+    def add(self, holder: Any, key: Any) -> None:
+        """To a set. A tensor's hash is its address."""
+        self.natives.inspect([key, holder if self.state.watch(holder) else 0], reads_tensors=False)
+
+    def get_item(self, holder: Any, key: Any, default: Any = None) -> Any:
+        self.variables.release(default)
+        return (key := self._key(holder, key)) is MISSING or self.state.read(ITEM, holder, key)
+
+    def setdefault(self, holder: Any, key: Any, default: Any = None) -> Any:
+        if (outcome := self.get_item(holder, key, default)) is MISSING:
+            self.state.write(ITEM, holder, raw(key), raw(default))
+        return outcome
+
+    def pop(self, holder: Any, key: Any, default: Any = None) -> None:
+        if self.get_item(holder, key, default) is not MISSING:
+            self.state.guard_whole(holder)
+
+    def extend(self, holder: Any, values: Any) -> Any:
+        if type(values) not in (list, tuple):
+            return NotImplemented
+        self.state.append(holder, *self.natives.move(values))
+
+    def _key(self, holder: Any, key: Any) -> Any:
+        """The key by which the item is guarded, or `MISSING` if all of `holder` is."""
+        key, is_mapping = self.variables.pin(key), isinstance(holder, dict)
+        if type(key) not in kinds.PLAIN:
+            self.natives.inspect(key, reads_tensors=not is_mapping)
+        if is_mapping:
+            return key if self.state.watch(holder) else MISSING
+        if type(holder) is list and type(key) is int and self.state.watch(holder):
+            if key < 0:
+                self.variables.pin(self.state.length(holder))
+            if -len(holder) <= key < len(holder):
+                return key % len(holder)
+        (self.natives.move if kinds.base_of(holder) else self.natives.inspect)(holder)
+        return MISSING
 
 
-def _is_slot(descriptor: Any, holder: Any) -> bool:
-    return descriptor in kinds.fields_of(type(holder)) or isinstance(holder, types.CellType)
+def _item_hook(holder: Any, name: str) -> Any:
+    """The special method of that name, unless it is a built-in container's."""
+    return (kinds.member_of if torch.is_tensor(holder) else kinds.python_hook)(type(holder), name)

@@ -1,30 +1,129 @@
-"""Builds a run's guards as the run reads.
+"""A run's guards, which follow its reads again from a new call.
 
 Each object that was there before the call is a node, with the read that first led to it. Only
 constants are held by identity, so a new batch, layer or optimizer state of the same form passes.
 """
 
+import collections
+import functools
+import gc
+import re
 import types
 import weakref
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from lazytpu.execute import barrier
+from lazytpu.ir import Layout, locations
 from lazytpu.record.tensor import REF_ATTRIBUTE, LazyTPUTensor, ref_of
-from lazytpu.replay import origins
-from lazytpu.replay.guards import kinds
-from lazytpu.replay.guards.guard_set import HELPERS, Guard, GuardSet, describe
-from lazytpu.replay.plans.code import Register
-from lazytpu.replay.refusal import NotReplayableError
+from lazytpu.replay import frames, kinds, refuse
+from lazytpu.replay.plans.code import Code, Register, define, lines
 
+#: In a path, what follows this starts from a variable. What precedes it only led to its function.
+VARIABLE = "\0"
+HELPERS = {
+    **{"dereference": weakref.ref.__call__, "referents": gc.get_referents},
+    **{"MISSING": kinds.MISSING, "contents_of": kinds.contents_of, "field": kinds.FIELD.read},
+    **{"form_of": kinds.form_of, "namespace_of": kinds.namespace_of, "packed": kinds.packed},
+}
+_IN_MODULE = re.compile(r"(?:\._\w+s|\['_\w+s'\])\['(\w+)'\]")
 MOST_NODES = 300_000
 #: It is chance if two paths lead to the same one of these, and nothing can tell.
 _TRANSIENT = (tuple, frozenset, slice, types.MethodType, types.BuiltinMethodType)
-IS_OTHER, DIFFERS = "{0} is not {1}", "{0} != {1}"
+IS_OTHER, DIFFERS, _OTHER_TYPE = "{0} is not {1}", "{0} != {1}", "type({0}) is not {1}"
 _HOST_SCALAR = "{0}.dtype is not {1} or {0}.ndim or not {0}.is_cpu"
+Guard = tuple[str, int, Any, int | None]
+"""A source in which `{0}` is a node's object and `{1}` an operand, that node, that operand, and the
+node that gets the source's value. Without the last, the guard fails if the value is true."""
+
+
+class GuardSet:
+    """Its first three nodes are the call's arguments, its keywords, and the function."""
+
+    def __init__(self) -> None:
+        self.guards, self.paths = list[Guard](), list[str]()
+        #: The nodes whose objects must all differ, and those whose objects `check` returns.
+        self.distinct, self.wanted = set[Register](), list[Register]()
+
+    def check(self, given: Sequence[Any]) -> dict[int, Any] | None:
+        """The wanted objects, by their nodes, if all guards hold."""
+        try:
+            with torch._C.DisableTorchFunctionSubclass():  # or each getter would look for it
+                return dict(zip(self.wanted, self._function(*given), strict=True))
+        except Exception:  # a guard has returned nothing, or met an object of another kind
+            return None
+
+    @functools.cached_property
+    def _function(self) -> Callable[..., Any]:
+        """All the guards as one function. A read that one guard uses is written into that guard."""
+        named = {*self.wanted, *(x for _, _, x, _ in self.guards if type(x) is Register)}
+        # Half of a model's objects are tables of hooks, which only have to be empty.
+        tables = {node for _, node, x, _ in self.guards if x is collections.OrderedDict} - named
+        tables &= {node for source, node, _, _ in self.guards if source == "{0}"}
+        tables -= {node for source, node, _, _ in self.guards if source not in ("{0}", _OTHER_TYPE)}
+        guards = [x for x in self.guards if x[1] not in tables or x[0] == "{0}"]
+        distinct, body = [node for node in sorted(self.distinct) if node not in tables], []
+        uses = collections.Counter(x[1] for x in guards for _ in range(x[0].count("{0}")))
+        uses.update([*named, *distinct] * 2)
+        inlined: dict[int, Code] = {}
+        for source, node, operand, target in guards:
+            other = Code(f"n{operand}") if type(operand) is Register else operand
+            code = Code(source, inlined.get(node) or Code(f"n{node}"), other)
+            if target is not None and uses[target] == 1 and node not in inlined:
+                inlined[target] = code
+            else:
+                body.append(Code("if {}: return" if target is None else f"n{target} = {{}}", code))
+        ids, found = ("".join(f"n{x}, " for x in nodes) for nodes in (distinct, self.wanted))
+        body.append(Code(f"if len(set(map(id, ({ids})))) == {len(distinct)}: return ({found})"))
+        return define("n0, n1, n2", lines(body), **HELPERS)
+
+    def failure(self, given: Sequence[Any]) -> tuple[int, str]:
+        """How many guards hold, in the order of the run's reads, and what the next one finds."""
+        found, names = dict(enumerate(given)), functools.cache(lambda x: describe(self.paths[x]))
+        for i, (source, node, operand, target) in enumerate(self.guards):
+            is_alias = type(operand) is Register
+            try:
+                value = _evaluator(source)(found.get(node), found[operand] if is_alias else operand)
+            except Exception:
+                return i, f"{names(node)} changed" if target is None else f"{names(target)} is gone"
+            if target is not None:
+                found[target] = value
+            elif value and is_alias and " is not " in source:
+                return i, f"{names(node)} is no longer {names(operand)}"
+            elif value and source.startswith("{1}") and type(operand) is str:
+                return i, f"{describe(f'{self.paths[node]}.{operand}')} came or went"
+            elif value:
+                return i, f"{names(node)} changed{_transition(source, operand, found[node])}"
+        first: dict[int, int] = {}
+        for node in sorted(self.distinct):
+            if (other := first.setdefault(id(found[node]), node)) != node:
+                return len(self.guards), f"{names(node)} is now {names(other)} too"
+        return 0, "what it reads changed"
+
+
+@functools.cache
+def _evaluator(source: str) -> Callable[[Any, Any], Any]:
+    return eval(f"lambda a, b: {source.format('a', 'b')}", dict(HELPERS))
+
+
+def describe(path: str) -> str:
+    path = _IN_MODULE.sub(r".\1", path.rpartition(VARIABLE)[2])
+    return f"`{locations.clipped(locations.printable(path), 120)}`"
+
+
+def _transition(source: str, expected: Any, found: Any) -> str:
+    """For a guard that compares a plain value, a type or a layout."""
+    if not source.startswith(("{0} is", "{0} !=", "type(", "{0}[1]")):
+        return ""
+    shown = []
+    for x in expected, _evaluator(source.split()[0])(found, None):
+        if isinstance(x, type | Layout) or type(x) in (type(None), bool, int, float, str):
+            text = str(x.type) if isinstance(x, Layout) else getattr(x, "__name__", repr(x))
+            shown.append(locations.clipped(locations.printable(text), 40))
+    return " from {} to {}".format(*shown) if shown[1:] else ""
 
 
 class Node(NamedTuple):
@@ -39,11 +138,7 @@ class Node(NamedTuple):
 class GuardBuilder:
     def __init__(self, given: Sequence[Any]) -> None:
         """`given` is a list of arguments, a dictionary of them, and the function."""
-        self._guards: list[Guard] = []
-        self._paths: list[str] = []
-        self._distinct: list[Register] = []
-        self._reads: dict[Any, Node] = {}
-        self._classes: set[type] = set()
+        self.built, self._reads, self._classes = GuardSet(), dict[Any, Node](), set[type]()
         #: By id. Constants and plain values are among them only once something is read from them.
         self.objects: dict[int, Node] = {}
         #: The tensors on the device, each with its window, version and `grad_fn` as it was found.
@@ -58,9 +153,6 @@ class GuardBuilder:
         self.objects.update({id(node.value): node for node in roots[:2]})
         self._identify(roots[2])
 
-    def finish(self) -> GuardSet:
-        return GuardSet(self._guards, self._paths, [*dict.fromkeys(self._distinct)])
-
     def node(self, value: Any) -> Node | None:
         return self.objects.get(id(value))
 
@@ -72,26 +164,22 @@ class GuardBuilder:
             for item in value:
                 self.hold(item)
         elif not (if_known or kinds.is_value(value) or kinds.is_constant(value)):
-            raise NotReplayableError(f"it asks a cache for a new {type(value).__name__}")
+            refuse(f"it asks a cache for a new {type(value).__name__}")
 
     def check(self, node: Node, source: str, operand: Any = None) -> None:
         """The guard fails if `source` is true."""
-        self._guards.append(Guard(source, node.register, operand, None))
+        self.built.guards.append((source, node.register, operand, None))
 
     def check_value(self, node: Node) -> None:
         if kinds.is_zero_or_nan(node.value):
             return self.check(node, "repr({0}) != {1}", repr(node.value))
         self.check(node, DIFFERS, node.value)
 
-    def check_version(self, node: Node) -> None:
-        first = self.tensors[node.register][2] if node.register in self.tensors else None
-        self.check(node, "{0}._version != {1}", node.value._version if first is None else first)
-
     def root(self, value: Any, path: str) -> Node:
         """For what a new call reaches as surely as this one: a module's globals, or a class."""
         if (node := self._reads.get(id(value))) is None:
             node = self._reads[id(value)] = self._node(value, path)
-            self._guards.append(Guard("{1}", node.register, value, node.register))
+            self.built.guards.append(("{1}", node.register, value, node.register))
             self._identify(node, is_root=True)
             node = self._reads[id(value)] = self.objects.setdefault(id(value), node)
         return node
@@ -105,41 +193,41 @@ class GuardBuilder:
 
     def follow(self, parent: Node, source: str) -> Any:
         """`read`, for an object that C code takes out of another, and so with its value pinned."""
-        node = self.read(parent, source, eval(source.format("x"), {**HELPERS, "x": parent.value}))
+        node = self.read(parent, source, _evaluator(source)(parent.value, None))
         if type(node.value) in kinds.VARIABLE:
             self.check_value(node)
         return node.value
 
     def step(self, parent: Node, source: str, value: Any, label: str = "", key: Any = None) -> Node:
         """A node on the way to others, of which nothing is checked."""
-        if len(self._paths) > MOST_NODES:
-            raise NotReplayableError(f"it reaches too many objects, by {parent}")
+        if len(self.built.paths) > MOST_NODES:
+            refuse(f"it reaches too many objects, by {parent}")
         node = self._node(value, parent.path + label)
-        self._guards.append(Guard(source, parent.register, key, node.register))
+        self.built.guards.append((source, parent.register, key, node.register))
         return node
 
     def _node(self, value: Any, path: str) -> Node:
-        self._paths.append(path)
-        return Node(Register(len(self._paths) - 1), value, path)
+        self.built.paths.append(path)
+        return Node(Register(len(self.built.paths) - 1), value, path)
 
     def _identify(self, node: Node, is_root: bool = False) -> None:
         value = node.value
         kind: Any = type(value)
         if kind in kinds.VARIABLE:
-            return self.check(node, "type({0}) is not {1}", kind)
+            return self.check(node, _OTHER_TYPE, kind)
         if kinds.is_constant(value):
             return None if is_root else self.check(node, IS_OTHER, value)
-        if origins.is_runtime_class(kind) and not issubclass(kind, torch.Tensor):
+        if frames.is_runtime_class(kind) and not issubclass(kind, torch.Tensor):
             return None
         if first := self.node(value):
             return self.check(node, IS_OTHER, first.register)
-        self.check(node, "type({0}) is not {1}", kind)
+        self.check(node, _OTHER_TYPE, kind)
         if kinds.is_value(value):
             self.check_value(node)
             if not kind.__dictoffset__:
                 return None
         elif kind not in _TRANSIENT and not issubclass(kind, LazyTPUTensor):  # see `_storage`
-            self._distinct.append(node.register)
+            self.built.distinct.add(node.register)
         self.objects[id(value)] = node
         self.guard_class(kind)
         if kind is np.ndarray or kinds.is_host_tensor(value):
@@ -159,7 +247,7 @@ class GuardBuilder:
             return
         self._classes.add(cls)
         self.check(node := self.root(cls, cls.__name__), "{0}.__bases__ != {1}", cls.__bases__)
-        if origins.is_runtime_class(cls):
+        if frames.is_runtime_class(cls):
             return
         members = self.step(node, "vars({0})", vars(cls))
         self.check(members, "len({0}) != {1}", len(vars(cls)))
@@ -175,7 +263,7 @@ class GuardBuilder:
     def _tensor(self, node: Node) -> None:
         tensor = node.value
         self.check(node, "not {0}.requires_grad" if tensor.requires_grad else "{0}.requires_grad")
-        version = None if tensor.is_inference() else tensor._version
+        version = kinds.version_of(tensor)
         if not isinstance(tensor, LazyTPUTensor):
             if kinds.is_host_tensor(tensor) and version is not None:
                 self.host_versions[id(tensor)] = version
@@ -195,13 +283,12 @@ class GuardBuilder:
     def _storage(self, node: Node, tensor: Register) -> None:
         """Tensors are distinct if their storages are, so only those that share one are compared."""
         storage, reference = node.value, weakref.ref(node.value)
-        first, owner, _ = self.storages.setdefault(
-            id(reference), (node.register, tensor, reference)
-        )
+        own = node.register, tensor, reference
+        first, owner, _ = self.storages.setdefault(id(reference), own)
         if first != node.register:
-            self._distinct += [owner, tensor]
+            self.built.distinct |= {owner, tensor}
             return self.check(node, IS_OTHER, first)
-        self._distinct.append(node.register)
+        self.built.distinct.add(node.register)
         self.check(node, "{0}.layout is not {1}", storage.layout)
         if not storage.is_checked:  # or the tape would keep what the step overwrites
             self.check(node, "{0}.is_checked")
@@ -210,9 +297,6 @@ class GuardBuilder:
 
     def tensors_written(self, storages: Container[int]) -> list[Register]:
         """The given tensors on these storages whose versions have moved."""
-        return [
-            node.register
-            for node, window, version, _ in self.tensors.values()
-            if self.storages[id(weakref.ref(window[0]))][0] in storages
-            and version not in (None, node.value._version)
-        ]
+        registers = {id(x()): register for register, _, x in self.storages.values()}
+        written = (x for x in self.tensors.values() if registers[id(x[1][0])] in storages)
+        return [x[0] for x, _, old, _ in written if old not in (None, kinds.version_of(x.value))]
