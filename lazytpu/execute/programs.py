@@ -1,13 +1,11 @@
 """Finds the program for a step: the cache in front of lowering."""
 
-import contextlib
-import gc
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lazytpu import counters, settings
+from lazytpu import collector, counters, settings
 from lazytpu.execute.program import Artifact, Program
 from lazytpu.ir import Recording
 from lazytpu.ir.function import Updates
@@ -170,23 +168,12 @@ def moving_slots(recording: Recording, target: Target) -> frozenset[Slot]:
 def build(
     recording: Recording, demand: Demand, target: Target, moving: frozenset[Slot] = frozenset()
 ) -> Program:
-    with counters.timed("lowering"), _without_collections():
+    # Instructions live until they are printed, and scanning them takes a fifth of the time.
+    with counters.timed("lowering"), collector.paused():
         module, interface = lower_step(recording, demand, target, moving)
         return Program(
             list(recording.entries), demand, interface, Artifact(pipeline.to_code(module))
         )
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Instructions live until they are printed, and scanning them takes a fifth of the time."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def lower_step(

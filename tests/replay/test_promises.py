@@ -19,6 +19,7 @@ from lazytpu.parallel import fully_shard, shard_batch
 from lazytpu.replay import cache, function
 from lazytpu.replay.tracing import natives
 from lazytpu.replay.tracing.tracer import observe
+from lazytpu.tape.tape import state
 from tests.replay.loops import MIDDLE, STEPS, batch, compare, runs, state_of, training
 from tests.support import DEVICE, assert_same
 
@@ -261,10 +262,63 @@ def test_a_replayed_read_is_reported_at_its_own_line():
     report = str(lazytpu.explain())
     assert lazytpu.metrics().replays == 5
     places = re.findall(r"(\d+) host reads at test_promises.py:\d+\n +\| total = x.sum", report)
-    assert sum(map(int, places)) == 8
+    assert places == ["8"]
 
 
-def test_the_work_after_a_read_is_launched_beside_the_tape(monkeypatch):
+@pytest.fixture
+def launches_beside_tape(monkeypatch):
+    launches, launch = [], barrier.launch_beside_tape
+
+    def counted(step):
+        tape = state.tape
+        launch(step)
+        launches.extend([1] * (state.tape is not tape))
+
+    monkeypatch.setattr(barrier, "launch_beside_tape", counted)
+    return launches
+
+
+ARGUMENTS = {
+    "uploaded": lambda x, kept: x.to(DEVICE),
+    "pending": lambda x, kept: x.to(DEVICE).double().div_(2).float(),
+    "pending, and kept": lambda x, kept: kept.append(x.to(DEVICE) * 2) or kept[-1],
+    "beside other work": lambda x, kept: kept.append(x.to(DEVICE).sum()) or x.to(DEVICE),
+    "on a mesh": lambda x, kept: shard_batch(x, lazytpu.Mesh({"data": 2})),
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_a_step_is_launched_beside_the_tape(name, launches_beside_tape):
+    def loop(wrap):
+        w, kept = torch.ones(4).to(DEVICE).requires_grad_(), []
+        optimizer = torch.optim.SGD([w], 0.1, momentum=0.9)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            (loss := (w * x).sin().sum()).backward()
+            optimizer.step()
+            return loss
+
+        batches = (batch(i, 4, "cpu")[0] for i in range(12))
+        return [step(ARGUMENTS[name](x, kept)) for x in batches], w, w.grad, kept
+
+    compare(loop, most_runs=4)
+    assert len(launches_beside_tape) >= 7
+
+
+def test_a_new_shape_is_traced_only_once_it_has_recurred(monkeypatch):
+    traced = []
+    monkeypatch.setattr(function, "observe", lambda *args: traced.append(1) or observe(*args))
+    step = lazytpu.jit(lambda x: x.shape[0] + 1)
+    for size in (1, 1, 1, 2, 3, *range(4, 30), *[4] * 6):
+        assert step(torch.ones(size)) == size + 1
+    assert (len(traced), lazytpu.metrics().replays) == (4, 0)
+    assert [step(torch.ones(4)) for _ in range(3)] == [5] * 3
+    assert (len(traced), lazytpu.metrics().replays) == (5, 2)
+
+
+def test_the_work_after_a_read_is_launched_beside_the_tape(launches_beside_tape):
     def run(wrap):
         w, seen = ones().requires_grad_(), []
         optimizer = torch.optim.Adam([w], lr=0.1)
@@ -283,10 +337,8 @@ def test_the_work_after_a_read_is_launched_beside_the_tape(monkeypatch):
             step(ones() * (i + 1) * (-1 if i % 10 == 9 else 1))
         return w.detach(), seen
 
-    launches, launch = [], barrier.launch_beside_tape
-    monkeypatch.setattr(barrier, "launch_beside_tape", lambda x: (launches.append(1), launch(x)))
     assert_same(run(lazytpu.jit), run(lambda step: step))
-    assert len(launches) >= 8
+    assert len(launches_beside_tape) >= 8
 
 
 def test_a_new_type_elsewhere_does_not_stop_a_replay():
