@@ -1,5 +1,5 @@
-"""What `jit` saves the host on a deep, narrow Llama, what it costs where it cannot replay, and
-whether replays leak memory."""
+"""What `jit` saves the host on a deep, narrow Llama, what it costs where it cannot replay or meets
+a new length, and whether replays leak memory."""
 
 import argparse
 import resource
@@ -87,6 +87,22 @@ def cost_without_replays(calls, turn=50):
         print(f"{label}, unreplayed: {plain:.2f} s plain, {wrapped / plain:.2f} times that in jit")
 
 
+def cost_of_new_lengths(count):
+    """A two-layer transformer with AdamW, at lengths within a bound that has been compiled."""
+    step, _ = llama_step(2)
+    step = lazytpu.jit(step)
+
+    def median(lengths):
+        batches = (torch.randint(64, (2, length)).to("lazytpu") for length in lengths)
+        return 1000 * statistics.median(host_seconds(step, ids)[0] for ids in batches)
+
+    median([*range(127, 117, -1), *[127] * 4])
+    lengths = range(117, 117 - count, -1)
+    new, again, replayed = median(lengths), median(lengths), median([127] * count)
+    print(f"Under jit: {new:.1f} ms at a new length, {again:.1f} ms at one seen once before")
+    print(f"Ratio: {new / again:.2f}. A length that replays takes {replayed:.1f} ms")
+
+
 def resident_mib():
     with open("/proc/self/statm") as file:
         return int(file.read().split()[1]) * resource.getpagesize() / 2**20
@@ -116,10 +132,13 @@ if __name__ == "__main__":
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--steps", type=int, default=20_000)
     parser.add_argument("--calls", type=int, default=2_000)
+    parser.add_argument("--lengths", type=int, default=20)
     options = parser.parse_args()
     if options.layers:
         host_time(options.layers)
     if options.calls:
         cost_without_replays(options.calls)
+    if options.lengths:
+        cost_of_new_lengths(options.lengths)
     if options.steps:
         memory(options.steps)
