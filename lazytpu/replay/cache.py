@@ -104,8 +104,8 @@ class PlanCache:
 
     def learn(self, new: Any, key: Hashable, found: list[Candidate]) -> NotReplayableError | None:
         """Takes a run's plan or refusal, and gives what keeps such a call from replaying."""
-        if self._registered != modes.registrations():
-            self._plans, self._is_steady, found = [], False, []
+        if has_new_hooks := self._registered != modes.registrations():
+            self._plans, self._is_steady = [], False
         self._registered, self._last_key, obstacle = modes.registrations(), key, None
         if isinstance(new, NotReplayableError):
             self._credit, self.last_obstacle = self._credit - _REFUSAL, new
@@ -113,7 +113,7 @@ class PlanCache:
             return new
         new.key, new.audit_at = key, FIRST_AUDIT
         for plan, values, is_ready in found:
-            is_audit = is_ready and plan.replays >= plan.audit_at
+            is_audit = is_ready and plan.replays >= plan.audit_at and not has_new_hooks
             difference = plan.difference(new, values) or solve(new, plan.samples)
             if difference is None:
                 self._is_steady, self._credit = True, self._credit + _OBSERVATION * is_audit

@@ -173,6 +173,17 @@ def gradients_of_an_argument():
 
 
 @replayed
+def a_hook_that_each_call_registers():
+    w = weights()
+
+    def fn(x):
+        (y := w * x).register_hook(lambda gradient: gradient * 2)
+        y.sum().backward()
+
+    return fn, None, lambda: w.grad
+
+
+@replayed
 def an_optimizer_by_hand():
     w = weights()
 
