@@ -84,16 +84,16 @@ def test_results_that_do_not_fit_cost_no_compile_and_spare_the_earlier_ones(room
 
 @pytest.mark.parametrize("located", [True, False])
 def test_a_refused_op_is_found_without_compiling_the_step_again(located, monkeypatch):
-    lengths, compile_code = [], executables.compile_code
+    lengths, compile_code = [], executables._compile
 
-    def refuse_erfc(code, quick=False):
+    def refuse_erfc(code, placement):
         lengths.append(len(code.text))
         line = next((line for line in code.text.splitlines() if "chlo.erfc" in line), None)
         if line:
             raise executables.RefusedError(line if located else "no")
-        return compile_code(code, quick)
+        return compile_code(code, placement)
 
-    monkeypatch.setattr(executables, "compile_code", refuse_erfc)
+    monkeypatch.setattr(executables, "_compile", refuse_erfc)
     good = torch.zeros(3 + located).to(DEVICE)
     for _ in range(100):
         good = good.cos().neg()
