@@ -103,10 +103,10 @@ def test_a_script_forks_and_ends_during_a_compile(tmp_path):
     (tmp_path / "script.py").write_text(
         textwrap.dedent("""
             import atexit, ctypes, sys, time, torch, lazytpu
-            from lazytpu.runtime import executables
+            from lazytpu.runtime import compiling, executables
             x = torch.ones(8, 8, device="lazytpu")
-            for i in range(300):
-                x = (x @ x).tanh().cumsum(i % 2)
+            for i in range(200):  # of different widths, so that XLA can share no kernel
+                x = (x @ x.new_ones(x.shape[1], 8 + i)).softmax(i % 2)
             code = lazytpu.graph(x)._code
             executables.prefetch(executables.key_of(code), code, background=True)
             while not lazytpu.metrics().compiles:
@@ -116,7 +116,7 @@ def test_a_script_forks_and_ends_during_a_compile(tmp_path):
             log.write("buffered")
             ctypes.CDLL(None).printf(b"from C")
             atexit.register(print, "handler")
-            sys.exit(3)
+            sys.exit(3 if not all(job.is_done for job in compiling._jobs.values()) else 4)
         """)
     )
     environment = child_environment(LAZYTPU_CACHE_DIR=tmp_path, LAZYTPU_CACHE_MB=100)
