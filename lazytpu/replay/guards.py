@@ -34,6 +34,7 @@ MOST_NODES = 300_000
 #: It is chance if two paths lead to the same one of these, and nothing can tell.
 _TRANSIENT = (tuple, frozenset, slice, types.MethodType, types.BuiltinMethodType)
 IS_OTHER, DIFFERS, _OTHER_TYPE = "{0} is not {1}", "{0} != {1}", "type({0}) is not {1}"
+_LOOKUPS = ("{0}[{1}]", "{1} in {0}", "{1} not in {0}")
 _HOST_SCALAR = "{0}.dtype is not {1} or {0}.ndim or not {0}.is_cpu"
 Guard = tuple[str, int, Any, int | None]
 """A source in which `{0}` is a node's object and `{1}` an operand, that node, that operand, and the
@@ -64,14 +65,20 @@ class GuardSet:
         tables = {node for _, node, x, _ in self.guards if x is collections.OrderedDict} - named
         tables &= {node for source, node, _, _ in self.guards if source == "{0}"}
         tables -= {node for source, node, _, _ in self.guards if source not in ("{0}", _OTHER_TYPE)}
-        guards = [x for x in self.guards if x[1] not in tables or x[0] == "{0}"]
+        unique = {(x[0], x[1], id(x[2]), x[3]): x for x in self.guards}
+        for _, node, key, _ in (x for x in self.guards if x[0] == "{0}[{1}]"):
+            unique.pop(("{1} not in {0}", node, id(key), None), None)  # the read shows that
+        guards = [x for x in unique.values() if x[1] not in tables or x[0] == "{0}"]
         distinct, body = [node for node in sorted(self.distinct) if node not in tables], []
         uses = collections.Counter(x[1] for x in guards for _ in range(x[0].count("{0}")))
         uses.update([*named, *distinct] * 2)
         inlined: dict[int, Code] = {}
         for source, node, operand, target in guards:
-            other = Code(f"n{operand}") if type(operand) is Register else operand
-            code = Code(source, inlined.get(node) or Code(f"n{node}"), other)
+            if type(operand) is Register:
+                operand = Code(f"n{operand}")
+            elif source in _LOOKUPS and type(operand) is str and operand.isidentifier():
+                operand = Code(repr(operand))  # a literal takes a sixth of a global's bytecode
+            code = Code(source, inlined.get(node) or Code(f"n{node}"), operand)
             if target is not None and uses[target] == 1 and node not in inlined:
                 inlined[target] = code
             else:

@@ -22,7 +22,7 @@ from lazytpu.replay.plans.code import Code, Register, Statement, as_tuple, call,
 from lazytpu.tape.storage import Ref, Storage
 
 if TYPE_CHECKING:
-    from lazytpu.replay.observing import cutting, live_calls, python_state, recorder
+    from lazytpu.replay.observing import live_calls, python_state, recorder
     from lazytpu.replay.observing.tensor_calls import TensorCalls
     from lazytpu.replay.tracing import access, calls, natives
 #: A leaf whose gradient nothing else holds.
@@ -44,7 +44,7 @@ class Part:
     variables: "Variables"
     registry: "Registry"
     state: "python_state.PythonState"
-    cutter: "cutting.Cutter"
+    cutter: "recorder.Cutter"
     host: "live_calls.HostCalls"
     tensors: "TensorCalls"
     access: "access.Access"

@@ -36,9 +36,6 @@ _FROM_DATA = ("as_tensor", "asarray", "from_numpy", "tensor", "new_tensor")
 
 
 class TensorCalls(Part):
-    def __init__(self) -> None:
-        self._asked = set[Any]()
-
     def call_operator(self, operator: Any, args: Args, kwargs: Kwargs) -> Any:
         packet = getattr(operator, "overloadpacket", operator)
         namespace, _, name = packet._qualified_op_name.partition("::")
@@ -83,10 +80,9 @@ class TensorCalls(Part):
         """A guard asks for a setting of PyTorch's again."""
         if not all(type(x) in kinds.PLAIN or kinds.is_constant(x) for x in args):
             impure(getter.__name__)
-        node, ask = self.guards.root(getter, getter.__name__), functools.partial(_answer, args)
-        if (getter, *args) not in self._asked:
-            self._asked.add((getter, *args))
-            self.guards.check_value(self.guards.step(node, "{1}({0})", ask(getter), "()", ask))
+        node, ask = self.guards.root(getter, getter.__name__), (_answer, tuple(args))
+        found = self.guards.read(node, "{1}[0]({0}, {1}[1])", _answer(getter, args), "()", ask)
+        self.guards.check_value(found)
 
     def call(self, function: Any, name: str, args: Args, kwargs: Kwargs) -> Any:
         """For an op."""
@@ -153,7 +149,7 @@ class TensorCalls(Part):
         return After(note, lambda: self.natives.inspect(tracked))
 
 
-def _answer(args: Args, getter: Any) -> Any:
+def _answer(getter: Any, args: Any) -> Any:
     """A getter about CUDA raises where there is no driver, and its caller expects that."""
     try:
         return getter(*args)

@@ -1,7 +1,7 @@
 """The Python that a replay runs, as templates.
 
-A replay keeps its objects in registers. Any other operand is a constant: no value is ever spelled
-into the text.
+A replay keeps its objects in registers. Any other operand is a constant, which the text only
+names.
 """
 
 import functools
