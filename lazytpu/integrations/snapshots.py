@@ -17,7 +17,7 @@ import torch
 from lazytpu.ir import installed, source
 from lazytpu.record import rng
 from lazytpu.record.tensor import LazyTPUTensor, ref_of, wrap
-from lazytpu.replay.guards import kinds, places
+from lazytpu.replay import kinds
 
 CPU_STREAM = "PyTorch's generator for the CPU"
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
@@ -116,7 +116,7 @@ def _own_parts(path: str, x: Any) -> Iterator[Part]:
     elif type(x) is np.ndarray and x.nbytes <= _MOST_BYTES and not x.dtype.hasobject:
         yield Part(path, x.copy, functools.partial(np.copyto, x))
     elif isinstance(x, (dict, set, *_SEQUENCES)):
-        yield Part(path, lambda: places.contents_of(x), functools.partial(places.fill, x))
+        yield Part(path, lambda: kinds.contents_of(x), functools.partial(kinds.fill, x, None))
 
 
 def _stream(path: str, get: Callable[[], Any], set_: Callable[[Any], None]) -> Part:
@@ -157,26 +157,26 @@ def _classes(x: Any) -> tuple[type, ...]:
     return x.__mro__ if isinstance(x, type) else type(x).__mro__
 
 
-def _variables(path: str, x: Any) -> Iterator[tuple[str, places.Place, Any, Iterable[Any]]]:
+def _variables(path: str, x: Any) -> Iterator[tuple[str, kinds.Place, Any, Iterable[Any]]]:
     """Each group has a path, a kind of place, a holder, and its keys, which may be a live view."""
     kind = type(x)
     if kind is types.CellType:
-        yield path, places.FIELD, x, [_CELL_CONTENTS]
+        yield path, kinds.FIELD, x, [_CELL_CONTENTS]
     elif kind is types.FunctionType:
         if source.is_users(x.__code__):
-            yield path, places.ITEM, vars(x), vars(x)
+            yield path, kinds.ITEM, vars(x), vars(x)
             names = [name for name in _names(x.__code__) if not name.startswith("__")]
-            yield "", places.ITEM, x.__globals__, names
+            yield "", kinds.ITEM, x.__globals__, names
     elif isinstance(x, type):
         if _is_users(x.__module__):
-            yield path, places.IN_CLASS, x, vars(x)
+            yield path, kinds.IN_CLASS, x, vars(x)
     elif isinstance(x, types.ModuleType):
         if _is_users(x.__name__):
-            yield path, places.ITEM, vars(x), vars(x)
+            yield path, kinds.ITEM, vars(x), vars(x)
     elif kind is types.SimpleNamespace or not _is_plumbing(kind.__module__):
         if kind.__dictoffset__ and not isinstance(x, torch.Tensor):
-            yield path, places.ITEM, vars(x), vars(x)
-        yield path, places.FIELD, x, kinds.fields_of(kind)
+            yield path, kinds.ITEM, vars(x), vars(x)
+        yield path, kinds.FIELD, x, kinds.fields_of(kind)
 
 
 def _names(code: types.CodeType) -> set[str]:
@@ -196,11 +196,11 @@ def _is_plumbing(module: Any) -> bool:
     return str(module).partition(".")[0] in (*sys.stdlib_module_names, "lazytpu", "jax", "jaxlib")
 
 
-def _part_of_variables(path: str, place: places.Place, holder: Any, keys: Iterable[Any]) -> Part:
+def _part_of_variables(path: str, place: kinds.Place, holder: Any, keys: Iterable[Any]) -> Part:
     def write(items: list[Any]) -> None:
         old = dict(zip(items[::2], items[1::2], strict=True))
         for key in [*keys, *old]:
-            if (value := old.get(key, places.MISSING)) is not place.read(holder, key):
+            if (value := old.get(key, kinds.MISSING)) is not place.read(holder, key):
                 place.write(holder, key, value)
 
     return Part(path, lambda: [x for key in keys for x in (key, place.read(holder, key))], write)

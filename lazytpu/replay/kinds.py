@@ -20,7 +20,7 @@ from lazytpu.ir.sharding import Sharding
 from lazytpu.replay import frames
 
 #: What an empty place holds.
-MISSING: Any = next(iter(enum.Enum("Missing", "MISSING")))
+MISSING: Any = enum.Enum("Missing", "MISSING").MISSING  # type: ignore[attr-defined]
 #: A replay can take these from where the function found them, or compute them.
 VARIABLE = (float, int, str, bool, np.float64)
 PLAIN = {*VARIABLE, type(None), bytes, complex, torch.dtype, torch.device, torch.Size}
@@ -159,11 +159,11 @@ class Place(NamedTuple):
     def undoing(self, holder: Any, key: Any) -> Callable[[], None]:
         if self is TAIL and isinstance(holder, list):  # a deque may drop items from its other end
             return functools.partial(list.__delitem__, holder, slice(list.__len__(holder), None))
-        write = _fill if self is TAIL else self.write
+        write = fill if self is TAIL else self.write
         return functools.partial(write, holder, key, self.read(holder, key))
 
 
-def _fill(container: Any, _: Any, contents: Sequence[Any]) -> Any:
+def fill(container: Any, _: Any, contents: Sequence[Any]) -> Any:
     (base := base_of(container)).clear(container)
     if not issubclass(base, dict):
         return (set.update if base is set else base.extend)(container, contents)
@@ -208,7 +208,7 @@ ITEM = Place(_read_item, _write_item)
 FIELD = Place(_read_field, _write_field)
 IN_CLASS = Place(lambda cls, name: vars(cls).get(name, MISSING), _write_in_class)
 IN_CONTEXT = Place(lambda holder, _: holder.get(MISSING), lambda holder, _, new: holder.set(new))
-CONTENTS = Place(lambda holder, _: contents_of(holder), _fill)
+CONTENTS = Place(lambda holder, _: contents_of(holder), fill)
 #: The end of a list or a deque.
 TAIL = Place(CONTENTS.read, lambda holder, _, new: base_of(holder).extend(holder, new))
 #: The window that a device tensor has on a storage.

@@ -22,7 +22,8 @@ from lazytpu.replay.plans.code import Code, Register, Statement, as_tuple, call,
 from lazytpu.tape.storage import Ref, Storage
 
 if TYPE_CHECKING:
-    from lazytpu.replay.observing import live_calls, python_state, recorder
+    from lazytpu.replay.observing import live_calls, python_state
+    from lazytpu.replay.observing.recorder import Cutter, Recorder
     from lazytpu.replay.observing.tensor_calls import TensorCalls
     from lazytpu.replay.tracing import access, calls, natives
 #: A leaf whose gradient nothing else holds.
@@ -39,12 +40,12 @@ _REBUILT: tuple[type, ...] = (
 class Part:
     """It handles one concern of an observed run. The recorder gives each part all the others."""
 
-    recorder: "recorder.Recorder"
+    recorder: "Recorder"
     guards: GuardBuilder
     variables: "Variables"
     registry: "Registry"
     state: "python_state.PythonState"
-    cutter: "recorder.Cutter"
+    cutter: "Cutter"
     host: "live_calls.HostCalls"
     tensors: "TensorCalls"
     access: "access.Access"
@@ -304,7 +305,7 @@ def _filled(made: Any, contents: Sequence[Any], *fields: tuple[Any, Any]) -> Any
     for descriptor, value in fields:
         kinds.FIELD.write(made, descriptor, value)
     if contents:
-        kinds.CONTENTS.write(made, None, contents)
+        kinds.fill(made, None, contents)
     return made
 
 
