@@ -1,6 +1,6 @@
 """Times a step of DDP on two processes against `data_parallel` on two devices of one.
 
-python -m benchmarks.ddp [--workload gpt] [--rounds 7] [--fsdp]
+python -m benchmarks.ddp [--workload gpt] [--rounds 7] [--fsdp] [--jit]
 
 Both train on the same batch, from cold caches. They take turns, and the best round counts.
 """
@@ -9,12 +9,15 @@ import argparse
 import contextlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 
-STEPS_PER_ROUND, WARM_UP_STEPS, TARGET = 5, 4, 1.25
+STEPS_PER_ROUND, WARM_UP_STEPS = 5, 6
+#: The most that the ratio may be, by whether the step is under `jit` and whether it is sharded.
+TARGETS = {(False, False): 1.25, (True, False): 1.05, (True, True): 1.15}
 
 
 def on_a_mesh(model, batch, is_sharded):
@@ -52,17 +55,25 @@ def work(options):
     else:
         model, (x, y) = as_a_rank(model, batch, options.fsdp, options.rank, options.worker)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+
+    def step(x, y):
+        loss = torch.nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    step = lazytpu.jit(step) if options.jit else step
     for line in sys.stdin:
         lazytpu.reset_metrics()
-        start = time.perf_counter()
+        start, start_cpu = time.perf_counter(), time.process_time()
         for _ in range(steps := int(line)):
-            loss = torch.nn.functional.cross_entropy(model(x), y)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            loss = step(x, y)
             lazytpu.mark_step()
         figures = {"loss": loss.item(), "ms": 1000 * (time.perf_counter() - start) / steps}
-        print(json.dumps(figures | {"programs": lazytpu.metrics().executions / steps}), flush=True)
+        figures["cpu"], metrics = time.process_time() - start_cpu, lazytpu.metrics()
+        figures |= {"programs": metrics.executions / steps, "replays": metrics.replays / steps}
+        print(json.dumps(figures), flush=True)
 
 
 def take_round(workers, steps):
@@ -71,7 +82,8 @@ def take_round(workers, steps):
     lines = [next(line for line in worker.stdout if line.startswith("{")) for worker in workers]
     answers = [json.loads(line) for line in lines]
     slowest = max(answers, key=lambda answer: answer["ms"])
-    return slowest | {"loss": sum(answer["loss"] for answer in answers) / len(answers)}
+    loss, cpu = (sum(answer[name] for answer in answers) for name in ("loss", "cpu"))
+    return slowest | {"loss": loss / len(answers), "cpu": cpu}
 
 
 def measure(options):
@@ -100,6 +112,7 @@ def main():
     parser.add_argument("--workload", default="gpt", choices=["gpt", "mlp", "deep"])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--fsdp", action="store_true", help="FSDP2 against parallel.fully_shard")
+    parser.add_argument("--jit", action="store_true", help="both sides under lazytpu.jit")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -108,10 +121,15 @@ def main():
     rounds = measure(options)
     mesh, ranks = (min(side, key=lambda answer: answer["ms"]) for side in zip(*rounds, strict=True))
     gap = max(abs(a["loss"] - b["loss"]) for a, b in rounds)
-    print(f"one process, two devices: {mesh['ms']:.0f} ms, {mesh['programs']:g} programs a step")
-    print(f"two processes: {ranks['ms']:.0f} ms, {ranks['programs']:g} programs a step")
-    print(f"ratio {ranks['ms'] / mesh['ms']:.2f}, largest loss difference {gap:.0e}")
-    return int(gap > 1e-2 or (not options.fsdp and ranks["ms"] > TARGET * mesh["ms"]))
+    for name, side in [("one process, two devices", mesh), ("two processes", ranks)]:
+        print(
+            f"{name}: {side['ms']:.0f} ms, {side['programs']:g} programs and "
+            f"{side['replays']:g} replays a step"
+        )
+    ratio = ranks["ms"] / mesh["ms"]
+    cpu_ratio = statistics.median(b["cpu"] / a["cpu"] for a, b in rounds)
+    print(f"ratio {ratio:.2f} ({cpu_ratio:.2f} of CPU time), largest loss difference {gap:.0e}")
+    return int(gap > 1e-2 or ratio > TARGETS.get((options.jit, options.fsdp), ratio))
 
 
 if __name__ == "__main__":

@@ -12,14 +12,14 @@ from torch.utils import _pytree as pytree
 from lazytpu import counters, settings
 from lazytpu.device.api import torch_module
 from lazytpu.diagnostics import journal
-from lazytpu.distributed import joining, wrappers  # noqa: F401  it declares patches
+from lazytpu.distributed import joining, replaying, wrappers  # noqa: F401  they register
 from lazytpu.distributed.exchanges import Exchanges
 from lazytpu.errors import FallbackError, FallbackWarning
 from lazytpu.execute import in_flight
 from lazytpu.execute.ranks import offers
 from lazytpu.ir.collectives import Call
 from lazytpu.patching import table
-from lazytpu.record import collective
+from lazytpu.record import collective, reducers
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE, LazyTPUTensor
 from lazytpu.tape.tape import state
 from lazytpu.untraced import untraced
@@ -90,6 +90,7 @@ def _collective(name: str) -> Any:
         if self._executor is None and self.size() > 1:
             return self._through_host(name, args)
         with state.lock, torch.no_grad():
+            reducers.note_collective(tensors)
             getattr(self._exchanges, name)(*args)
         return Done(args[0])
 

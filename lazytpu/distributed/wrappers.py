@@ -7,6 +7,7 @@ import torch
 from lazytpu.device.tensors import pinning
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
+from lazytpu.record import reducers
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 
 
@@ -16,6 +17,12 @@ def _wrap_module(init: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         self.device_ids = self.device_ids and [0]
         if self.find_unused_parameters or self.static_graph:
             PINNED_IN_CPP.apply()
+
+
+def _post_forward(original: Any, self: Any, output: Any) -> Any:
+    if self.device_type == DEVICE_TYPE and torch.is_grad_enabled() and hasattr(self, "reducer"):
+        reducers.note_forward(self, self.require_backward_grad_sync)
+    return original(self, output)
 
 
 def _kernels_that_pin() -> changes.Kernels:
@@ -78,6 +85,13 @@ patch(
     changes.wrap("torch.nn.parallel:DistributedDataParallel.__init__", _wrap_module),
     why="Any of `device_ids` is the process's own chip, to which inputs need not be copied",
     test="distributed/test_ranks.py::test_two_ranks",
+)
+patch(
+    When.DISTRIBUTED,
+    "`DistributedDataParallel._post_forward`",
+    changes.wrap("torch.nn.parallel:DistributedDataParallel._post_forward", _post_forward),
+    why="`jit` must know whether the reducer is waiting for a backward pass, and C++ does not say",
+    test="distributed/test_ranks.py::test_steps_with_collectives_replay",
 )
 PINNED_IN_CPP = patch(
     When.DDP_UNUSED,

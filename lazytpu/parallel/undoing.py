@@ -17,6 +17,7 @@ from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
 from lazytpu.record import rng
 from lazytpu.record.arguments import tensors_in
+from lazytpu.record.objects.gradients import graph_of
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.record.transactions.optimizer_steps import HostState
 from lazytpu.tape.storage import Ref, Storage
@@ -53,8 +54,10 @@ class _Log(TorchFunctionMode):
         for tensor in operands:
             self._note_tensor(tensor)
         if func in (torch.Tensor.backward, torch.autograd.backward):
-            for leaf in _leaves_behind(operands):
-                self._note_tensor(leaf)
+            # A graph that was recorded outside reaches leaves that the block has not touched.
+            for node in graph_of(root.grad_fn for root in operands):
+                if hasattr(node, "variable"):
+                    self._note_tensor(node.variable)
         result = func(*args, **(kwargs or {}))
         if not operands and type(result) is torch.Tensor and _is_on_host(result):
             self._new_memory.add(result.untyped_storage())
@@ -94,17 +97,6 @@ def _is_on_host(tensor: torch.Tensor) -> bool:
     return not nn.parameter.is_lazy(tensor) and tensor.is_cpu and tensor.layout == torch.strided
 
 
-def _leaves_behind(roots: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """A graph that was recorded outside reaches leaves that the block has not touched."""
-    todo, seen = [root.grad_fn for root in roots], set[Any]()
-    while todo:
-        if (node := todo.pop()) is not None and node not in seen:
-            seen.add(node)
-            todo += [following for following, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable
-
-
 def _leaf(tensor: Any) -> Undo:
     """The block may give it a gradient or other data, or move it and its gradient to the device."""
     grad, version = tensor.grad, None if tensor.is_inference() else tensor._version
@@ -123,7 +115,7 @@ def _leaf(tensor: Any) -> Undo:
     return undo
 
 
-def _window(tensor: torch.Tensor) -> Ref | None:
+def _window(tensor: Any) -> Ref | None:
     return ref_of(tensor) if isinstance(tensor, LazyTPUTensor) else None
 
 

@@ -14,7 +14,6 @@ from lazytpu.ir.source import RawSource, here
 from lazytpu.lowering.registry import aten
 from lazytpu.record import dispatch
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, whole
-from lazytpu.tape import listener
 from lazytpu.tape.tape import UntraceableError, state
 
 
@@ -32,7 +31,6 @@ transfers: list[Transfer] = []
 
 def plain(tensor: Any) -> torch.Tensor:
     """The tensor whose memory a collective reads or writes."""
-    listener.tell(listener.Event.UNREPEATABLE, "it calls a collective of torch.distributed")
     tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
     if not isinstance(tensor, LazyTPUTensor):
         if tensor.device.type == DEVICE_TYPE:

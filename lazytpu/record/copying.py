@@ -8,7 +8,7 @@ from lazytpu.execute import barrier
 from lazytpu.hlo.builder import broadcast_shapes
 from lazytpu.ir import Layout, primitives
 from lazytpu.lowering.registry import aten
-from lazytpu.record import deferred_scalars, mutation, transfers
+from lazytpu.record import deferred_scalars, mutation, reducers, transfers
 from lazytpu.record.host import cpu_dispatch, unobserved
 from lazytpu.record.routes import handler
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE, LazyTPUTensor, whole
@@ -48,6 +48,7 @@ def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch
     if not isinstance(source, LazyTPUTensor):
         mark = getattr(storage, "mark", None)
         replaces = covers(ref) and source.shape == layout.shape and not state.tape.tracing
+        replaces &= storage not in reducers.buckets  # `jit` can replay a write, and no replacement
         if replaces and (mark is None or mark[0] is layout):
             uploaded = transfers.upload(source, layout, mark[1] if mark else None)._ref[0]
             barrier.executor.before_write(storage)

@@ -18,6 +18,8 @@ import torch
 
 from lazytpu.execute import barrier
 from lazytpu.ir import Layout, locations
+from lazytpu.record.objects import dtensors
+from lazytpu.record.objects.storages import freed_layout
 from lazytpu.record.tensor import REF_ATTRIBUTE, LazyTPUTensor, ref_of
 from lazytpu.replay import frames, kinds, refuse
 from lazytpu.replay.plans.code import Code, Register, define, lines
@@ -150,6 +152,8 @@ class GuardBuilder:
         self.objects: dict[int, Node] = {}
         #: The tensors on the device, each with its window, version and `grad_fn` as it was found.
         self.tensors: dict[Register, tuple[Node, Any, int | None, Any]] = {}
+        #: Each `DTensor`, with its version and state as it was found.
+        self.dtensors: list[tuple[Node, int | None, Any]] = []
         #: The registers of each storage and of its first tensor, by the id of its weak reference.
         self.storages: dict[int, tuple[Register, Register, weakref.ref[Any]]] = {}
         #: The arrays and the tensors on the CPU, and the versions of those that have one.
@@ -170,6 +174,8 @@ class GuardBuilder:
         elif type(value) is tuple:
             for item in value:
                 self.hold(item)
+        elif type(value).__name__ == "DTensorSpec":  # a cache compares it by its fields
+            self.hold(value.mesh, if_known=True)
         elif not (if_known or kinds.is_value(value) or kinds.is_constant(value)):
             refuse(f"it asks a cache for a new {type(value).__name__}")
 
@@ -233,7 +239,7 @@ class GuardBuilder:
             self.check_value(node)
             if not kind.__dictoffset__:
                 return None
-        elif kind not in _TRANSIENT and not issubclass(kind, LazyTPUTensor):  # see `_storage`
+        elif kind not in _TRANSIENT and not issubclass(kind, LazyTPUTensor):  # its storage is
             self.built.distinct.add(node.register)
         self.objects[id(value)] = node
         self.guard_class(kind)
@@ -271,23 +277,26 @@ class GuardBuilder:
         tensor = node.value
         self.check(node, "not {0}.requires_grad" if tensor.requires_grad else "{0}.requires_grad")
         version = kinds.version_of(tensor)
+        if tensor.requires_grad:
+            self.check(node, "not {0}.is_leaf" if tensor.is_leaf else "{0}.is_leaf")
+        if dtensors.is_dtensor(tensor):  # its ops look inside it unseen
+            self.read(node, "{0}._local_tensor", tensor._local_tensor, ".to_local()")
+            self.dtensors.append((node, version, dtensors.state_of(tensor)))
         if not isinstance(tensor, LazyTPUTensor):
             if kinds.is_host_tensor(tensor) and version is not None:
                 self.host_versions[id(tensor)] = version
             if tensor.is_cpu and not tensor.dim():  # an optimizer has one for each parameter
                 return self.check(node, _HOST_SCALAR, tensor.dtype)
             return self.check(node, "form_of({0}) != {1}", kinds.form_of(tensor))
-        if tensor.requires_grad:
-            self.check(node, "not {0}.is_leaf" if tensor.is_leaf else "{0}.is_leaf")
         storage, layout, offset = window = ref_of(tensor)
         self.tensors[node.register] = node, window, version, tensor.grad_fn
         ref = self.step(node, f"{{0}}.{REF_ATTRIBUTE}", window)
         self.check(ref, "{0}[1] is not {1}", layout)
-        self._storage(self.step(ref, "{0}[0]", storage, ".untyped_storage()"), node.register)
+        self.guard_storage(self.step(ref, "{0}[0]", storage, ".untyped_storage()"), node.register)
         if layout is not storage.layout:
             self.offsets.append(self.step(ref, "{0}[2]", offset, ".storage_offset()"))
 
-    def _storage(self, node: Node, tensor: Register) -> None:
+    def guard_storage(self, node: Node, tensor: Register) -> None:
         """Tensors are distinct if their storages are, so only those that share one are compared."""
         storage, reference = node.value, weakref.ref(node.value)
         own = node.register, tensor, reference
@@ -297,6 +306,8 @@ class GuardBuilder:
             return self.check(node, IS_OTHER, first)
         self.built.distinct.add(node.register)
         self.check(node, "{0}.layout is not {1}", storage.layout)
+        if layout := freed_layout(storage):
+            self.check(node, "{0}.buffer.layout is not {1}", layout)
         if not storage.is_checked:  # or the tape would keep what the step overwrites
             self.check(node, "{0}.is_checked")
         if barrier.executor.shards:
@@ -306,4 +317,5 @@ class GuardBuilder:
         """The given tensors on these storages whose versions have moved."""
         registers = {id(x()): register for register, _, x in self.storages.values()}
         written = (x for x in self.tensors.values() if registers[id(x[1][0])] in storages)
-        return [x[0] for x, _, old, _ in written if old not in (None, kinds.version_of(x.value))]
+        found = [(x, old) for x, _, old, _ in written] + [x[:2] for x in self.dtensors]
+        return [x[0] for x, old in found if old not in (None, kinds.version_of(x.value))]

@@ -17,6 +17,7 @@ import torch
 
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
+from lazytpu.record.objects import dtensors
 from lazytpu.replay import frames
 
 #: What an empty place holds.
@@ -24,17 +25,18 @@ MISSING: Any = enum.Enum("Missing", "MISSING").MISSING  # type: ignore[attr-defi
 #: A replay can take these from where the function found them, or compute them.
 VARIABLE = (float, int, str, bool, np.float64)
 PLAIN = {*VARIABLE, type(None), bytes, complex, torch.dtype, torch.device, torch.Size}
-_VALUES = (
+_VALUES: Any = (
     *(int, float, complex, str, bytes, range, np.number, np.bool_, re.Pattern),
-    *(datetime.date, datetime.timedelta, torch.device, torch.Size, Sharding),
+    *(datetime.date, datetime.timedelta, torch.device, torch.Size, Sharding, *dtensors.PLACEMENTS),
 )
-_CONSTANTS = (
+_CONSTANTS: Any = (
     *(type(None), bool, type(...), type(NotImplemented), type, types.ModuleType),
     *(types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType, enum.Enum),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.UnionType, types.GenericAlias, np.dtype, np.ufunc, type(np.sum), Layout),
     *(torch.dtype, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
     *(torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch._C.DispatchKeySet),
+    *(*dtensors.GROUPS, type(vars(torch._C.DispatchKeySet)["has"])),  # any method of pybind11's
 )
 _BASES = (OrderedDict, dict, list, tuple, set, frozenset, deque)
 _HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -89,7 +91,7 @@ def native_base(cls: type) -> Any:
 
 
 def is_pybind(cls: type) -> bool:
-    return any(meta.__name__ == "pybind11_type" for meta in type(cls).__mro__)
+    return any(base.__name__ == "pybind11_object" for base in cls.__mro__)
 
 
 def member_of(cls: type, name: str) -> Any:
@@ -118,6 +120,8 @@ def form_of(value: Any) -> tuple[Any, ...]:
     """Of an array or a tensor."""
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.strides
+    if dtensors.is_dtensor(value):
+        return dtensors.form_of(value)
     return value.device, value.dtype, value.shape, value.layout == torch.strided and value.stride()
 
 

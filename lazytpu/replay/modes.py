@@ -12,7 +12,7 @@ from torch.utils._device import DeviceContext
 from torch.utils.hooks import RemovableHandle
 
 from lazytpu.execute import barrier
-from lazytpu.record import dispatch
+from lazytpu.record import collective, dispatch, reducers
 from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.replay import frames
 from lazytpu.tape import precision
@@ -25,7 +25,8 @@ _SETTINGS = (
     *(_C._get_deterministic_algorithms, _C._get_deterministic_fill_uninitialized_memory),
     *(_C._get_flash_sdp_enabled, _C._get_math_sdp_enabled, _C._get_mem_efficient_sdp_enabled),
     *(_C._get_math_sdp_allow_fp16_bf16_reduction, _C._get_mkldnn_enabled, _C._get_cudnn_enabled),
-    *(torch.get_default_dtype, precision.settings),
+    *(torch.get_default_dtype, precision.settings, _C._get_dtensor_allow_implicit_replication),
+    *(reducers.states, collective.transfers.__len__),
 )
 
 
@@ -64,6 +65,7 @@ def obstacle() -> str | None:
     is_traced = _C._get_tracing_state() or _C._functorch.peek_interpreter_stack()
     obstacles = {
         "this build of Python is not one whose frames lazytpu can read": not frames.ARE_READABLE,
+        "a send or a receive has not been waited for": collective.transfers,
         "a debug mode is on": dispatch.interceptor,
         "tensors have no values here": barrier.executor.why_no_values(),
         "it is being traced or transformed": state.tape.tracing or is_traced,

@@ -16,6 +16,8 @@ class Event(enum.Enum):
     """A random op is about to take its key. It comes with the op's generator, or `None`."""
     RANDOM_STATE = enum.auto()
     """The device's random state is read or set. It comes with the frame that does so."""
+    FREE = enum.auto()
+    """A storage, which comes with it, is about to be resized to 0 bytes."""
     OPTIMIZER_BEGINS = enum.auto()
     OPTIMIZER_ENDS = enum.auto()
 

@@ -27,6 +27,10 @@ ON_TWO = """
     checkpoints.a_rank_that_fails_leaves_the_last_checkpoint checkpoints.one_rank_saves_alone
     checkpoints.one_rank_cannot_save_shards_alone checkpoints.on_gloo
 """.split()  # noqa: SIM905
+REPLAYING = """
+    plain_collectives ddp ddp_with_unused_parameters fsdp tensor_parallelism ranks_differ
+    a_branch_after_a_collective a_reducer_that_is_left_waiting
+""".split()  # noqa: SIM905
 KILLED = "collectives.a_rank_that_is_killed"
 
 
@@ -42,6 +46,12 @@ def test_two_ranks(tmp_path):
     assert (len(own["seen"]), own["only 0"], own["only 1"]) == (1, 0, 1)
     stored = dcp.FileSystemReader(tmp_path / "ddp").read_metadata().state_dict_metadata
     assert [name for name in stored if "@" in name] == ["own.seen.0@rank1"]
+
+
+def test_steps_with_collectives_replay():
+    checks = [f"replaying.{name}" for name in REPLAYING]
+    for rank in jobs.run(2, *checks):
+        jobs.assert_passed(rank, checks)
 
 
 def test_four_ranks_in_subgroups(tmp_path):

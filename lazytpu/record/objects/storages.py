@@ -23,6 +23,7 @@ from lazytpu.record.tensor import (
     whole,
     wrap,
 )
+from lazytpu.tape import listener
 from lazytpu.tape.storage import Ref, Storage
 from lazytpu.tape.tape import state
 
@@ -31,9 +32,27 @@ _NOT_RESIZABLE = "Trying to resize storage that is not resizable"
 _ADDRESS_STEP = 2**40
 _next_address = 2**56
 _identities: weakref.WeakKeyDictionary[Storage, _Identity] = weakref.WeakKeyDictionary()
-#: The layout that each storage of 0 bytes had before.
-_freed: weakref.WeakKeyDictionary[Storage, Layout] = weakref.WeakKeyDictionary()
 _handles: weakref.WeakValueDictionary[int, DeviceStorage] = weakref.WeakValueDictionary()
+
+
+class FreedError(LazyTPUError):
+    """Takes the place of the buffer of a storage that has been resized to 0 bytes."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__("its storage was resized to 0 bytes")
+        #: The layout that the storage had before, and gets back when it is resized again.
+        self.layout = layout
+
+
+def freed_layout(storage: Storage) -> Layout | None:
+    is_freed = type(storage.buffer) is FreedError and not storage.nbytes
+    return storage.buffer.layout if is_freed else None
+
+
+def free(storage: Storage, layout: Layout) -> None:
+    listener.tell(listener.Event.FREE, storage)
+    storage.layout, storage.buffer = _flat(0), FreedError(layout)
+    storage.epoch = storage.input = storage.history = None
 
 
 class _Identity:
@@ -177,9 +196,8 @@ class DeviceStorage(torch.UntypedStorage):
             storage, tape = self.on_device(_flat(self.nbytes())), state.tape
             if size == 0 < storage.nbytes:
                 barrier.executor.before_write(storage)
-                _freed[storage], storage.layout = storage.layout, _flat(0)
-                storage.assign(LazyTPUError("its storage was resized to 0 bytes"))
-            elif size and (layout := _freed.pop(storage, None)):
+                free(storage, storage.layout)
+            elif size and (layout := freed_layout(storage)):
                 layout = layout if layout.type.nbytes == size else _flat(size, layout.dtype)
                 tape.rebind(storage, layout, tape.append(primitives.unset_op(layout), ()))
             elif size != storage.nbytes:

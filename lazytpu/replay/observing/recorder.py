@@ -5,19 +5,22 @@ import functools
 import itertools
 import traceback
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
 from lazytpu.ir import Function, Node, primitives, source
+from lazytpu.ir.collectives import COLLECTIVE
 from lazytpu.record import rng
+from lazytpu.record.objects.gradients import graph_of
+from lazytpu.record.objects.storages import free, freed_layout
 from lazytpu.record.transactions.optimizer_steps import HostState
 from lazytpu.replay import MOVE_OUT, NotReplayableError, guards, kinds, modes, refuse
 from lazytpu.replay.observing import live_calls, python_state, tensor_calls
 from lazytpu.replay.observing.registers import Part, Registry, Tracked, Variables, raw
-from lazytpu.replay.plans.code import Code, Register, Statement, as_tuple, call, same_value
+from lazytpu.replay.plans.code import Code, Register, Statement, as_tuple, call, lines, same_value
 from lazytpu.replay.plans.plan import Plan
 from lazytpu.replay.plans.segments import Segment, Writes
 from lazytpu.replay.tracing import access, calls, natives
@@ -48,6 +51,8 @@ class Recorder(Part):
         self._transactions: dict[int, tuple[Any, ...]] = {}
         #: Each write of the run's ops to a given storage: its register and size.
         self._overwritten: list[tuple[int, int]] = []
+        #: The storages that the run has resized to 0 bytes. Some may have grown again.
+        self.freed: list[Any] = []
         #: The number of the run's first autograd node, and those that a backward pass has freed.
         self._first_node, self._spent_nodes = tensor_calls.next_node(), set[int]()
         self.guards, self.variables = guards.GuardBuilder(given), Variables()
@@ -71,14 +76,14 @@ class Recorder(Part):
         """A statement that need not keep its order goes into the prologue."""
         statement.site, statement.place = statement.site or source.here(), len(self._events)
         if statement.may_differ and self.is_committed:
-            when = "after an optimizer's step, or another update that cannot be taken back"
+            when = "after an optimizer's step, a collective or another update that cannot be undone"
             advice = "Use torch.where in place of a branch, and read values after the call."
             refuse(f"it depends on a value that it reads {when}", advice)
         (self._events if is_in_order else self._prologue).append(statement)
 
     def before_backward(self, roots: Sequence[Any], keeps_graph: bool) -> None:
         """A replay builds no autograd graph, so nothing outside the call may miss one."""
-        nodes = list(_graph_of(getattr(x, "node", None) or x.grad_fn for x in roots))
+        nodes = list(graph_of(getattr(x, "node", None) or x.grad_fn for x in roots))
         numbers = {node._sequence_nr() for node in nodes if not hasattr(node, "variable")}
         if min(numbers, default=self._first_node) < self._first_node:
             advice = "Detach its arguments, or move that part of the forward pass into it."
@@ -119,6 +124,11 @@ class Recorder(Part):
             self._overwritten += [(x, each[-1][1].type.nbytes) for x, each in written if x >= 0]
             is_large = sum(size for _, size in self._overwritten) > MOST_COPIED_BYTES
             self.is_committed |= is_large or bool(segment.transactions)
+            self.is_committed |= any(node.op.target == COLLECTIVE for node in segment.ops)
+        if freed := {self.registry.code_for(x): y for x in self.freed if (y := freed_layout(x))}:
+            frees = lines([call(free, *each) for each in freed.items()])
+            self._events.append(Statement(frees, needs_tape=True))
+            self.is_committed = True
         if with_writes and (writes := self.state.collect()):
             self._events.append(writes)
 
@@ -147,7 +157,7 @@ class Recorder(Part):
         storages, attached = registry.storages.values(), registry.attached
         self.close()  # what is alive after that, the caller holds
         for tensor in (x for reference in attached if (x := reference()) is not None):
-            if self._spent_nodes.isdisjoint(x._sequence_nr() for x in _graph_of([tensor.grad_fn])):
+            if self._spent_nodes.isdisjoint(x._sequence_nr() for x in graph_of([tensor.grad_fn])):
                 advice = "Detach that tensor, use torch.no_grad(), or call backward() in it."
                 refuse("it leaves a tensor through which a backward pass could still run", advice)
         return Plan(*parts, generators, [x for reference, x in storages if reference()])
@@ -157,16 +167,6 @@ class Recorder(Part):
         for part in self._parts.values():
             vars(part).clear() if part is not self else None
         self.is_tracing, self.live_call, self.returned, self.frame = False, None, None, None
-
-
-def _graph_of(roots: Iterable[Any]) -> Iterator[Any]:
-    waiting = [node for node in roots if node is not None]
-    seen = set(waiting)
-    while waiting:
-        yield (node := waiting.pop())
-        found = [each for each, _ in node.next_functions if each is not None and each not in seen]
-        seen.update(found)
-        waiting += dict.fromkeys(found)
 
 
 class Cutter(Part):
@@ -273,11 +273,11 @@ class Cutter(Part):
         return draws
 
     def _results(self) -> tuple[dict[Register, Writes], dict[Register, Any]]:
-        """The writes to each storage that is alive, and the layouts of the new ones."""
+        """The writes to each live storage that is not freed, and the layouts of the new ones."""
         registry, results, new = self.registry, {}, {}
         before = {s: (value, history) for x, value, _, history in self._before if (s := x())}
         touched = (s for x in self._tape.touched[self._touched :] if (s := x()))
-        for storage in dict.fromkeys([*before, *touched]):
+        for storage in itertools.filterfalse(freed_layout, dict.fromkeys([*before, *touched])):
             value, history = before.get(storage, (storage.input, None))
             reference = weakref.ref(storage)
             is_old = storage in before or storage.buffer is not None

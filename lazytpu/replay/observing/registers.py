@@ -5,30 +5,27 @@ holds one, and a float is also known by its identity. A use that cannot be follo
 """
 
 import collections
-import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
-from lazytpu.record.tensor import LazyTPUTensor, has_attributes, instance_dict, ref_of, wrap
+from lazytpu.record.objects import dtensors, gradients
+from lazytpu.record.tensor import LazyTPUTensor, has_attributes, ref_of, wrap
 from lazytpu.replay import kinds, refuse
 from lazytpu.replay.guards import GuardBuilder, Node, describe
 from lazytpu.replay.plans.code import Code, Register, Statement, as_tuple, call, kept_in, same_value
-from lazytpu.tape.storage import Ref, Storage
+from lazytpu.tape.storage import Storage
 
 if TYPE_CHECKING:
     from lazytpu.replay.observing import live_calls, python_state
     from lazytpu.replay.observing.recorder import Cutter, Recorder
     from lazytpu.replay.observing.tensor_calls import TensorCalls
     from lazytpu.replay.tracing import access, calls, natives
-#: A leaf whose gradient nothing else holds.
-_PROBE = torch.zeros((), device="cpu")
-_PROBE.grad = _PROBE.clone()
 GRAD, REQUIRES_GRAD = (vars(torch._C.TensorBase)[name] for name in ("grad", "requires_grad"))
 _FACTORY = vars(collections.defaultdict)["default_factory"]
 _REBUILT: tuple[type, ...] = (
@@ -271,15 +268,20 @@ class Registry(Part):
         plain = {id(x): (y, x) for y, x in changed.items() if type(x) is LazyTPUTensor}.values()
         new = {y: x for y, x in plain if not (x.requires_grad or has_attributes(x) or self.find(x))}
         windows = as_tuple(as_tuple(map(self.code_for, ref_of(x))) for x in new.values())
-        setting = call(_set_gradients, as_tuple(new), windows)
+        setting = call(gradients.set_gradients, as_tuple(new), windows)
         return set(new), Code("{} = {}", as_tuple(map(self.add, new.values())), setting)
 
-    def _tensor(self, tensor: torch.Tensor) -> Code:
-        if type(tensor) is torch.Tensor and not (tensor.requires_grad or vars(tensor)):
+    def _tensor(self, tensor: Any) -> Code:
+        if (kind := type(tensor)) is torch.Tensor and not (tensor.requires_grad or vars(tensor)):
             return kept_in(self.add(tensor), call(torch.clone, tensor.clone()))
-        if type(tensor) is not LazyTPUTensor or has_attributes(tensor):
+        if not (kind is LazyTPUTensor or dtensors.is_dtensor(tensor)) or has_attributes(tensor):
             refuse("it passes on a new tensor with a subclass, attributes or gradients on the CPU")
-        made = kept_in(self.add(tensor), call(wrap, as_tuple(map(self.code_for, ref_of(tensor)))))
+        if dtensors.is_dtensor(tensor):
+            parts = self.code_for(tensor._local_tensor), self.find(tensor._spec) or tensor._spec
+            made = Code("{}({}, {}, requires_grad=False)", kind, *parts)
+        else:
+            made = call(wrap, as_tuple(map(self.code_for, ref_of(tensor))))
+        made = kept_in(self.add(tensor), made)
         if not tensor.is_leaf:
             self.attached.append(weakref.ref(tensor))
         elif tensor.requires_grad:
@@ -307,23 +309,3 @@ def _filled(made: Any, contents: Sequence[Any], *fields: tuple[Any, Any]) -> Any
     if contents:
         kinds.fill(made, None, contents)
     return made
-
-
-def _holders(leaf: Any) -> Any:
-    """How many hold its gradient, in Python and in C++."""
-    if (x := leaf.grad) is not None:
-        return sys.getrefcount(x), x._use_count(), weakref.getweakrefcount(x)
-
-
-def _set_gradients(leaves: Sequence[Any], windows: Sequence[Ref]) -> Iterator[Any]:
-    """New objects would take a tenth of a replay, so one that only its leaf holds is reused."""
-    with torch._C.DisableTorchFunctionSubclass():  # or each getter would look for it
-        unshared = _holders(_PROBE)
-        for leaf, ref in zip(leaves, windows, strict=True):
-            is_free = _holders(leaf) == unshared and type(gradient := leaf.grad) is LazyTPUTensor
-            is_plain = is_free and [*instance_dict(gradient)] == ["_ref"]
-            if is_plain and not gradient.requires_grad and gradient._ref[1:] == ref[1:]:
-                gradient._ref = ref
-            else:
-                leaf.grad = gradient = wrap(ref)
-            yield gradient

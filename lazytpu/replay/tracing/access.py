@@ -157,9 +157,11 @@ class Access(Part):
             self.recorder.frame.mutes = True
         elif isinstance(member, property):
             setter = self._accessor(member, "fset" if values else "fdel")
+            if node is None and kinds.is_pybind(cls) and kinds.is_constant(setter):
+                return [self.natives.move(value)]  # into a field of an object that the run made
             return self.calls.call(setter, [holder, *values], {})
         elif type(member) in _NATIVE_FIELDS:
-            is_gradient = member in (GRAD, REQUIRES_GRAD) and isinstance(holder, LazyTPUTensor)
+            is_gradient = member in (GRAD, REQUIRES_GRAD) and not kinds.is_host_tensor(holder)
             if node and not (is_gradient or member in (CELL, *kinds.fields_of(cls))):
                 refuse(f"it sets `{name}` of {node}")
             self.state.write(FIELD, holder, member, value)

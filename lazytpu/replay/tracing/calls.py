@@ -113,7 +113,7 @@ class Calls(Part):
 
     def _native(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         name, given = natives.name_of(function, args), [*args, *kwargs.values()]
-        model = _MODELS.get(name)
+        model = MODELS.get(name)
         if model and (outcome := model(self, *args, **kwargs)) is not NotImplemented:
             return outcome
         if name.startswith("torch."):
@@ -216,10 +216,8 @@ class Calls(Part):
         self.natives.inspect(classes)
         for cls in classes if type(classes) is tuple else (classes,):
             hook = kinds.python_hook(type(cls), "__instancecheck__")
-            if (
-                hook
-                and frames.origin_of_file(hook.__code__.co_filename) in frames.FOLLOWED_ANYWHERE
-            ):
+            origin = hook and frames.origin_of_file(hook.__code__.co_filename)
+            if origin in frames.FOLLOWED_ANYWHERE:
                 self.variables.pin(value)
 
     def _address(self, value: Any) -> None:
@@ -267,7 +265,7 @@ _ACCESSES = {
 _OF_TYPES = ("abc._abc_instancecheck", "builtins.callable", "builtins.type.__instancecheck__")
 #: The functions in C whose reads and effects are known one by one. A model gives what `Calls.call`
 #: does, or `NotImplemented` if it does not apply.
-_MODELS: dict[str, Callable[..., Any]] = {
+MODELS: dict[str, Callable[..., Any]] = {
     **{f"{x}.__{y}__": _method(_HOOKS[y], is_native=True) for x in _OWNERS for y in _HOOKS},
     **{name: _method(method) for name, method in _ACCESSES.items()},
     "builtins.list.append": lambda r, holder, value: r.state.append(holder, value),

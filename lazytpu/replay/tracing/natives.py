@@ -69,6 +69,7 @@ _INSPECTING_BY_OWNER = {
     "thread.lock": "__enter__ __exit__",
     "thread.RLock": "__enter__ __exit__",
     "contextvars": "ContextVar",
+    "pybind11_builtins.pybind11_object": "__init__",
     "posix": "fspath getpid",
 }
 MOVING, _INSPECTING = (
@@ -97,7 +98,9 @@ _OF_MODES = re.compile(
 )
 _PURE_IN_TORCH = re.compile(
     r"torch\.(_C\.)?(Size|device|dtype|[fi]info|Generator|_nn\._parse_to|_infer_size|_SDPBackend"
-    r"|_group_tensors|_from_functional|_is_functional|_is_alias_of|_dispatch_key|DispatchKey).*"
+    r"|_group_tensors|_from_functional|_is_functional|_is_alias_of|_dispatch_key|DispatchKey"
+    r"|.*distributed_c10d\.(\w+Options|ReduceOp|Work$|ProcessGroup\.(rank|size)$|_make_nccl_premul)"
+    r"|_distributed\.|.*placement_types\.|_DTensor_compute_global|_EngineBase\.queue_callback).*"
 )
 _GETTER = re.compile(r"torch\.(\w+\.)*_*(\w+_)?(get|is|has|are)(_\w+|[A-Z]\w+)")
 #: The ops that give a number to the device as it is, and take no shape from it.
@@ -241,12 +244,8 @@ class Natives(Part):
         if base is not None:
             self.state.guard_whole(value)
             return kinds.contents_of(value)
-        if (
-            not node
-            or id(value) in self.arrays
-            or kinds.is_constant(value)
-            or kinds.is_value(value)
-        ):
+        is_fixed = kinds.is_constant(value) or kinds.is_value(value)
+        if not node or is_fixed or id(value) in self.arrays:
             return []
         native = kinds.native_base(type(value))
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:

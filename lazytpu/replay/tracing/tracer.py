@@ -19,8 +19,11 @@ from lazytpu.tape import listener
 from lazytpu.tape.listener import Event, Role
 from lazytpu.tape.tape import state
 
-#: What these do lasts no longer than an object of the run.
-_PASSED_OVER = re.compile(r"RemovableHandle.__init__|Weak.*<locals>._?remove")
+#: What these do lasts no longer than an object of the run, or is part of an op on a `DTensor`.
+_PASSED_OVER = re.compile(
+    r"RemovableHandle.__init__|Weak.*<locals>._?remove|_unsafe_preserve_version_counter.*"
+    r"|_extract_tensors|(OpDispatcher|ShardingPropagator)\..*|AsyncCollectiveTensor.__torch_disp.*"
+)
 #: All that these modules do is on the tape or reaches the listener, whatever they are given.
 _SELF_REPORTING = ("lazytpu.record.dispatch", "lazytpu.device.training.step_hooks")
 #: The modules of the runtime that a function may call. All that they do shows on the tape.
@@ -56,6 +59,7 @@ class Tracer:
             Event.UNREPEATABLE: refuse,
             Event.DRAW: recorder.cutter.note_draw,
             Event.RANDOM_STATE: recorder.cutter.note_random_state,
+            Event.FREE: recorder.freed.append,
             Event.OPTIMIZER_BEGINS: recorder.begin_transaction,
             Event.OPTIMIZER_ENDS: recorder.end_transaction,
         }
