@@ -31,7 +31,7 @@ class _Kept:
         self.tensor, self._version = tensor, _version(tensor)
 
     def detach(self) -> None:
-        """A node that has saved its own result would otherwise hold itself."""
+        """Breaks the reference cycle of an autograd node that has saved its own result."""
         if not self.tensor.is_leaf:
             self.tensor = self.tensor.detach()
 
@@ -63,14 +63,14 @@ class _Saved:
             self._refs = [tensor._ref]
             if isinstance(storage, Bundle):
                 self._refs, self._contents = storage.bases, (storage.contents, storage.layout)
-        self._then = [(ref[0].epoch, ref[0].value) for ref in self._refs]
+        self._saved_as = [(ref[0].epoch, ref[0].value) for ref in self._refs]
 
     def values(self, tape: Tape) -> list[int | None]:
-        """Those that are pending, and have not been written since."""
+        """The tape's value for each ref, if it is pending and has not been written since."""
         if self.kept is None or self.kept.is_modified:
             return []
         now = [(ref[0].epoch, ref[0].value) for ref in self._refs]
-        pairs = zip(now, self._then, strict=True)
+        pairs = zip(now, self._saved_as, strict=True)
         return [x[1] if x == then and x[0] is tape.epoch else None for x, then in pairs]
 
     def drop(self, values: list[int | None], recipe: "Recipe") -> None:

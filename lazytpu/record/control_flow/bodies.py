@@ -63,7 +63,7 @@ def holder(
 ) -> Op:
     """An op whose rule gets a list of operands, a list of numbers, and then `static`.
 
-    `runs` has its bodies. One that repeats the bits of another op `draws` none.
+    `runs` has its bodies. Pass `draws=False` if it reuses the random keys of another op.
     """
     refs = [OperandRef(i) for i in range(len(operands))], [*map(NumberRef, range(len(numbers)))]
     return Op(

@@ -18,14 +18,14 @@ class Instruction(NamedTuple):
 
     op: Op
     operands: tuple[int | None, ...]
-    """Each is an index into its segment's results, or `None` if it comes from outside."""
+    """Each is an index into the layer's results, or `None` if it comes from outside the layer."""
     numbers: str
     """As text, since `0.0 == -0.0` and `1 == 1.0`. A random key is left out."""
     is_checked: bool
 
 
-class Segment:
-    """The nodes of one layer's forward or backward pass."""
+class LayerOps:
+    """One layer's forward or backward pass, in a form that is quicker to compare than to slice."""
 
     def __init__(
         self, tape: Tape, nodes: list[int], aliases: Mapping[int, int], checks: Container[int]
@@ -34,7 +34,7 @@ class Segment:
         self.code: list[Instruction] = []
         #: For each node, the values that it reads.
         self.reads: list[list[int]] = []
-        #: The index of each result, by its value.
+        #: The index of each result, by its value. An op with no result takes one index too.
         self.results: dict[int, int] = {}
         results, entries, numbered = self.results, tape.entries, tape.numbers
         for value in nodes:  # this runs for every op of every step, so it is terse
@@ -54,7 +54,7 @@ class Segment:
 
 
 class Match(NamedTuple):
-    """How a segment does what a template does. `None` stands for what it leaves out."""
+    """Where a layer has each part of the template layer. `None` is a part that it lacks."""
 
     nodes: Sequence[int | None]
     """The position of each of the template's nodes."""
@@ -62,8 +62,8 @@ class Match(NamedTuple):
     """The value of each of the template's results."""
 
 
-def match(template: Segment, other: Segment) -> Match | None:
-    """The template may do more, as when the other is the first layer and `x` needs no gradient."""
+def match(template: LayerOps, other: LayerOps) -> Match | None:
+    """The template may have more ops: a first layer whose input needs no gradient has fewer."""
     if not 0 < len(other.code) <= len(template.code) <= 2 * len(other.code):
         return None
     if template.code == other.code:
@@ -86,14 +86,14 @@ def match(template: Segment, other: Segment) -> Match | None:
             return None  # on another layer's operands it might fail, or never end
         else:
             nodes.append(None)
-            results += [None] * len(ours.op.results)
+            results += [None] * (len(ours.op.results) or 1)
     return Match(nodes, results) if position == len(other.code) else None
 
 
 def _shared_results(ours: Op, theirs: Op) -> Sequence[int | None] | None:
-    """Which of their results each of ours is, if theirs is our op but for fewer gradients."""
+    """Maps the results of `ours` to those of `theirs`, the same op with fewer gradients."""
     if ours is theirs:
-        return range(len(ours.results))
+        return range(len(ours.results) or 1)
     schema = getattr(ours.target, "_schema", None)
     if schema is None or schema.arguments[-1].name != "output_mask" or ours.writes:
         return None
@@ -106,13 +106,13 @@ def _shared_results(ours: Op, theirs: Op) -> Sequence[int | None] | None:
     return [found.get(index) for index in range(len(ours.results))]
 
 
-def difference(first: Segment, second: Segment, index: int) -> str:
-    """`second` is the layer at `index`, and `first` the one before it."""
+def difference(first: LayerOps, second: LayerOps, index: int) -> str:
+    """Says how `second`, the layer at `index`, differs from `first`, the layer before it."""
     pairs = enumerate(itertools.zip_longest(first.code, second.code))
     position = next((i for i, (ours, theirs) in pairs if ours != theirs), None)
     if position is None:
         return f"layer {index} uses a result of a layer other than the one before it"
-    ours, theirs = (_shown(segment, position) for segment in (first, second))
+    ours, theirs = (_shown(layer, position) for layer in (first, second))
     longer = second if position < len(second.nodes) else first
     place = source.describe(longer.tape.sources.get(longer.nodes[position]))
     if ours == theirs:
@@ -120,8 +120,8 @@ def difference(first: Segment, second: Segment, index: int) -> str:
     return f"layer {index} runs {theirs} where layer {index - 1} runs {ours}, at {place}"
 
 
-def _shown(segment: Segment, position: int) -> str:
-    if position >= len(segment.nodes):
+def _shown(layer: LayerOps, position: int) -> str:
+    if position >= len(layer.nodes):
         return "nothing more"
-    numbers = list(segment.numbers(segment.nodes[position]))
-    return repr(segment.code[position].op) + f" with {numbers}" * bool(numbers)
+    numbers = list(layer.numbers(layer.nodes[position]))
+    return repr(layer.code[position].op) + f" with {numbers}" * bool(numbers)

@@ -27,7 +27,7 @@ class Turn(NamedTuple):
     forward_checks: int
 
     def loop(self) -> tuple[Loop, tuple[int, ...]]:
-        """And the carried values that the backward body takes. It computes the rest again."""
+        """The loop, and the carried values that its backward takes. It recomputes the others."""
         whole, counts, checks = self.function, self.counts, self.forward_checks
         carried, given = counts.carried, sum(counts)
         forward = whole.slice(whole.outputs[:carried], whole.effects[:checks], whole.inputs[:given])
@@ -44,7 +44,7 @@ def trace_turn(
     counts: Counts,
     first_slot: int,
 ) -> tuple[Turn, list[PyNumber]]:
-    """And its numbers. `fn` gets a placeholder for each of `like`, and returns what it carries."""
+    """The turn and its numbers. `fn` maps a placeholder for each of `like` to carried values."""
     has_backward = torch.is_grad_enabled() and any(x.requires_grad for x in like)
     can_learn = [dtypes.is_inexact(x.dtype) for x in like[: counts.carried]]
     learns = [*can_learn, *(x.requires_grad for x in like[counts.carried :])]
@@ -75,7 +75,7 @@ def trace_turn(
 
 
 def _backward(outputs: Sequence[torch.Tensor], seeds: Sequence[torch.Tensor]) -> None:
-    """Not by `autograd.grad`, which a reentrant checkpoint refuses."""
+    """Uses `backward`, because a reentrant checkpoint refuses `autograd.grad`."""
     if pairs := [pair for pair in zip(outputs, seeds, strict=True) if pair[0].requires_grad]:
         with torch.autocast(DEVICE_TYPE, enabled=False):
             torch.autograd.backward([x for x, _ in pairs], [seed for _, seed in pairs])

@@ -62,7 +62,7 @@ def _can_be_operands(args: Sequence[Any]) -> bool:
 
 
 def _can_be_traced(*functions: Code) -> bool:
-    """Python of the user's could do anything, at each turn. Dynamo's graphs have only ops."""
+    """The user's Python may have side effects on each turn. Dynamo's graphs have only ops."""
     if not all(isinstance(fn, torch.fx.GraphModule) for fn in functions):
         return without_dynamo.get()
     modules = (x for fn in functions for x in fn.modules() if isinstance(x, torch.fx.GraphModule))  # type: ignore[attr-defined]
@@ -78,7 +78,7 @@ def cond(pred: Any, if_true: Code, if_false: Code, operands: Sequence[Any]) -> A
         try:
             first = _Branch(if_true, operands)
             second = _Branch(if_false, operands, len(first.numbers))
-        except Exception:  # it comes again if its branch is taken
+        except Exception:  # the host raises it again if it takes that branch
             return NotImplemented
         if first.kinds() != second.kinds():
             return NotImplemented
@@ -109,7 +109,7 @@ def while_loop(
         try:
             tested = _Branch(test, [*_on_device(carried), *extras])
             turn, numbers = loops.trace_turn(turn_of, inputs, counts, len(tested.numbers))
-        except Exception:  # it comes again if the body runs
+        except Exception:  # the host raises it again if it runs the body
             return NotImplemented
         if [x.type for x in tested.results] != [((), torch.bool)]:
             return NotImplemented

@@ -1,12 +1,12 @@
 """Rolls the recorded ops of like layers into one loop.
 
-The loop is appended to the tape, and the storages are pointed at its results. The first ops stay
-where they are, unused. Old and new values are equal, so it is safe to interrupt.
+The loop is appended to the tape, and the storages are pointed at its results. The original ops
+stay where they are, unused. Old and new values are equal, so it is safe to interrupt.
 """
 
 import bisect
 import itertools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ import torch
 from lazytpu.ir import Function, Layout, Node, Op, primitives, source
 from lazytpu.ir.bodies import RANDOM_KEY, SCAN, Counts, Scan
 from lazytpu.ir.collectives import COLLECTIVE
-from lazytpu.ir.op import PyNumber, passed_number
+from lazytpu.ir.op import PyNumber
 from lazytpu.record import tracing
 from lazytpu.record.control_flow import bodies, like_layers
-from lazytpu.record.control_flow.like_layers import Match, Segment
+from lazytpu.record.control_flow.like_layers import LayerOps, Match
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import Tape, state
 
@@ -30,15 +30,11 @@ Column = tuple[Any, ...]
 
 
 class Roller:
-    """For the layers between some positions on the tape. Use it with the lock held."""
+    """Rolls the layers between `cuts`, which are positions on the tape. It needs the lock."""
 
     def __init__(self, tape: Tape, cuts: Sequence[int]) -> None:
         self.tape, self._cuts, self._checks = tape, cuts, set(tape.checks)
-        entries, values = tape.entries, range(cuts[0], len(tape.entries))
-        self._entries: dict[int, Any] = {
-            x: entries[x] for x in values if entries[x] and x not in tape.inputs
-        }
-        #: The operand behind each result that a loop need not compute.
+        #: For each result of a fence or a sharding, which a loop leaves out, its operand.
         self._aliases: dict[int, int] = {}
         #: The nodes that run after the loop, and not in it.
         self._deferred: set[int] = set()
@@ -46,17 +42,18 @@ class Roller:
         self.collective: int | None = None
         nodes = self._loop_nodes()
         ends = [bisect.bisect_left(nodes, cut) for cut in cuts]
-        self.segments = [
-            Segment(tape, nodes[start:end], self._aliases, self._checks)
+        self.layers = [
+            LayerOps(tape, nodes[start:end], self._aliases, self._checks)
             for start, end in itertools.pairwise(ends)
         ]
         #: The new value of each old one.
         self._moved: dict[int, int] = {}
 
     def _loop_nodes(self) -> list[int]:
-        """A loop needs no fence, leaves the sharding of activations to XLA, and has no effect."""
-        aliases, exchanged = self._aliases, set[int]()
-        inside = [pair for pair in self._entries.items() if pair[0] < self._cuts[-1]]
+        """The nodes that can be in a loop: no fences, shardings, collectives or final stores."""
+        tape, cuts, aliases, exchanged = self.tape, self._cuts, self._aliases, set[int]()
+        entries = enumerate(tape.entries[cuts[0] : cuts[-1]], cuts[0])
+        inside = [pair for pair in entries if pair[1] and pair[0] not in tape.inputs]
         for value, (op, *operands) in inside:
             if op.target is primitives.FENCE or op.target is primitives.SHARD:
                 aliases |= {new: aliases.get(x, x) for new, x in enumerate(operands, value)}
@@ -93,11 +90,12 @@ class Roller:
         for storage in lent:  # see `recomputing._lend_inputs`
             storage.value = self._unfenced(storage.value)
         needed = {storage.value for storage in storages} | self._checks
-        work = self._planned(runs, needed)
-        checks = len(tape.checks)
-        for each in work:
-            state.source = site if isinstance(each, _Run) else tape.sources.get(each)
-            self._append_loop(each) if isinstance(each, _Run) else self._append_copy(each)
+        checks, state.source = len(tape.checks), site
+        for part in self._plan(runs, needed):
+            if isinstance(part, _Run):
+                self._append_loop(part)
+            else:
+                self._moved |= tape.inline(part, {x: self._now(x) for x in part.inputs})
         tape.checks[:checks] = [value for value in tape.checks[:checks] if value < first]
         for storage in storages:
             storage.value = self._now(storage.value)
@@ -109,18 +107,18 @@ class Roller:
             node = value
             while self.tape.entries[node] is None:
                 node -= 1
-            op, *operands = self._entries[node]
+            op, *operands = self.tape.entries[node]
             if op.target is not primitives.FENCE:
                 break
             value = operands[value - node]
         return value
 
     def _runs(self) -> list["_Run"]:
-        runs, first, segments, has_failed = [], 0, self.segments, False
-        while first < len(segments) - 1:
-            found = (like_layers.match(segments[first], other) for other in segments[first:])
+        runs, first, layers, has_failed = [], 0, self.layers, False
+        while first < len(layers) - 1:
+            found = (like_layers.match(layers[first], other) for other in layers[first:])
             matches: list[Any] = list(itertools.takewhile(bool, found))
-            run = _Run(first, segments[first : first + len(matches)], matches)
+            run = _Run(first, layers, matches)
             if len(matches) > 1 and run.is_a_loop():
                 runs.append(run)
                 first += len(matches)
@@ -129,41 +127,34 @@ class Roller:
                 has_failed |= len(matches) > 1
         return runs
 
-    def _planned(self, runs: list["_Run"], needed: set[int]) -> list["_Run | int"]:
-        """What to append, in order: the loops, and a copy of each other node that is still used."""
-        work: list[_Run | int] = []
-
-        def copy(values: range, is_wanted: Callable[[int], bool] = lambda _: True) -> None:
-            for value in reversed(values):
-                if (entry := self._entries.get(value)) is None or not is_wanted(value):
-                    continue
-                if not needed.isdisjoint(range(value, value + len(entry[0].results))):
-                    needed.update(entry[1:])
-                    needed.update(self._aliases.get(x, x) for x in entry[1:])
-                    work.append(value)
-
+    def _plan(self, runs: list["_Run"], needed: set[int]) -> list["_Run | Function"]:
+        """What to append, in order: each loop, and then a copy of what still has to follow it."""
+        plan: list[_Run | Function] = []
         end = len(self.tape.entries)
         for run in reversed(runs):
-            start, stop = self._cuts[run.layers.start], self._cuts[run.layers.stop]
-            copy(range(stop, end))
+            rolled = range(self._cuts[run.layers.start], self._cuts[run.layers.stop])
             needed.update([self._aliases[x] for x in needed & self._aliases.keys()])
-            copy(range(start, stop), self._deferred.__contains__)
+            plan.append(rest := Function.of(self._nodes_after(rolled, end), needed))
+            needed.update(rest.inputs)
             if run.select_results(needed):
                 needed.update(x for column in run.columns for x in column)
-                work.append(run)
-            end = start
-        return work[::-1]
+                plan.append(run)
+            end = rolled.start
+        return plan[::-1]
+
+    def _nodes_after(self, rolled: range, end: int) -> Iterator[Node]:
+        """The nodes that a loop defers, and those that follow it up to `end`."""
+        tape, deferred = self.tape, {x for x in self._deferred if x in rolled}
+        left_out = {x: y for x, y in self._aliases.items() if x in rolled and x not in deferred}
+        for value in (*sorted(deferred), *range(rolled.stop, end)):
+            if (entry := tape.entries[value]) and value not in tape.inputs:
+                operands, numbers = [left_out.get(x, x) for x in entry[1:]], tape.numbers.get(value)
+                yield Node(value, entry[0], (*operands,), numbers or (), tape.sources.get(value))
 
     def _now(self, value: int) -> int:
         if value not in self._moved:
             value = self._aliases.get(value, value)
         return self._moved.get(value, value)
-
-    def _append_copy(self, value: int) -> None:
-        op, *operands = self._entries[value]
-        numbers = self.tape.numbers.get(value, ())
-        new = self.tape.append(op, [*map(self._now, operands)], numbers)
-        self._moved |= {value + i: new + i for i in range(len(op.results))}
 
     def _append_loop(self, run: "_Run") -> None:
         tape = self.tape
@@ -178,9 +169,10 @@ class Roller:
 class _Run:
     """Consecutive layers that match the first of them."""
 
-    def __init__(self, first: int, segments: list[Segment], matches: list[Match]) -> None:
-        self.layers = range(first, first + len(segments))
-        self._segments, self._matches = segments, matches
+    def __init__(self, first: int, layers: list[LayerOps], matches: list[Match]) -> None:
+        self.layers = range(first, first + len(matches))
+        self._template, self._matches = layers[first], matches
+        self._ops = layers[first : self.layers.stop]
         self._carried: dict[Column, int] = {}
         self._shared: list[Column] = []
         self._own: list[Column] = []
@@ -188,9 +180,9 @@ class _Run:
         self._uses: list[Column] = []
         #: For each layer's result, the layer and the index of that result in the first layer.
         self._places: dict[int, tuple[int, int]] = {}
-        #: The results and inputs that are kept of the last layer, starting with what is carried.
+        #: What the loop returns of its last layer, the carried results first. `~i` is input i.
         self._final: list[int] = []
-        #: Those that are kept of every layer.
+        #: The results that it returns of every layer.
         self._stacked: list[int] = []
 
     @property
@@ -203,11 +195,11 @@ class _Run:
             self._places |= {x: (layer, i) for i, x in enumerate(match.results) if x is not None}
         unused = itertools.repeat(None)
         reads = [
-            [unused if position is None else segment.reads[position] for position in match.nodes]
-            for segment, match in zip(self._segments, self._matches, strict=True)
+            [unused if position is None else layer.reads[position] for position in match.nodes]
+            for layer, match in zip(self._ops, self._matches, strict=True)
         ]
         known: dict[int, list[Column]] = {}
-        for instruction, *each in zip(self._segments[0].code, *reads, strict=True):
+        for instruction, *each in zip(self._template.code, *reads, strict=True):
             for operand, *column in zip(instruction.operands, *each, strict=False):
                 if operand is None:
                     self._uses.append(_merged((*column,), known.setdefault(column[0], [])))
@@ -223,15 +215,17 @@ class _Run:
         return all(place == (layer - 1, made[1]) for layer, place in later)
 
     def select_results(self, needed: Container[int]) -> bool:
-        """Says whether anything needs the loop."""
-        wanted = [place for value, place in self._places.items() if value in needed]
+        """Chooses what the loop returns, and says whether any of it is needed."""
+        used = [(value, place) for value, place in self._places.items() if value in needed]
+        entries = self._template.tape.entries  # an assertion is needed, but has no result
+        wanted = [place for x, place in used if entries[x] is None or entries[x][0].results]
         carried, last = [*self._carried.values()], len(self.layers) - 1
         # A carried result of the layer before the last is an input of the last.
         stacked = {index for layer, index in wanted if layer < last - (index in carried)}
         rest = (x if i == last else ~carried.index(x) for i, x in wanted if x not in stacked)
         self._final = carried + sorted({*rest}.difference(carried))
         self._stacked = sorted(stacked)
-        return bool(wanted)
+        return bool(used)
 
     def operands(self) -> list[int]:
         """A layer that has no use for an input gets the first layer's."""
@@ -239,17 +233,15 @@ class _Run:
         return [*(column[0] for column in (*self._carried, *self._shared)), *own]
 
     def random_nodes(self) -> list[int]:
-        template = self._segments[0]
         return [
-            node if (found := match.nodes[position]) is None else segment.nodes[found]
-            for position, node in enumerate(template.nodes)
-            if template.code[position].op.random
-            for segment, match in zip(self._segments, self._matches, strict=True)
+            node if (found := match.nodes[position]) is None else layer.nodes[found]
+            for position, node in enumerate(self._template.nodes)
+            if self._template.code[position].op.random
+            for layer, match in zip(self._ops, self._matches, strict=True)
         ]
 
     def numbers(self) -> list[PyNumber]:
-        template = self._segments[0]
-        return [number for node in template.nodes for number in template.numbers(node)]
+        return [x for node in self._template.nodes for x in self._template.numbers(node)]
 
     def _inputs(self) -> list[int]:
         """The body's input behind each of `_uses`. They are numbered down from -1."""
@@ -257,13 +249,12 @@ class _Run:
         return [positions[column] for column in self._uses]
 
     def key(self) -> Any:
-        code = tuple((x.op, x.operands, x.is_checked) for x in self._segments[0].code)
+        code = tuple((x.op, x.operands, x.is_checked) for x in self._template.code)
         ends = len(self._carried), len(self._shared), (*self._final,), (*self._stacked,)
         return SCAN, code, (*self._inputs(),), ends, len(self.layers)
 
     def op(self, operands: list[Any], numbers: list[PyNumber]) -> Op:
-        template, inputs, count = self._segments[0], iter(self._inputs()), len(self.columns)
-        passed = iter(map(passed_number, numbers, itertools.count()))
+        template, inputs, count = self._template, iter(self._inputs()), len(self.columns)
         common = len(self._carried) + len(self._shared)
         types = operands[:common] + operands[common :: len(self.layers)]
         nodes = [Node.input(~i, type_) for i, type_ in enumerate(types)]
@@ -271,7 +262,7 @@ class _Run:
         for value, each in zip(template.nodes, template.code, strict=True):
             start = template.results[value]
             reads = tuple(next(inputs) if x is None else x for x in each.operands)
-            held = [next(passed) for _ in template.numbers(value)] + [0, 0] * each.op.random
+            held = [*template.numbers(value), *[0, 0] * each.op.random]
             nodes.append(Node(start, each.op, reads, held, template.tape.sources.get(value)))
             checks += [start] * each.is_checked
             if each.op.random:
@@ -279,16 +270,15 @@ class _Run:
         carried = [*self._carried.values()]
         # What is carried is stacked as each layer takes it, which is how backward will need it.
         rows = [~carried.index(x) if x in carried else x for x in self._stacked]
-        body = Function.of(nodes, [*self._final, *rows], checks, given)
+        whole, _ = Function((*given,), (*nodes,), ()).with_numbers_passed()
+        body = whole.slice([*self._final, *rows], checks, given)
         counts = Counts(len(carried), len(self._shared), len(self._own) + len(keys))
-        layouts = [layout for each in template.code for layout in each.op.results]
-        results = [x if x >= 0 else carried[~x] for x in self._final]
-        results += [x for x in self._stacked for _ in self.layers]
+        results = self._final + [x for x in rows for _ in self.layers]
         return bodies.holder(
             SCAN,
             [Layout.contiguous(*type_) for type_ in operands],
             numbers,
-            [Layout.contiguous(*layouts[x].type) for x in results],
+            [Layout.contiguous(*body.types[x]) for x in results],
             Scan(body, counts, len(self._final), len(self.layers), keys),
             runs=[body],
             draws=False,
@@ -307,7 +297,7 @@ class _Run:
 
 
 def _forget_writes(storage: Storage, first: int) -> None:
-    """A failed step goes back to an earlier value, which must not be one of the unused."""
+    """Drops the replaced values from its history, so that a failed step cannot go back to one."""
     while storage.history is not None:
         value, _, earlier = storage.history
         if value is None or value == storage.input or value < first:
@@ -316,7 +306,7 @@ def _forget_writes(storage: Storage, first: int) -> None:
 
 
 def _merged(column: Column, alike: list[Column]) -> Column:
-    """One of `alike` that can stand for the column, or else the column, which joins them."""
+    """The column in `alike` that has all the values of this one. If none has, this is added."""
     for other in alike:
         if other == column or all(x in (None, y) for x, y in zip(column, other, strict=True)):
             return other

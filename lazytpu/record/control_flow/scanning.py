@@ -64,7 +64,7 @@ def scan_layers(
 
 
 class _Cuts:
-    """The positions on the tape between the layers of one pass. A barrier begins them anew."""
+    """The positions on the tape between the layers of one pass. A barrier clears them."""
 
     def __init__(self, site: source.RawSource | None) -> None:
         self.site = site
@@ -72,7 +72,7 @@ class _Cuts:
         self._positions: list[int] = []
 
     def add(self) -> bool:
-        """Says whether a barrier has come since the last one."""
+        """Adds the tape's end, and says whether a barrier has come since the last position."""
         with state.lock:
             tape = state.tape
             is_launched = self._epoch is not None and tape.epoch is not self._epoch
@@ -133,7 +133,7 @@ class _Forward:
             place = source.describe(roller.tape.sources.get(roller.collective))
             return f"a layer has a collective, at {place}"
         index = loops[0].stop if loops and loops[0].start == 0 else 1
-        return like_layers.difference(roller.segments[index - 1], roller.segments[index], index)
+        return like_layers.difference(roller.layers[index - 1], roller.layers[index], index)
 
 
 def _is_since(node: Any, sequence_nr: int) -> bool:
@@ -162,7 +162,7 @@ class _Backward:
         _earliest(layers[0], first_nr).register_hook(self._end)
 
     def _begin_layer(self, index: int, is_last: bool, grads: Any) -> Any:
-        if is_last:  # that of a sum is expanded, and would give this layer ops of its own
+        if is_last:  # a sum's gradient is expanded, so this layer's ops would differ
             grads = tuple(x if x is None or all(x.stride()) else x.contiguous() for x in grads)
         if self._task != (task := torch._C._current_graph_task_id()):
             self._task, self._cuts, self._begun = task, _Cuts(self._site), set()

@@ -204,6 +204,22 @@ def test_a_bad_index_in_a_layer_is_raised():
         lazytpu.scan_layers(layers, index, torch.tensor([1, 9]).to(DEVICE)).item()
 
 
+def test_assertions_hold_inside_the_loop_and_after_it():
+    def below(limit):
+        def layer(x):
+            torch._assert_async(x.max() < limit, f"not below {limit}")
+            return x * 2
+
+        return layer
+
+    x = torch.ones(2, device=DEVICE)
+    assert lazytpu.scan_layers([below(9)] * 4, x).tolist() == [16, 16]
+    assert "scan_layers" in str(lazytpu.last_graph())
+    for layers in ([below(3)] * 4, [*[below(9)] * 3, below(3)]):
+        with pytest.raises(RuntimeError, match="not below 3"):
+            lazytpu.scan_layers(layers, x).cpu()
+
+
 def test_a_failed_step_leaves_the_layers_tensors_as_they_were():
     layers = calling(lambda m, x: x + m.weight.data.mul_(0.5).add_(x.sum()))
     table, index = to_device((torch.ones(2), torch.tensor([9])))
