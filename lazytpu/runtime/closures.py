@@ -7,12 +7,14 @@ import types
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import numpy as np
 
 _VALUES = (type(None), type(...), bool, int, str, bytes, range)
-#: What these export gives the same trace for the same arguments.
+_JITTED = type(jax.jit(len))
+#: These packages' functions give the same trace for the same arguments.
 _PURE_PACKAGES = ("cmath", "functools", "jax", "jaxlib", "math", "ml_dtypes", "numpy")
-#: The exceptions in NumPy.
+#: NumPy's functions that do not: they read a clock, a file or a random stream.
 _IMPURE_NAMES = {"datetime64", "fromfile", "genfromtxt", "load", "loadtxt", "memmap", "random"}
 _PURE_BUILTINS = {
     *("abs", "all", "any", "bool", "complex", "dict", "divmod", "enumerate", "filter", "float"),
@@ -27,17 +29,9 @@ class _UnknownStateError(Exception):
     pass
 
 
-class _Identity:
-    """Compares an object by identity, and keeps it alive."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+def _by_identity(value: Any) -> Hashable:
+    """A bound method compares and hashes its object by identity, and keeps it alive."""
+    return types.MethodType(id, value)
 
 
 def fingerprint(value: Any) -> Hashable | None:
@@ -61,7 +55,7 @@ class _Describer:
         self._modules: list[types.ModuleType] = []
 
     def members_of_modules(self) -> Hashable:
-        """Those that any line names. They may lead to more lines, and to more modules."""
+        """The members that the code refers to by name. They may add more names and modules."""
         found: dict[tuple[int, str], Hashable] = {}
         while members := {
             (index, name): vars(module)[name]
@@ -85,8 +79,6 @@ class _Describer:
         return type(x), self._contents(x)
 
     def _contents(self, x: Any) -> Hashable:
-        import jax
-
         kind = type(x)
         if kind in (tuple, list, dict) and len(x) <= _MOST_OBJECTS:
             return tuple(map(self.describe, x.items() if kind is dict else x))
@@ -96,11 +88,11 @@ class _Describer:
             return x.dtype, x.shape, x.tobytes()
         if kind is functools.partial:
             return self.describe((x.func, x.args, x.keywords))
-        if kind is _jitted_type() or isinstance(x, jax.Array) or self._is_exported(x):
-            return _Identity(x)
+        if kind is _JITTED or isinstance(x, jax.Array) or self._is_exported(x):
+            return _by_identity(x)
         if kind is types.ModuleType and "__getattr__" not in vars(x):
             self._modules.append(x)
-            return _Identity(x)
+            return _by_identity(x)
         if kind in (jax.custom_vjp, jax.custom_jvp):
             return self.describe({k: v for k, v in vars(x).items() if not k.startswith("__")})
         if kind is types.FunctionType:
@@ -137,13 +129,6 @@ class _Describer:
 
 def _is_pure(module: str) -> bool:
     return module.partition(".")[0] in _PURE_PACKAGES and not module.startswith("numpy.random")
-
-
-@functools.cache
-def _jitted_type() -> type:
-    import jax
-
-    return type(jax.jit(len))
 
 
 @functools.lru_cache(maxsize=1024)

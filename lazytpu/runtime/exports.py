@@ -1,26 +1,21 @@
 """Wraps a program in the file format of `jax.export`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from jax._src import core
+from jax._src.interpreters import mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import func
 
 from lazytpu.runtime import buffers, platforms
 from lazytpu.runtime.code import Code
 from lazytpu.runtime.jax_functions import Spec
 
-
-def leaves(tree: Any) -> list[Any]:
-    """In JAX's order, which sorts the keys of a dict."""
-    import jax
-
-    return jax.tree.leaves(tree)
-
-
-def mapped(fn: Callable[[Any], Any], tree: Any) -> Any:
-    import jax
-
-    return jax.tree.map(fn, tree)
+#: In JAX's order, which sorts the keys of a dict.
+leaves, mapped = jax.tree.leaves, jax.tree.map
 
 
 def serialized(
@@ -30,11 +25,6 @@ def serialized(
 
     `code` takes the arguments and then the weights.
     """
-    import jax
-    from jax._src import core
-    from jax._src.interpreters import mlir
-    from jaxlib.mlir import ir
-    from jaxlib.mlir.dialects import func
 
     def lower(context: Any, *operands: Any) -> Any:
         module, symbols = context.module_context.module, context.module_context.symbol_table

@@ -3,17 +3,24 @@
 import contextlib
 import hashlib
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
+from jax._src import config, core, sharding_impls
+from jax._src.interpreters import mlir, partial_eval
+from jax.extend.core import jaxpr_as_fun
+from jaxlib.mlir import ir
 
 from lazytpu.errors import LazyTPUError
 from lazytpu.runtime import buffers, client
 
-Function = Callable[..., Any]
 _WIDE = {"int64", "uint64", "float64", "complex128"}
+flatten = jax.tree.flatten
+#: JAX's settings that a trace depends on, such as the default precision.
+settings = config.trace_context
 
 
 @dataclass(frozen=True)
@@ -31,45 +38,23 @@ class Lowered:
     text: str
 
 
-def flatten(tree: Any) -> tuple[list[Any], Any]:
-    import jax
-
-    return jax.tree.flatten(tree)
-
-
 def needs_x64(dtypes: Sequence[str]) -> bool:
-    """JAX would narrow a 64-bit tensor without a word."""
-    import jax
-
+    """Without `jax_enable_x64`, JAX silently narrows a 64-bit tensor."""
     return jax.config.jax_enable_x64 or not _WIDE.isdisjoint(dtypes)
-
-
-def settings() -> Hashable:
-    """Those of JAX's that a trace depends on, such as the default precision."""
-    from jax._src import config
-
-    return config.trace_context()
 
 
 @contextlib.contextmanager
 def _configured(x64: bool) -> Iterator[None]:
     """A TPU kernel holds its source lines, which must not reach the key of the disk cache."""
-    from jax._src import config
-
     with config.enable_x64(x64), config.traceback_in_locations_limit(0):
         yield
 
 
-class Trace:
-    """What a function did in one call, from which its gradients and its code are made.
+class JaxTrace:
+    """The jaxpr of one call. Its code and gradients ignore later changes to the closure."""
 
-    So they do not depend on what the function's closure holds later.
-    """
-
-    def __init__(self, fn: Function, arguments: Sequence[Spec], x64: bool) -> None:
+    def __init__(self, fn: Callable[..., Any], arguments: Sequence[Spec], x64: bool) -> None:
         """`fn` takes an array for each of `arguments`, and returns nested arrays."""
-        import jax
-
         specs = [
             jax.ShapeDtypeStruct(x.shape, buffers.numpy_dtype(x.dtype), weak_type=x.is_weak)
             for x in arguments
@@ -100,9 +85,6 @@ class Trace:
         return self._lowered[platform]
 
     def _module(self, platform: str) -> Any:
-        from jax._src import sharding_impls
-        from jax._src.interpreters import mlir
-
         jaxpr = self._jaxpr
         rules = (_interpreted_kernels(),) if self._has_kernels and platform != "tpu" else None
         # Newer releases require the types of the results, which older ones do not take.
@@ -125,44 +107,34 @@ class Trace:
 
     def sources(self, outputs: Sequence[int]) -> list[bool]:
         """For each argument, whether these outputs depend on it."""
-        from jax._src.interpreters import partial_eval
-
         used = [position in outputs for position in range(len(self.results))]
         return list(partial_eval.dce_jaxpr(self._jaxpr.jaxpr, used)[1])
 
-    def pullback(self, learners: Sequence[int], outputs: Sequence[int]) -> "Trace":
-        """From the arguments and the gradients of some outputs, those of some arguments."""
-        import jax
-        from jax.extend.core import jaxpr_as_fun
-
+    def pullback(self, learners: Sequence[int], outputs: Sequence[int]) -> "JaxTrace":
+        """Takes the arguments and the gradients of `outputs`, and gives those of `learners`."""
         count = len(self.arguments)
 
         def backward(*values: Any) -> list[Any]:
             def of_learners(*given: Any) -> list[Any]:
-                arguments = dict(enumerate(values[:count])) | dict(
-                    zip(learners, given, strict=True)
-                )
-                results = jaxpr_as_fun(self._jaxpr)(*arguments.values())
+                varied = dict(zip(learners, given, strict=True))
+                results = jaxpr_as_fun(self._jaxpr)(*map(varied.get, range(count), values))
                 return [results[position] for position in outputs]
 
             _, pull = jax.vjp(of_learners, *(values[position] for position in learners))
             # JAX's gradient of a complex number is the conjugate of PyTorch's.
             return [x.conj() for x in pull([x.conj() for x in values[count:]])]
 
-        return Trace(backward, [*self.arguments, *(self.results[i] for i in outputs)], self.x64)
+        return JaxTrace(backward, [*self.arguments, *(self.results[i] for i in outputs)], self.x64)
 
 
 def _primitives(jaxpr: Any) -> Iterator[str]:
-    from jax._src import core
-
     yield from (equation.primitive.name for equation in jaxpr.eqns)
     for inner in core.subjaxprs(jaxpr):
         yield from _primitives(inner)
 
 
-def _interpreted_kernels() -> tuple[Any, Function]:
+def _interpreted_kernels() -> tuple[Any, Callable[..., Any]]:
     """Pallas's primitive, and a rule that lowers it to plain ops."""
-    from jax._src.interpreters import mlir
     from jax._src.pallas.pallas_call import pallas_call_p
 
     def lower(context: Any, *operands: Any, **parameters: Any) -> Any:
@@ -173,8 +145,7 @@ def _interpreted_kernels() -> tuple[Any, Function]:
 
 
 def _as_functions(module: Any) -> tuple[str, str]:
-    """Private ones, with names that no other module has."""
-    from jaxlib.mlir import ir
+    """The entry's name and the text of all functions, made private and given unique names."""
 
     def text() -> str:
         parts = (

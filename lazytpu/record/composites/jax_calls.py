@@ -18,7 +18,7 @@ from lazytpu.record import arguments, tracing
 from lazytpu.record.control_flow import bodies
 from lazytpu.record.tensor import DEVICE
 from lazytpu.runtime import closures, jax_functions
-from lazytpu.runtime.jax_functions import Function, Lowered, Spec, Trace
+from lazytpu.runtime.jax_functions import JaxTrace, Lowered, Spec
 from lazytpu.untraced import untraced
 
 #: A call that takes its floats as arrays, or else `False` and one call for each of their values.
@@ -50,7 +50,7 @@ def call_jax(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _prepared(
-    fn: Function, tree: Any, leaves: list[Any], tensors: Sequence[torch.Tensor], floats: int
+    fn: Any, tree: Any, leaves: list[Any], tensors: Sequence[torch.Tensor], floats: int
 ) -> Any:
     """Its trace takes the floats first, if `floats` counts any. `False` if `fn` needs values."""
     is_float = [bool(floats) and isinstance(x, float) for x in leaves]
@@ -75,7 +75,7 @@ def _prepared(
     call: Any = False
     # If the floats are not the cause of an error, it comes again without them.
     with contextlib.suppress(*[Exception] * bool(floats)):
-        call = _Call(getattr(fn, "__name__", "function"), Trace(flat, specs, x64), floats)
+        call = _Call(getattr(fn, "__name__", "function"), JaxTrace(flat, specs, x64), floats)
     if state is not None and state == closures.fingerprint((fn, static)):
         _calls.put(key, call)
     return call
@@ -88,7 +88,7 @@ def _name(dtype: torch.dtype) -> str:
 class _Call:
     """One trace, and those of its gradients."""
 
-    def __init__(self, name: str, trace: Trace, floats: int) -> None:
+    def __init__(self, name: str, trace: JaxTrace, floats: int) -> None:
         self._name, self.trace, self._floats = name, trace, floats
         self._results = list(map(_layout, trace.results))
         self._pullbacks: dict[Any, tuple[_Call | None, list[int]]] = {}

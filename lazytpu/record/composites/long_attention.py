@@ -11,9 +11,7 @@ from lazytpu import settings
 from lazytpu.execute import barrier
 from lazytpu.lowering.attention_ops import is_long, tiled_attention, tiled_attention_backward
 from lazytpu.record import rng
-from lazytpu.record.composites.jax_calls import call_jax
 from lazytpu.record.tensor import PLAIN_CLASSES
-from lazytpu.runtime import jax_functions
 
 _PALLAS_BLOCK = 128
 
@@ -91,6 +89,9 @@ def attend(
         and not dropout
         and _suits_pallas(q, k, v)
     ):
+        from lazytpu.record.composites.jax_calls import call_jax  # it imports JAX
+        from lazytpu.runtime import jax_functions
+
         out = call_jax(jax_functions.flash_attention, q, k, v, causal, repr(scale))
         out = torch.empty_like(q).copy_(out)
     else:
