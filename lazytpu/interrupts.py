@@ -41,7 +41,7 @@ class _State:
         self.owner: tuple[int, object] | None = None
         #: For each signal that waits for the section to end, when it came and its handler.
         self.waiting: dict[int, tuple[float, Handler]] = {}
-        #: What handlers raised where it could not be let out.
+        #: The exceptions of handlers that ran where raising was not safe.
         self.held: dict[int, BaseException] = {}
         #: See `shielded`: what C++ is given, and the method that it leads to.
         self.shield: Any = None
@@ -106,7 +106,7 @@ def shielded(method: Callable[[], Any]) -> Any:
 
 
 def _references() -> int:
-    """A thread that is paused inside the call holds the method too, and so cancels out."""
+    """Counts references to the shield. A thread paused in the call holds both, and adds none."""
     shield, method = map(sys.getrefcount, (_state.shield, _state.method))
     return shield - method
 
@@ -125,7 +125,7 @@ def _relay(handler: Handler, number: int, frame: FrameType | None) -> None:
             _state.held[number] = error
     elif _can_raise(frame):
         raise _state.held.pop(number)
-    # Signals again, to try at the next chance. After a call that chance would be here, for ever.
+    # Raise the signal again. Through `map`, or its handler would run right here, for ever.
     (_,) = map(_thread.interrupt_main, [number])  # type: ignore[arg-type]
 
 

@@ -20,16 +20,13 @@ def _accepting_the_device(module: str) -> changes.Change:
     return changes.wrap(f"{module}:_validate_device_type", _validate_other_devices)
 
 
-def _open_for(
-    safe_open: Any, filename: Any, framework: str, device: Any = "cpu", **options: Any
-) -> Any:
-    if str(device).partition(":")[0] != DEVICE_TYPE:
-        return safe_open(filename, framework, device, **options)
-    return _UploadingFile(safe_open(filename, framework, "cpu", **options), device)
-
-
 def _stand_in_for(safe_open: Any) -> Any:
-    return stand_in(safe_open, lambda _, *args, **kwargs: _open_for(safe_open, *args, **kwargs))
+    def new(_: type, filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+        if str(device).partition(":")[0] != DEVICE_TYPE:
+            return safe_open(filename, framework, device, **options)
+        return _UploadingFile(safe_open(filename, framework, "cpu", **options), device)
+
+    return stand_in(safe_open, new)
 
 
 class _UploadingSlice:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import io
 import operator
 import os
@@ -41,7 +40,7 @@ def _storages_in(obj: Any, pickle_module: Any = pickle) -> list[Storage]:
             is_bulk = type(item) is bytes or (type(item) is np.ndarray and not item.dtype.hasobject)
             return "data" if is_bulk or torch.is_storage(item) else None
 
-    with contextlib.suppress(Exception):  # the real save will raise it
+    with contextlib.suppress(Exception):  # the real save raises it again
         Finder(io.BytesIO(), protocol=pickle.HIGHEST_PROTOCOL).dump(obj)
     return list(found)
 
@@ -108,16 +107,14 @@ def _script_to_buffer(original: Any, module: Any, *args: Any, **kwargs: Any) -> 
     return original(module, *args, **kwargs)
 
 
-def _saver(
-    contents: Callable[[Any], Any], original: Any, saved: Any = None, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Wraps a saving function. `contents` finds the tensors in its first argument."""
-    _raise_pending([] if saved is None else _storages_in(contents(saved)))
-    return original(*args, **kwargs) if saved is None else original(saved, *args, **kwargs)
-
-
 def _checked_first(target: str, contents: Callable[[Any], Any] = lambda _: None) -> changes.Change:
-    return changes.wrap(target, functools.partial(_saver, contents))
+    """Wraps a saving function. `contents` finds the tensors in its first argument."""
+
+    def save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _raise_pending(_storages_in(contents(args[0])) if args else [])
+        return original(*args, **kwargs)
+
+    return changes.wrap(target, save)
 
 
 def _tensors(*modules: torch.nn.Module) -> list[torch.Tensor]:

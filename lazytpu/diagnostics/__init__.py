@@ -7,7 +7,7 @@ __all__ = ["DebugError", "debug"]
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """These two have their public names here. The debug mode is a way of recording."""
+    """Exports the debug mode lazily, because `record` is a layer above this package."""
     if name in __all__:
         return getattr(_importlib.import_module("lazytpu.record.debugging"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -170,7 +170,7 @@ class _Folder:
         return any(self._module_depth(_Group([node], 0)) > group.depth for node in group.nodes)
 
     def _module_depth(self, group: _Group) -> int:
-        """How far the group's common path is one of modules."""
+        """The length of the module path that the group's nodes share, counting the phase."""
         scopes = [self.scopes.get(node.value) for node in group.nodes]
         paths = {scope.path if scope else () for scope in scopes}
         shared = itertools.takewhile(lambda steps: len(set(steps)) == 1, zip(*paths, strict=False))

@@ -56,7 +56,7 @@ def _adopt_strays(
     by_value: dict[int, Scope],
     by_path: dict[tuple[str, ...], Scope],
 ) -> None:
-    """A library may call a module that no model holds. It goes with the ops around it."""
+    """Gives the ops of a module that no model holds the scope of the ops around them."""
     before: Node | None = None
     strays: list[int] = []
     for node in graph.nodes:

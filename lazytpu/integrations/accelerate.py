@@ -8,7 +8,7 @@ from typing import Any
 from lazytpu.device.api import torch_module
 from lazytpu.errors import LazyTPUWarning
 from lazytpu.integrations import batches, torch_xla
-from lazytpu.patching import Function, When, changes, patch, table, versions
+from lazytpu.patching import AnyFunc, When, changes, patch, table, versions
 from lazytpu.record import barrier_policy
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 
@@ -37,12 +37,12 @@ def _is_launched(cpu: bool) -> bool:
     return not cpu and int(os.environ.get("LOCAL_RANK", -1)) != -1
 
 
-def _start(original: Function, state: Any, cpu: bool = False, **kwargs: Any) -> None:
-    """Under a launcher, ours replaces any back end that was asked for, which is a GPU's."""
+def _start(original: AnyFunc, state: Any, cpu: bool = False, **kwargs: Any) -> None:
+    """Under a launcher, the `lazytpu` back end replaces the one asked for, such as NCCL."""
     original(state, cpu, **kwargs | ({"backend": DEVICE_TYPE} if _is_launched(cpu) else {}))
 
 
-def _choose_backend(original: Function, state: Any, cpu: bool = False, *rest: Any) -> Any:
+def _choose_backend(original: AnyFunc, state: Any, cpu: bool = False, *rest: Any) -> Any:
     """`MULTI_GPU` is accelerate's kind of job with one process for each device."""
     if not _is_launched(cpu):
         return original(state, cpu, *rest)
@@ -50,31 +50,31 @@ def _choose_backend(original: Function, state: Any, cpu: bool = False, *rest: An
     return DEVICE_TYPE, DistributedType.MULTI_GPU
 
 
-def _send_batch(original: Function, batch: Any, device: Any, **options: Any) -> Any:
+def _send_batch(original: AnyFunc, batch: Any, device: Any, **options: Any) -> Any:
     mesh = batches.all_chips() if device == DEVICE and PartialState().num_processes == 1 else None
     return batches.to_device(batch, mesh) if mesh else original(batch, device, **options)
 
 
-def _with_barriers(original: Function, loader: Any) -> Iterator[Any]:
+def _with_barriers(original: AnyFunc, loader: Any) -> Iterator[Any]:
     return (
         barrier_policy.between(original(loader)) if _is_ours(PartialState()) else original(loader)
     )
 
 
-def _pad(original: Function, accelerator: Any, tensor: Any, *args: Any, **kw: Any) -> Any:
+def _pad(original: AnyFunc, accelerator: Any, tensor: Any, *args: Any, **kw: Any) -> Any:
     """One process has nothing to pad to, and accelerate would read from the device to find out."""
     is_alone = _is_ours(accelerator) and accelerator.num_processes == 1
     return tensor if is_alone else original(accelerator, tensor, *args, **kw)
 
 
-def _step(original: Function, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _step(original: AnyFunc, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(optimizer, *args, **kwargs)
     if _is_ours(optimizer.accelerator_state):
         barrier_policy.after_framework_step(optimizer)
     return result
 
 
-# Not by ACCELERATE_TORCH_DEVICE, which overrules `cpu=True` and reaches child processes.
+# Setting ACCELERATE_TORCH_DEVICE would overrule `cpu=True`, and reach child processes.
 patch(
     When.ACCELERATE,
     changes.replace("accelerate:PartialState.default_device", property(lambda _: DEVICE)),

@@ -122,12 +122,12 @@ def _on_device(module: Any) -> Iterator[None]:
             holder[name] = x
 
 
-class _Recording(OneDevice):
-    """Leaves all work on the tape."""
+class _RecordOnly(OneDevice):
+    """An executor that leaves all work on the tape."""
 
     def __init__(self, outer: Executor) -> None:
         self._outer = outer
-        #: A hash of each upload, and its buffer, by the id of that.
+        #: The hash and the buffer of each upload, by the buffer's id.
         self.digests: dict[int, tuple[bytes, Any]] = {}
         self._replaced: dict[Storage, tuple[Any, Layout, source.RawSource | None]] = {}
 
@@ -156,7 +156,7 @@ class _Recording(OneDevice):
             )
 
     def undo_writes(self, tape: Tape) -> list[source.RawSource | None]:
-        """To tensors that were there before. It gives their lines."""
+        """Undoes the writes to tensors that existed before the call, and gives their lines."""
         places = []
         for storage, (buffer, layout, place) in self._replaced.items():
             if storage.buffer is not buffer:
@@ -172,9 +172,9 @@ class _Recording(OneDevice):
 
 
 @contextlib.contextmanager
-def _recording() -> Iterator[_Recording]:
-    recording = _Recording(barrier.executor)
-    with barrier.using(recording), NO_MASK_READS.applied(), debugging.switched_off():
+def _recording() -> Iterator[_RecordOnly]:
+    recording = _RecordOnly(barrier.executor)
+    with barrier.using(recording), NO_MASK_READS.applied(), debugging.intercepting(None):
         tape = state.tape
         review_at, tape.review_at = tape.review_at, sys.maxsize
         try:
@@ -194,9 +194,9 @@ class _Run(NamedTuple):
 
 
 class _Runner:
-    """Calls the module twice: one without state does the same again, and leaves the same behind."""
+    """Calls the module twice. Without state, both calls record the same ops and change nothing."""
 
-    def __init__(self, module: Any, examples: Any, recording: _Recording) -> None:
+    def __init__(self, module: Any, examples: Any, recording: _RecordOnly) -> None:
         self._module, self._examples, self._recording = module, examples, recording
         self._numbers: dict[Hashable, int] = {}
 

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from lazytpu.device.api import torch_module
 from lazytpu.execute.barrier import mark_step
 from lazytpu.integrations import batches
-from lazytpu.patching import Function, When, changes, patch, table, versions
+from lazytpu.patching import AnyFunc, When, changes, patch, table, versions
 from lazytpu.record import transfers
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of
 from lazytpu.replay.function import jit
@@ -68,7 +68,7 @@ def _is_on_device() -> bool:
     return str(_random.get_device()).startswith(DEVICE_TYPE)
 
 
-def _flatten_and_let_go(tree: Any, is_leaf: Function | None = None) -> Any:
+def _flatten_and_let_go(tree: Any, is_leaf: AnyFunc | None = None) -> Any:
     """pytree leaves `is_leaf` in a reference cycle, and Keras's holds the tree.
 
     Each layer's tensors would be outputs of the step, or not, as the garbage collector pleased.
@@ -77,7 +77,7 @@ def _flatten_and_let_go(tree: Any, is_leaf: Function | None = None) -> Any:
 
 
 def _make_with_barriers(
-    stage: str, original: Function, model: Any, *args: Any, **kwargs: Any
+    stage: str, original: AnyFunc, model: Any, *args: Any, **kwargs: Any
 ) -> Any:
     attribute = f"{stage}_function"
     before, jit_compile = getattr(model, attribute), model._jit_compile
@@ -102,7 +102,7 @@ def _make_with_barriers(
     return getattr(model, attribute)
 
 
-def _split_among_chips(original: Function, epochs: Any) -> Any:
+def _split_among_chips(original: AnyFunc, epochs: Any) -> Any:
     mesh = batches.all_chips() if _is_on_device() else None
     return _split(iter(original(epochs)), mesh) if mesh else original(epochs)
 
@@ -117,7 +117,7 @@ def _split(source: Iterator[Any], mesh: Any) -> Iterator[Any]:
 
 
 def _read_logs_only_if_used(
-    stage: str, original: Function, callbacks: Any, batch: int, logs: Any = None
+    stage: str, original: AnyFunc, callbacks: Any, batch: int, logs: Any = None
 ) -> None:
     """Keras reads each value of each batch from a thread, which could cut the next step in two."""
     hooks = [f"on_{stage}_batch_end", *["on_batch_end"] * (stage == "train")]
@@ -139,12 +139,12 @@ def _on_host(logs: Any) -> Any:
     return batches.map_leaves(lambda x: next(values) if isinstance(x, LazyTPUTensor) else x, logs)
 
 
-def _pythonify_logs(original: Function, logs: Any) -> Any:
+def _pythonify_logs(original: AnyFunc, logs: Any) -> Any:
     """One read for all values, and outside the `except` with which Keras hides a late error."""
     return original(_on_host(logs))
 
 
-def _initialize_on_host(original: Function, variable: Any, initializer: Function) -> None:
+def _initialize_on_host(original: AnyFunc, variable: Any, initializer: AnyFunc) -> None:
     """A seed then gives the weights that it gives on the CPU, and nothing is compiled for them."""
 
     def on_host(*args: Any, **kwargs: Any) -> Any:
@@ -155,7 +155,7 @@ def _initialize_on_host(original: Function, variable: Any, initializer: Function
 
 
 @listener.live(listener.Role.UPDATE)
-def _seed_from_host(original: Function, seed: Any) -> Any:
+def _seed_from_host(original: AnyFunc, seed: Any) -> Any:
     """Keras would read its seed state from the device before each random op."""
     if not _is_on_device() or in_stateless_scope():
         return original(seed)
@@ -172,7 +172,7 @@ def _seed_from_host(original: Function, seed: Any) -> Any:
 
 
 def _host_twin(source: Any) -> Any:
-    """A generator in the same state, on the CPU. It is read again only after another's write."""
+    """A CPU copy of the generator. Its state is read again only if other code has written it."""
     state = source.state.value
     version, twin = _twins.get(source, (None, None))
     if version != state._version:
@@ -182,7 +182,7 @@ def _host_twin(source: Any) -> Any:
     return twin
 
 
-def _in_each_stage(target: str, wrapper: Function) -> list[changes.Change]:
+def _in_each_stage(target: str, wrapper: AnyFunc) -> list[changes.Change]:
     stages = ("train", "test", "predict")
     return [changes.wrap(target.format(each), functools.partial(wrapper, each)) for each in stages]
 

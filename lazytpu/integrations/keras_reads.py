@@ -10,7 +10,7 @@ import torch
 from keras.src.backend.torch.random import get_device
 from torch.utils import _pytree as pytree
 
-from lazytpu.patching import Function, When, changes, patch
+from lazytpu.patching import AnyFunc, When, changes, patch
 from lazytpu.record.tensor import LazyTPUTensor
 
 _TORCH_BACKEND = "keras.src.backend.torch"
@@ -30,7 +30,7 @@ def _updates_by_variable() -> Iterator[changes.Change]:
         yield changes.wrap(f"{for_torch}._backend_update_step", functools.partial(_update, name))
 
 
-def _update(name: str, original: Function, optimizer: Any, grads: Any, *args: Any) -> None:
+def _update(name: str, original: AnyFunc, optimizer: Any, grads: Any, *args: Any) -> None:
     """Takes the optimizer's update for other back ends."""
     general = getattr(keras.optimizers, name)._backend_update_step
     on_device = any(isinstance(grad, LazyTPUTensor) for grad in grads)
@@ -38,7 +38,7 @@ def _update(name: str, original: Function, optimizer: Any, grads: Any, *args: An
         (general if on_device else original)(optimizer, grads, *args)
 
 
-def _in_backend(name: str, wrapper: Function) -> list[changes.Change]:
+def _in_backend(name: str, wrapper: AnyFunc) -> list[changes.Change]:
     """Keras offers a back end's function under several modules, which differ between versions."""
     paths = [
         path
@@ -49,7 +49,7 @@ def _in_backend(name: str, wrapper: Function) -> list[changes.Change]:
     return [changes.wrap(f"{path}:{name}", wrapper) for path in paths or [_TORCH_BACKEND]]
 
 
-def _choose_on_device(original: Function, pred: Any, true_fn: Function, false_fn: Function) -> Any:
+def _choose_on_device(original: AnyFunc, pred: Any, true_fn: AnyFunc, false_fn: AnyFunc) -> Any:
     homes = {getattr(branch, "__module__", None) for branch in (true_fn, false_fn)}
     if not (isinstance(pred, LazyTPUTensor) and pred.dim() == 0 and homes <= _PURE_BRANCHES):
         return original(pred, true_fn, false_fn)
@@ -64,7 +64,7 @@ def _choose_on_device(original: Function, pred: Any, true_fn: Function, false_fn
 
 
 def _segment_sum(
-    original: Function, data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False
+    original: AnyFunc, data: Any, segment_ids: Any, num_segments: Any = None, sorted: bool = False
 ) -> Any:
     """`AUC` and its kin count with this, and Keras reads the size of a row from the device."""
     data = keras.ops.convert_to_tensor(data)
@@ -83,7 +83,7 @@ def _segment_sum(
     return sums.index_add(0, rows, data.float())[:num_segments].to(data.dtype)
 
 
-def _repeat(original: Function, x: Any, repeats: Any, axis: int | None = None) -> Any:
+def _repeat(original: AnyFunc, x: Any, repeats: Any, axis: int | None = None) -> Any:
     """Keras would upload the count, and the result's shape would then have to be read back."""
     if isinstance(x, LazyTPUTensor) and type(repeats) is int and get_device() != "meta":
         return keras.ops.convert_to_tensor(x).repeat_interleave(repeats, dim=axis)

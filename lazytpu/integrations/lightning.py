@@ -1,6 +1,6 @@
 """Importing this gives Lightning's `Trainer` and `Fabric` the accelerator `"lazytpu"`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,17 +10,18 @@ from lazytpu.integrations import (
     lightning_replay,
     lightning_steps,
 )
-from lazytpu.patching import Function, When, changes, patch, table, versions
+from lazytpu.patching import AnyFunc, When, changes, patch, table, versions
 from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.runtime import platforms
 
 __all__: list[str] = []
 
 REPLAYING = f"{DEVICE_TYPE}_jit"
+_DESCRIPTION = "TPUs, through lazytpu"
 
 
 def _subclass(name: str, *bases: type) -> type:
-    """Kept in this module under a name of its own, so that it can be pickled."""
+    """The class gets a unique name in this module, so that it can be pickled."""
     qualified = f"_{bases[-1].__module__.replace('.', '__')}_{name}"
     made = type(name, bases, {"__module__": __name__, "__qualname__": qualified})
     return globals().setdefault(qualified, made)
@@ -36,42 +37,28 @@ def _registered(
     )
 
 
-def _choosing_the_device(package: str, is_fabric: bool) -> list[changes.Change]:
+def _choosing_the_device(package: str) -> Iterator[changes.Change]:
+    is_fabric = "fabric" in package
     base = changes.find(f"{package}.accelerators:Accelerator")
     accelerator = _subclass("LazyTPUAccelerator", lightning_mixins.Accelerator, base)
     base = changes.find(f"{package}.strategies:SingleDeviceStrategy")
     mixin = lightning_mixins.FabricStrategy if is_fabric else lightning_mixins.TrainerStrategy
     strategy = _subclass("LazyTPUStrategy", mixin, base)
-    if is_fabric:
-        accelerators, strategies = "ACCELERATOR_REGISTRY", "STRATEGY_REGISTRY"
-        connector = "connector:_Connector"
-    else:
-        accelerators, strategies = "AcceleratorRegistry", "StrategyRegistry"
-        connector = "trainer.connectors.accelerator_connector:_AcceleratorConnector"
+    accelerators = "ACCELERATOR_REGISTRY" if is_fabric else "AcceleratorRegistry"
+    strategies = f"{package}.strategies:{'STRATEGY_REGISTRY' if is_fabric else 'StrategyRegistry'}"
+    if not is_fabric:
+        yield _registered(strategies, strategy, "Replays steps", REPLAYING, replays=True)
+    yield _registered(strategies, strategy, "One process for all chips")
+    yield _registered(f"{package}.accelerators:{accelerators}", accelerator, _DESCRIPTION)
     mixed_precision = changes.find(f"{package}.plugins.precision:MixedPrecision")
-    replaying = _registered(
-        f"{package}.strategies:{strategies}", strategy, "Replays steps", REPLAYING, replays=True
-    )
-    return [
-        *([] if is_fabric else [replaying]),
-        _registered(f"{package}.accelerators:{accelerators}", accelerator, "TPUs, through lazytpu"),
-        _registered(f"{package}.strategies:{strategies}", strategy, "One process for all chips"),
-        *lightning_connector.changes_of(f"{package}.{connector}", strategy, mixed_precision),
-    ]
+    yield from lightning_connector.changes_of(package, strategy, mixed_precision)
 
 
-def _in_each_package(make: Function) -> Iterable[changes.Change]:
-    return (change for name in _installed for change in make(name, _PACKAGES[name]))
+def _in_each_package(make: AnyFunc) -> Iterator[changes.Change]:
+    return (change for name in _installed for change in make(name))
 
 
-#: Whether each is Fabric.
-_PACKAGES = {
-    "lightning.pytorch": False,
-    "lightning.fabric": True,
-    "pytorch_lightning": False,
-    "lightning_fabric": True,
-}
-_installed = [name for name in _PACKAGES if find_spec(name.partition(".")[0])]
+_installed = [name for name in lightning_connector.CONNECTORS if find_spec(name.partition(".")[0])]
 if not _installed:
     raise ModuleNotFoundError("Lightning is not installed: pip install 'lazytpu[lightning]'")
 for _package in _installed:
@@ -96,7 +83,7 @@ patch(
 patch(
     When.LIGHTNING,
     "`_AutomaticOptimization._make_closure`",
-    *(lightning_replay.change(name) for name in _installed if not _PACKAGES[name]),
+    *(lightning_replay.change(name) for name in _installed if "fabric" not in name),
     why=f'With `strategy="{REPLAYING}"`, the closure of forward and backward is replayed',
     test="integrations/test_lightning.py::test_its_other_strategy_replays_the_step",
 )
@@ -107,7 +94,7 @@ patch(
     why="They would make a CUDA stream, and a CUDA autocast",
     test="runner/test_scripts.py::test_frameworks_on_two_hosts",
 )
-# Now, since libtpu may first load inside `fit`.
+# Applied at import, since libtpu may first load inside `fit`.
 patch(
     When.LIGHTNING,
     "`SIGPROF` is ignored, if it has no handler; loading libtpu does this too",

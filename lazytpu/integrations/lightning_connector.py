@@ -8,10 +8,18 @@ from typing import Any
 from lazytpu import settings
 from lazytpu.device.api import torch_module
 from lazytpu.integrations.lightning_mixins import Accelerator, Strategy
-from lazytpu.patching import Function, changes
+from lazytpu.patching import AnyFunc, changes
 from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.runtime import chips
 
+_OF_TRAINER = "trainer.connectors.accelerator_connector:_AcceleratorConnector"
+#: The connector's class in each of Lightning's packages.
+CONNECTORS = {
+    "lightning.pytorch": _OF_TRAINER,
+    "lightning.fabric": "connector:_Connector",
+    "pytorch_lightning": _OF_TRAINER,
+    "lightning_fabric": "connector:_Connector",
+}
 _STRATEGY_NAMES = ("auto", DEVICE_TYPE, "ddp", "fsdp")
 #: Lightning's own strategies that have a process for each device, and work here.
 _RANK_STRATEGIES = ("DDPStrategy", "FSDPStrategy", "ModelParallelStrategy")
@@ -47,8 +55,8 @@ def _adapt_precision(precision: Any) -> Any:
     return precision
 
 
-def changes_of(connector: str, strategy: type, mixed_precision: type) -> list[changes.Change]:
-    def as_method(original: Function) -> Function:  # Lightning's is static
+def changes_of(package: str, strategy: type, mixed_precision: type) -> list[changes.Change]:
+    def as_method(original: AnyFunc) -> AnyFunc:  # Lightning's is static
         def choose_accelerator(self: Any = None) -> str:
             asked = getattr(self, "_strategy_flag", None)
             is_known = isinstance(asked, str) and asked.startswith(_STRATEGY_NAMES)
@@ -56,24 +64,24 @@ def changes_of(connector: str, strategy: type, mixed_precision: type) -> list[ch
 
         return choose_accelerator
 
-    def count_devices(original: Function, self: Any) -> None:
+    def count_devices(original: AnyFunc, self: Any) -> None:
         if _is_ours(self) and self._devices_flag in ("auto", -1) and _wants_ranks(self):
             self._devices_flag = chips.most_processes()
         original(self)
 
-    def choose_strategy(original: Function, self: Any) -> Any:
+    def choose_strategy(original: AnyFunc, self: Any) -> Any:
         if not _is_ours(self):
             return original(self)
         return "ddp" if _wants_ranks(self) else strategy()
 
-    def check_strategy(original: Function, self: Any) -> None:
+    def check_strategy(original: AnyFunc, self: Any) -> None:
         """Lightning allows FSDP only on a GPU."""
         if not _is_ours(self):
             original(self)
         elif self._strategy_flag == "fsdp" and not _wants_ranks(self):
             self._strategy_flag = strategy(shards_parameters=True)
 
-    def init_strategy(original: Function, self: Any) -> None:
+    def init_strategy(original: AnyFunc, self: Any) -> None:
         original(self)
         is_alone = isinstance(self.strategy, Strategy)
         if _is_ours(self) != is_alone and (is_alone or not _has_ranks(self.strategy)):
@@ -89,7 +97,7 @@ def changes_of(connector: str, strategy: type, mixed_precision: type) -> list[ch
                 raise ValueError('strategy="lazytpu" runs on one host, so num_nodes must be 1')
             self.strategy.use_chips(len(self._parallel_devices))
 
-    def choose_precision(original: Function, self: Any) -> Any:
+    def choose_precision(original: AnyFunc, self: Any) -> Any:
         flags = vars(self)  # Trainer's names, then Fabric's
         precision = flags.get("_precision_flag", flags.get("_precision_input"))
         plugin = flags.get("_precision_plugin_flag", flags.get("_precision_instance"))
@@ -102,6 +110,7 @@ def changes_of(connector: str, strategy: type, mixed_precision: type) -> list[ch
             raise ValueError(f'MixedPrecision needs device="lazytpu" here, not {device!r}')
         return original(self)
 
+    connector = f"{package}.{CONNECTORS[package]}"
     return [
         changes.derive(f"{connector}._choose_auto_accelerator", as_method),
         changes.wrap(f"{connector}._choose_strategy", choose_strategy),

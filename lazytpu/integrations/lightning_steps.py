@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lazytpu.execute.barrier import mark_step
-from lazytpu.patching import Function, changes
+from lazytpu.patching import AnyFunc, changes
 from lazytpu.record import barrier_policy
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 
@@ -15,45 +15,45 @@ def _is_ours(strategy: Any) -> bool:
     return strategy.root_device.type == DEVICE_TYPE
 
 
-def _barrier_before(original: Function, strategy: Any, *args: Any, **kwargs: Any) -> Any:
+def _barrier_before(original: AnyFunc, strategy: Any, *args: Any, **kwargs: Any) -> Any:
     if _is_ours(strategy):
         mark_step()
     return original(strategy, *args, **kwargs)
 
 
-def _barrier_after(original: Function, strategy: Any, *args: Any, **kwargs: Any) -> Any:
+def _barrier_after(original: AnyFunc, strategy: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(strategy, *args, **kwargs)
     if _is_ours(strategy):
         mark_step()
     return result
 
 
-def _fabric_step(original: Function, strategy: Any, optimizer: Any, **kwargs: Any) -> Any:
+def _fabric_step(original: AnyFunc, strategy: Any, optimizer: Any, **kwargs: Any) -> Any:
     result = original(strategy, optimizer, **kwargs)
     if _is_ours(strategy):
         barrier_policy.after_framework_step(optimizer)
     return result
 
 
-def _with_barriers(original: Function, loader: Any) -> Iterator[Any]:
+def _with_barriers(original: AnyFunc, loader: Any) -> Iterator[Any]:
     return barrier_policy.between(original(loader)) if loader.device == DEVICE else original(loader)
 
 
-def _no_device_ids(original: Function, strategy: Any) -> Any:
+def _no_device_ids(original: AnyFunc, strategy: Any) -> Any:
     """Given device ids, Lightning would make a CUDA stream."""
     return None if _is_ours(strategy) else original(strategy)
 
 
-def _autocast_here(original: Function, precision: Any) -> Any:
+def _autocast_here(original: AnyFunc, precision: Any) -> Any:
     if not (vars(precision).get("is_for_lazytpu") and "mixed" in precision.precision):
         return original(precision)
     dtype = torch.bfloat16 if precision.precision == "bf16-mixed" else torch.float16
     return torch.autocast(DEVICE_TYPE, dtype)
 
 
-def barriers(package: str, is_fabric: bool) -> Iterator[changes.Change]:
+def barriers(package: str) -> Iterator[changes.Change]:
     strategy = f"{package}.strategies:Strategy"
-    if is_fabric:
+    if "fabric" in package:
         yield changes.wrap(f"{strategy}.optimizer_step", _fabric_step)
         yield changes.wrap(f"{package}.wrappers:_FabricDataLoader.__iter__", _with_barriers)
         return
@@ -62,7 +62,7 @@ def barriers(package: str, is_fabric: bool) -> Iterator[changes.Change]:
         yield changes.wrap(f"{strategy}.{stage}_step", _barrier_after)
 
 
-def without_cuda(package: str, is_fabric: bool) -> Iterator[changes.Change]:
-    device_ids = "_determine_ddp_device_ids" if is_fabric else "determine_ddp_device_ids"
+def without_cuda(package: str) -> Iterator[changes.Change]:
+    device_ids = "_determine_ddp_device_ids" if "fabric" in package else "determine_ddp_device_ids"
     yield changes.wrap(f"{package}.strategies:DDPStrategy.{device_ids}", _no_device_ids)
     yield changes.wrap(f"{package}.plugins.precision:FSDPPrecision.forward_context", _autocast_here)

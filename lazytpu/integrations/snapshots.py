@@ -51,7 +51,7 @@ class Snapshot:
 
 
 def random_streams() -> dict[str, Any]:
-    """By the name that errors give them. The device's needs none: its draws show on the tape."""
+    """The global generators, by their names in errors. The device's draws show on the tape."""
     return {
         CPU_STREAM: torch.default_generator,
         "Python's random": random._inst,  # type: ignore[attr-defined]
@@ -74,7 +74,7 @@ def same(old: Any, new: Any, objects: Callable[[Any, Any], bool] = lambda a, b: 
 
 
 def same_values(old: Any, new: Any) -> bool:
-    """An object may have been replaced, but no number has changed and no container has grown."""
+    """Like `same`, but an object may be replaced if no number or length has changed."""
     return same(old, new, lambda a, b: not _is_plain(b))
 
 
@@ -173,7 +173,7 @@ def _variables(path: str, x: Any) -> Iterator[tuple[str, kinds.Place, Any, Itera
     elif isinstance(x, types.ModuleType):
         if _is_users(x.__name__):
             yield path, kinds.ITEM, vars(x), vars(x)
-    elif kind is types.SimpleNamespace or not _is_plumbing(kind.__module__):
+    elif kind is types.SimpleNamespace or not _is_process_wide(kind.__module__):
         if kind.__dictoffset__ and not isinstance(x, torch.Tensor):
             yield path, kinds.ITEM, vars(x), vars(x)
         yield path, kinds.FIELD, x, kinds.fields_of(kind)
@@ -185,13 +185,13 @@ def _names(code: types.CodeType) -> set[str]:
 
 
 def _is_users(module: str) -> bool:
-    if _is_plumbing(module):
+    if _is_process_wide(module):
         return False
     file = getattr(sys.modules.get(module), "__file__", None)
     return module == "__main__" or (file is not None and installed.library_path(file) is None)
 
 
-def _is_plumbing(module: Any) -> bool:
+def _is_process_wide(module: Any) -> bool:
     """Loggers, queues and the runtime belong to the whole process, and other threads use them."""
     return str(module).partition(".")[0] in (*sys.stdlib_module_names, "lazytpu", "jax", "jaxlib")
 
@@ -214,7 +214,7 @@ def line_that_changes(parts: Iterable[Part], run: Callable[[], Any]) -> source.R
 
     def on_event(frame: Any, event: str, arg: Any) -> Any:
         module = str(frame.f_globals.get("__name__"))
-        if found or _is_plumbing(module) or module.partition(".")[0] in ("torch", "numpy"):
+        if found or _is_process_wide(module) or module.partition(".")[0] in ("torch", "numpy"):
             return None
         if not all(same_values(old, part.read()) for part, old in before):
             found.append(lines[0])

@@ -13,7 +13,7 @@ import torch
 from lazytpu.device.api import torch_module
 from lazytpu.execute.barrier import mark_step
 from lazytpu.integrations import batches
-from lazytpu.patching import Function, When, changes, patch, table, versions
+from lazytpu.patching import AnyFunc, When, changes, patch, table, versions
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 from lazytpu.replay.function import Replayer
 
@@ -34,7 +34,7 @@ _AUTOMATIC_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 _mapped: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def _follow_accelerate(original: Function, args: Any) -> torch.device:
+def _follow_accelerate(original: AnyFunc, args: Any) -> torch.device:
     """transformers picks its device apart from accelerate, from a list that does not have ours."""
     device = original(args)
     if args.use_cpu or getattr(args.distributed_state, "device", None) != DEVICE:
@@ -43,7 +43,7 @@ def _follow_accelerate(original: Function, args: Any) -> torch.device:
     return DEVICE
 
 
-def _load_to_device(original: Function, *args: Any, **kwargs: Any) -> Any:
+def _load_to_device(original: AnyFunc, *args: Any, **kwargs: Any) -> Any:
     """An automatic map does not know this device, and would put the model on the CPU."""
     if kwargs.get("device_map") in _AUTOMATIC_MAPS and kwargs.get("max_memory") is None:
         kwargs["device_map"] = DEVICE
@@ -53,7 +53,7 @@ def _load_to_device(original: Function, *args: Any, **kwargs: Any) -> Any:
     return loaded
 
 
-def _start_pipeline(original: Function, *args: Any, **kwargs: Any) -> None:
+def _start_pipeline(original: AnyFunc, *args: Any, **kwargs: Any) -> None:
     """With no device, or with 0, a pipeline asks for the first accelerator."""
     call = inspect.signature(original).bind(*args, **kwargs)
     model, device = call.arguments["model"], call.arguments.get("device")
@@ -72,7 +72,7 @@ class LazyTPUBarriers(TrainerCallback):
     on_substep_end = on_prediction_step = on_step_end
 
 
-def _with_replay(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_replay(original: AnyFunc, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     """`torch_compile=True` replays forward and backward. The callback above ends the step."""
     if trainer.args.device != DEVICE or not trainer.args.torch_compile:
         return original(trainer, *args, **kwargs)
@@ -80,7 +80,7 @@ def _with_replay(original: Function, trainer: Any, *args: Any, **kwargs: Any) ->
         return original(trainer, *args, **kwargs)
 
 
-def _save(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
+def _save(original: AnyFunc, trainer: Any, *args: Any, **kwargs: Any) -> None:
     """The arguments are pickled too, and the device's name in them would not load elsewhere."""
     if trainer.args.device != DEVICE:
         return original(trainer, *args, **kwargs)
@@ -96,19 +96,19 @@ def _rng_file(trainer: Any, folder: str) -> Path:
     return Path(folder, f"rng_state_lazytpu{f'_{rank}' if rank else ''}.pth")
 
 
-def _save_rng_state(original: Function, trainer: Any, output_dir: str) -> None:
+def _save_rng_state(original: AnyFunc, trainer: Any, output_dir: str) -> None:
     original(trainer, output_dir)
     if trainer.args.device == DEVICE:
         torch.save(torch_module.get_rng_state(), _rng_file(trainer, output_dir))
 
 
-def _load_rng_state(original: Function, trainer: Any, checkpoint: str | None) -> None:
+def _load_rng_state(original: AnyFunc, trainer: Any, checkpoint: str | None) -> None:
     original(trainer, checkpoint)
     if checkpoint is not None and (file := _rng_file(trainer, checkpoint)).is_file():
         torch_module.set_rng_state(torch.load(file, weights_only=True))
 
 
-def _keep_apart(original: Function, container: Any, tensors: Any) -> None:
+def _keep_apart(original: AnyFunc, container: Any, tensors: Any) -> None:
     """Joining batches on the device would make a longer tensor, and a new program, each step."""
     if batches.device_tensors(tensors) or "_joins" in vars(container):
         vars(container).setdefault("_joins", []).append((original, tensors))
@@ -116,7 +116,7 @@ def _keep_apart(original: Function, container: Any, tensors: Any) -> None:
         original(container, tensors)
 
 
-def _join_on_host(original: Function, container: Any) -> None:
+def _join_on_host(original: AnyFunc, container: Any) -> None:
     for add, tensors in vars(container).pop("_joins", ()):
         add(container, batches.map_leaves(_to_host, tensors))
     original(container)

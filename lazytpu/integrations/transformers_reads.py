@@ -10,29 +10,29 @@ from typing import Any
 import torch
 import transformers
 
-from lazytpu.patching import Function, When, changes, patch
+from lazytpu.patching import AnyFunc, When, changes, patch
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 from lazytpu.replay.function import Replayer
 
 _CONVERTER = "transformers.modeling_attn_mask_utils:AttentionMaskConverter"
 
 
-def _is_tracing(original: Function, tensor: Any = None) -> bool:
+def _is_tracing(original: AnyFunc, tensor: Any = None) -> bool:
     return original(tensor) or isinstance(tensor, LazyTPUTensor)
 
 
-def _can_skip(original: Function, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
+def _can_skip(original: AnyFunc, attention_mask: Any, *args: Any, **kwargs: Any) -> Any:
     is_ours = isinstance(attention_mask, LazyTPUTensor)
     return not is_ours and original(attention_mask, *args, **kwargs)
 
 
-def _expand(original: Function, mask: Any, dtype: torch.dtype, tgt_len: Any = None) -> Any:
+def _expand(original: AnyFunc, mask: Any, dtype: torch.dtype, tgt_len: Any = None) -> Any:
     if isinstance(mask, LazyTPUTensor):
         original = changes.find(f"{_CONVERTER}._expand_mask")
     return original(mask, dtype, tgt_len)
 
 
-def _look_for_padding(original: Function, model: Any, input_ids: Any, attention_mask: Any) -> None:
+def _look_for_padding(original: AnyFunc, model: Any, input_ids: Any, attention_mask: Any) -> None:
     if not isinstance(input_ids, LazyTPUTensor):
         original(model, input_ids, attention_mask)
 
@@ -54,7 +54,7 @@ def _mask_readers() -> Iterator[changes.Change]:
             yield changes.wrap(f"{path}:{name}", _expand)
 
 
-def _with_loss_filter(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_loss_filter(original: AnyFunc, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     own = vars(trainer).get("training_step")
     is_patched = own is not None and not isinstance(own, Replayer)
     if trainer.args.device != DEVICE or not trainer.args.logging_nan_inf_filter or is_patched:
@@ -64,7 +64,7 @@ def _with_loss_filter(original: Function, trainer: Any, *args: Any, **kwargs: An
         return original(trainer, *args, **kwargs)
 
 
-def _filtered(trainer: Any, training_step: Function) -> Function:
+def _filtered(trainer: Any, training_step: AnyFunc) -> AnyFunc:
     """Does what `logging_nan_inf_filter` asks on the device: a bad loss counts as the average."""
     # The sum since the last log. In some versions `Trainer`'s own is a local variable.
     total: Any = None

@@ -4,7 +4,7 @@ A module declares a row of the table with `patch`, beside the code that the row 
 `docs/patches.md` is generated from the table.
 """
 
-from lazytpu.patching.changes import Function
+from lazytpu.patching.changes import AnyFunc
 from lazytpu.patching.table import When, patch
 
-__all__ = ["Function", "When", "patch"]
+__all__ = ["AnyFunc", "When", "patch"]

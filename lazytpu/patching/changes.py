@@ -20,8 +20,8 @@ import torch
 from lazytpu.errors import LazyTPUWarning
 from lazytpu.patching import versions
 
-Function = Callable[..., Any]
-Kernels = Mapping[Any, Function]
+AnyFunc = Callable[..., Any]
+Kernels = Mapping[Any, AnyFunc]
 """By aten overload, or by its name."""
 
 _ABSENT = object()
@@ -165,14 +165,11 @@ def replace(target: str, value: Any) -> Change:
 
 def add(target: str, value: Any) -> Change:
     """Gives a class or module an attribute that it does not have."""
-
-    def change(undo: ExitStack, owner: Any, name: str) -> None:
-        _assign(undo, owner, name, value)
-
-    return Change(target, "deleting the attribute", change, is_new=True)
+    assign = functools.partial(_assign, value=value)
+    return Change(target, "deleting the attribute", assign, is_new=True)
 
 
-def wrap(target: str, wrapper: Function) -> Change:
+def wrap(target: str, wrapper: AnyFunc) -> Change:
     """Sends the calls of a function or method to `wrapper(*context, original, *args, **kwargs)`."""
 
     def change(undo: ExitStack, owner: Any, name: str, *context: Any) -> None:
@@ -202,10 +199,10 @@ def wrap(target: str, wrapper: Function) -> Change:
 
 
 class _Builtin:
-    """Equals the function that it wraps. PyTorch keeps tables by function, some made before the
-    patch and some after, and gives `__torch_function__` the original."""
+    """A wrapper that equals its original, because PyTorch keeps tables by function. Some are made
+    before the patch and some after, and `__torch_function__` is given the original."""
 
-    def __init__(self, original: Function, wrapper: Function) -> None:
+    def __init__(self, original: AnyFunc, wrapper: AnyFunc) -> None:
         functools.update_wrapper(self, original)
         self._original, self._wrapper = original, wrapper
 
@@ -227,7 +224,7 @@ class _Builtin:
         return repr(self._original)
 
 
-def wrap_builtin(target: str, wrapper: Function) -> Change:
+def wrap_builtin(target: str, wrapper: AnyFunc) -> Change:
     """`wrap`, for one of PyTorch's C functions."""
 
     def change(undo: ExitStack, owner: Any, name: str) -> None:
@@ -266,7 +263,7 @@ def put(target: str, key: Any, value: Any) -> Change:
     return Change(target, "restoring the entry", change)
 
 
-def hook(target: str, callback: Function) -> Change:
+def hook(target: str, callback: AnyFunc) -> Change:
     """Passes a callback to one of PyTorch's functions that return a removable handle."""
 
     def change(undo: ExitStack, owner: Any, name: str, *context: Any) -> None:
@@ -306,7 +303,7 @@ def kernels(key: str, table: Kernels | Callable[[], Kernels], overrides: bool = 
     return _in_library("aten", register)
 
 
-def fallback(key: str, kernel: Function) -> Change:
+def fallback(key: str, kernel: AnyFunc) -> Change:
     """Registers the kernel of all the ops that have none for a dispatch key."""
     return _in_library("_", lambda library: library.fallback(kernel, key))
 

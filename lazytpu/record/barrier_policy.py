@@ -41,8 +41,8 @@ MOST_BYTES = 2**30
 _INITIALIZERS = re.compile(r"unset|shard|aten\.(uniform|normal|fill|zero|ones)")
 
 
-class _OfTape:
-    """What is known of the current tape."""
+class _TapeState:
+    """What the policy has seen since the last barrier."""
 
     def __init__(self) -> None:
         self.epoch = state.tape.epoch
@@ -55,7 +55,7 @@ class _OfTape:
         self.uploaders: set[Hashable] = set()
 
 
-class _Watch:
+class _PolicyState:
     def __init__(self) -> None:
         self.warned = False
         #: The optimizer after which we cut, and the user's count of barriers when we began to.
@@ -63,16 +63,16 @@ class _Watch:
         #: The count of barriers just after the last step of each of a framework's optimizers.
         self.stepped: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.last_cut: Hashable = None
-        self._known = _OfTape()
+        self._known = _TapeState()
 
     @property
-    def known(self) -> _OfTape:
+    def known(self) -> _TapeState:
         if self._known.epoch is not state.tape.epoch:
-            self._known = _OfTape()
+            self._known = _TapeState()
         return self._known
 
 
-_watch = _Watch()
+_policy = _PolicyState()
 
 
 def between(batches: Iterable[T]) -> Iterator[T]:
@@ -88,17 +88,17 @@ def between(batches: Iterable[T]) -> Iterator[T]:
 
 def after_framework_step(optimizer: Any) -> None:
     """A barrier, unless the loop has its own, which is better placed: after `zero_grad`."""
-    if _watch.stepped.get(optimizer, barrier.barriers()) == barrier.barriers():
+    if _policy.stepped.get(optimizer, barrier.barriers()) == barrier.barriers():
         barrier.mark_step()
-    _watch.stepped[optimizer] = barrier.barriers()
+    _policy.stepped[optimizer] = barrier.barriers()
 
 
 def at_loop_point(point: Hashable) -> None:
     """In a GPU script, a loop that has come round to `point` with no barrier gets one."""
     if _is_in_gpu_script():
-        if point in _watch.known.passed:
+        if point in _policy.known.passed:
             barrier.mark_step()
-        _watch.known.passed.add(point)
+        _policy.known.passed.add(point)
 
 
 def after_optimizer_step(optimizer: torch.optim.Optimizer, is_on_device: bool) -> None:
@@ -106,10 +106,10 @@ def after_optimizer_step(optimizer: torch.optim.Optimizer, is_on_device: bool) -
         barrier.mark_step()
     elif is_on_device:
         with state.lock:
-            point, passed = weakref.ref(optimizer), _watch.known.passed
+            point, passed = weakref.ref(optimizer), _policy.known.passed
             adoption = point, barrier.barriers()
-            if _watch.adopted == adoption or (point in passed and _is_several_steps(state.tape)):
-                _watch.adopted = adoption
+            if _policy.adopted == adoption or (point in passed and _is_several_steps(state.tape)):
+                _policy.adopted = adoption
                 _cut("after each optimizer step")
             passed.add(point)
 
@@ -133,25 +133,21 @@ def _is_several_steps(tape: Tape) -> bool:
 
 def review(route: Route, args: Args) -> None:
     """Called before an op is recorded, once the tape has reached its `review_at`."""
-    _review(
+    review_op(
         (route.name, getattr(route, "functional", route).name),
         lambda: torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(args)),
     )
 
 
-def review_region(name: str, needs_grad: bool) -> None:
-    """The same, before a region of `torch.compile`."""
-    _review((name,), lambda: needs_grad)
-
-
-def _review(names: tuple[str, ...], needs_grad: Callable[[], bool]) -> None:
+def review_op(names: tuple[str, ...], needs_grad: Callable[[], bool]) -> None:
+    """`review`, for an op or a compiled region that the tape knows by one of these names."""
     tape = state.tape
     if tape.uploaded >= tapes.BYTES_BETWEEN_REVIEWS:
         _find_uploaders(tape)
-    uploaders = _watch.known.uploaders
+    uploaders = _policy.known.uploaders
     if (line := _line(state.source)) in uploaders:
-        _watch.last_cut = line
-        in_flight.finish_all()  # or the steps in flight would hold as much again, each
+        _policy.last_cut = line
+        in_flight.finish_all()  # or each step in flight would hold as many uploads
         _cut("here")
         return
     _review_length(tape, names, needs_grad)
@@ -160,7 +156,7 @@ def _review(names: tuple[str, ...], needs_grad: Callable[[], bool]) -> None:
 
 
 def _review_length(tape: Tape, names: tuple[str, ...], needs_grad: Callable[[], bool]) -> None:
-    length, known = _length(tape), _watch.known
+    length, known = _length(tape), _policy.known
     usual = max(min(2 * barrier.longest_recent_step(), MOST_VALUES), tapes.FIRST_REVIEW)
     if length < usual:  # the user's own steps are this long
         tape.review_at = usual - tape.folded
@@ -172,7 +168,7 @@ def _review_length(tape: Tape, names: tuple[str, ...], needs_grad: Callable[[], 
     place = next((place for place in candidates if place in known.loop), None)
     # A loop that autograd follows, such as an RNN's, is inside one step and not around several.
     if (place is not None and not needs_grad()) or length >= MOST_VALUES:
-        _watch.last_cut = place
+        _policy.last_cut = place
         _cut("here")
 
 
@@ -197,12 +193,12 @@ def _find_uploaders(tape: Tape) -> None:
         least = LOOP_UPLOADS if held < MOST_BYTES else 2
         repeating = {line for line, count in counts.items() if count >= least}
         if repeating:
-            _watch.known.uploaders = _cut_points(repeating, is_first=not _watch.known.uploaders)
+            _policy.known.uploaders = _cut_points(repeating, is_first=not _policy.known.uploaders)
 
 
 def _cut_points(found: set[Hashable], is_first: bool) -> set[Hashable]:
     """Cutting where the last cut was makes each piece the same graph, so that is tried first."""
-    return {_watch.last_cut} if is_first and _watch.last_cut in found else found
+    return {_policy.last_cut} if is_first and _policy.last_cut in found else found
 
 
 def _line(source: RawSource | None) -> Hashable:
@@ -222,15 +218,15 @@ def _find_loop(tape: Tape) -> None:
     )
     least = LOOP_REPEATS_IN_GPU_SCRIPT if gpu_script.is_running else LOOP_REPEATS
     repeating: set[Hashable] = {place for place, n in counts.items() if n >= least}
-    known = _watch.known
+    known = _policy.known
     known.loop = _cut_points(repeating, is_first=not known.recount_at)
     # Counting at lengths that grow by a factor keeps its cost linear.
     known.recount_at = min(_length(tape) * 3 // 2, MOST_VALUES)
 
 
 def _cut(where: str) -> None:
-    if not (_watch.warned or gpu_script.is_running):
-        _watch.warned = True
+    if not (_policy.warned or gpu_script.is_running):
+        _policy.warned = True
         pending = f"{_length(state.tape):,} values"
         if dropped := sum(nbytes for _, nbytes in _dropped_inputs(state.tape)) // 2**20:
             pending += f" and {dropped:,} MiB of inputs"

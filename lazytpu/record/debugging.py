@@ -12,9 +12,9 @@ from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier, in_flight
 from lazytpu.ir import Layout, locations
-from lazytpu.record import arguments, dispatch, transfers
+from lazytpu.record import arguments, dispatch, fallback, transfers
 from lazytpu.record.host import cpu_dispatch
-from lazytpu.record.routes import Args, Kwargs, Route
+from lazytpu.record.routes import Args, Kwargs, Route, Runner
 from lazytpu.record.tensor import LazyTPUTensor
 from lazytpu.tape.tape import state
 
@@ -47,16 +47,13 @@ def debug(*, nan: bool = False, compare: bool = False) -> Iterator[None]:
     with state.lock:
         barrier.flush(journal.BARRIER)
         in_flight.finish_all()
-        outer, dispatch.interceptor = dispatch.interceptor, _Stepper(nan, compare)
-    try:
+    with intercepting(_Stepper(nan, compare)):
         yield
-    finally:
-        dispatch.interceptor = outer
 
 
 @contextlib.contextmanager
-def switched_off() -> Iterator[None]:
-    outer, dispatch.interceptor = dispatch.interceptor, None
+def intercepting(interceptor: Runner | None) -> Iterator[None]:
+    outer, dispatch.interceptor = dispatch.interceptor, interceptor
     try:
         yield
     finally:
@@ -118,9 +115,7 @@ class _Stepper:
 
 def _produced(route: Route, args: Args, kwargs: Kwargs, result: Any) -> list[torch.Tensor]:
     """The tensors that a call returned, and then those that it wrote."""
-    passed = arguments.by_name(route, args, kwargs)
-    written = [a.name for a in route.schema.arguments if a.alias_info and a.alias_info.is_write]
-    tensors = arguments.tensors_in(result, [passed.get(name) for name in written])
+    tensors = arguments.tensors_in(result, fallback.written_by(route, args, kwargs))
     return list({id(tensor): tensor for tensor in tensors}.values())
 
 
@@ -159,9 +154,7 @@ def _departure(
         return None
     # Copies, so that the report shows what an in-place op was given.
     hosts = {id(tensor): host.clone() for tensor, host in zip(operands, before, strict=True)}
-    given, named = arguments.map_tensors(lambda tensor: hosts[id(tensor)], args, kwargs)
-    if named.get("device") is not None:
-        named["device"] = torch.device("cpu")
+    given, named = fallback.host_arguments(lambda tensor: hosts[id(tensor)], args, kwargs)
     try:
         expected = _produced(route, given, named, route.func(*given, **named))
     except RuntimeError:  # some ops have no CPU kernel, or none for these dtypes

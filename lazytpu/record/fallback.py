@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from lazytpu.tape.tape import UntraceableError, state
 
 #: Arguments that an op updates, though its schema does not say so.
 _UNDECLARED_WRITES = {"aten.batch_norm_update_stats.default": ["running_mean", "running_var"]}
-#: Namespaces of PyTorch's own.
+#: PyTorch's own namespaces whose ops have composite kernels, which run on the device.
 _MADE_OF_OTHER_OPS = ("torch_nn", "_c10d_functional", "_dtensor")
 
 _warned: set[str] = set()
@@ -59,16 +59,11 @@ def run_on_cpu(route: Route, args: Args, kwargs: Kwargs, reason: str) -> Any:
     hosts = transfers.download_together([tensor._ref for tensor in ours]) if ours else []
     host_of = {id(tensor): host for tensor, host in zip(ours, hosts, strict=True)}
     original_of = {id(host): tensor for tensor, host in zip(ours, hosts, strict=True)}
-    given, named = arguments.map_tensors(lambda t: host_of.get(id(t), t), args, kwargs)
-    if named.get("device") is not None:
-        named["device"] = torch.device("cpu")
+    given, named = host_arguments(lambda t: host_of.get(id(t), t), args, kwargs)
     with cpu_dispatch(), _device_random_stream(route, args, kwargs):
         returned = route.func(*given, **named)
 
-    passed = arguments.by_name(route, given, named)
-    written = [a.name for a in route.schema.arguments if a.alias_info and a.alias_info.is_write]
-    written += _UNDECLARED_WRITES.get(route.name, [])
-    for host in arguments.tensors_in([passed.get(name) for name in written]):
+    for host in (written := written_by(route, given, named)):
         if id(host) in original_of:
             _write_back(original_of[id(host)], host)
 
@@ -88,6 +83,17 @@ def run_on_cpu(route: Route, args: Args, kwargs: Kwargs, reason: str) -> Any:
     counters.totals.fallbacks[route.name] = counters.totals.fallbacks.get(route.name, 0) + 1
     journal.fallback(route.name, reason, time.perf_counter() - start)
     return result
+
+
+def host_arguments(to_host: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> Any:
+    given, named = arguments.map_tensors(to_host, args, kwargs)
+    return given, named if named.get("device") is None else named | {"device": torch.device("cpu")}
+
+
+def written_by(route: Route, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    passed = arguments.by_name(route, args, kwargs)
+    names = [a.name for a in route.schema.arguments if a.alias_info and a.alias_info.is_write]
+    return arguments.tensors_in(*map(passed.get, names + _UNDECLARED_WRITES.get(route.name, [])))
 
 
 def _announce(name: str, reason: str) -> None:

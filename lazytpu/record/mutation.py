@@ -115,7 +115,7 @@ def _check_write(
     targets: Sequence[LazyTPUTensor],
     converts: bool = False,
 ) -> None:
-    """Some kernels convert their result, or let it overlap an operand. Only they know which."""
+    """Tries the CPU kernel to learn if it allows a converted result or an overlapping operand."""
     tensors = arguments.tensors_in(args, *kwargs.values())
     refs = [x._ref if isinstance(x, LazyTPUTensor) else None for x in tensors]
     shared: dict[int, tuple[int, int]] = {}

@@ -1,4 +1,4 @@
-"""Gives a transformers model that asks for flash attention that of `flash_attention.py`."""
+"""Routes the flash attention of transformers models to `flash_attention.py`."""
 
 import functools
 import inspect

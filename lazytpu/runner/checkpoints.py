@@ -14,18 +14,12 @@ from lazytpu.record.objects import storages
 from lazytpu.runner import devices
 
 _RECORD = ".lazytpu_on_device"
-
-
-class _Saving(threading.local):
-    #: For each storage with any bytes, in the order of the file, whether it is on the device.
-    on_device: dict[int, bool] | None = None
-
-
-_saving = _Saving()
+#: During a save, `on_device` says of each storage with any bytes whether it is on the device.
+_saving = threading.local()
 
 
 def _tag(original: Any, storage: Any) -> str:
-    if _saving.on_device is not None and storage.nbytes():
+    if hasattr(_saving, "on_device") and storage.nbytes():
         _saving.on_device[storage._cdata] = isinstance(storage, storages.DeviceStorage)
     return original(storage)
 

@@ -32,8 +32,8 @@ _NOTHING_TO_DO = """
     nvtx.mark nvtx.range_push nvtx.range_pop nvtx.range_start nvtx.range_end
     profiler.start profiler.stop
 """
-#: The script must be told that there is a GPU, or it would not use the device. These must not, or
-#: they would call CUDA's own libraries.
+#: The script is told that there is a GPU, so that it uses the device. These packages are told that
+#: there is none, or they would call CUDA's own libraries.
 _SEE_NO_GPU = {
     *("torch", "lazytpu"),
     *("accelerate", "transformers", "keras", "lightning", "lightning_fabric", "pytorch_lightning"),

@@ -12,18 +12,6 @@ from lazytpu.device.tensors import pinning
 from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE, as_reported
 
-_TYPE_NAMES = {
-    "BFloat16": torch.bfloat16,
-    "Bool": torch.bool,
-    "Byte": torch.uint8,
-    "Char": torch.int8,
-    "Double": torch.float64,
-    "Float": torch.float32,
-    "Half": torch.float16,
-    "Int": torch.int32,
-    "Long": torch.int64,
-    "Short": torch.int16,
-}
 _true_device = vars(torch._C.TensorBase)["device"].__get__
 
 
@@ -88,10 +76,11 @@ class _TensorType(type):
 
 
 _TENSOR_TYPES = {
-    f"torch.cuda.{name}Tensor": _TensorType(
-        f"{name}Tensor", (), {"dtype": dtype, "__module__": "torch.cuda"}
+    f"torch.cuda.{kind.__name__}": _TensorType(
+        kind.__name__, (), {"dtype": kind.dtype, "__module__": "torch.cuda"}
     )
-    for name, dtype in _TYPE_NAMES.items()
+    for kind in list[Any](torch._tensor_classes)
+    if kind.__module__ == "torch.cuda"
 }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
+from lazytpu.integrations.lightning_connector import CONNECTORS
 from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
 
@@ -16,12 +17,6 @@ _INTEGRATIONS = {
     "lightning_fabric": "lightning",
     "pytorch_lightning": "lightning",
     "transformers": "transformers",
-}
-_CONNECTORS = {
-    "lightning.pytorch": "trainer.connectors.accelerator_connector:_AcceleratorConnector",
-    "pytorch_lightning": "trainer.connectors.accelerator_connector:_AcceleratorConnector",
-    "lightning.fabric": "connector:_Connector",
-    "lightning_fabric": "connector:_Connector",
 }
 
 
@@ -55,7 +50,7 @@ def _through_the_runner(original: Any) -> list[str]:
 
 
 def _lightning_changes() -> Iterator[changes.Change]:
-    for package, connector in _CONNECTORS.items():
+    for package, connector in CONNECTORS.items():
         launcher = f"{package}.strategies.launchers.subprocess_script"
         yield changes.wrap(f"{package}.{connector}.__init__", _connect)
         yield changes.wrap(f"{launcher}:_basic_subprocess_cmd", _through_the_runner)

@@ -13,11 +13,7 @@ from lazytpu.runner.cuda_module import if_gpu_expected
 
 class _InstallsWhenUnpickled:
     def __reduce__(self) -> Any:
-        return _install, ()
-
-
-def _install() -> None:
-    import_module("lazytpu.runner").install()
+        return import_module("lazytpu.runner").install, ()
 
 
 def _prepare_child(original: Any, name: str) -> dict[str, Any]:
@@ -28,7 +24,7 @@ def _prepare_child(original: Any, name: str) -> dict[str, Any]:
 def _new_group(
     original: Any, size: int, rank: int, ranks: list[int], backend: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """A default group of Gloo may get CUDA tensors. A further one is for the CPU, and stays."""
+    """Replaces NCCL, and Gloo in the default group. Other Gloo groups are for CPU tensors."""
     if "nccl" not in backend and not (backend.endswith("gloo") and not ranks):
         return original(size, rank, ranks, backend, *args, **kwargs)
     group, store = original(size, rank, ranks, dist.Backend(DEVICE_TYPE), *args, **kwargs)

@@ -6,7 +6,7 @@ import importlib.machinery
 import os
 import runpy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import ModuleType, TracebackType
 from typing import Any
 
@@ -27,7 +27,7 @@ def run(
     runner.install()
     with contextlib.ExitStack() as stack:
         if explain:
-            stack.enter_context(_explaining())
+            stack.callback(_explain, os.getpid())
         if topology:
             from lazytpu.runner import sizing
 
@@ -62,14 +62,10 @@ def _run_path(target: str, main: ModuleType) -> None:
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
-@contextlib.contextmanager
-def _explaining() -> Iterator[None]:
-    process = os.getpid()
-    try:
-        yield
-    finally:
-        if os.getpid() == process and os.environ.get("RANK", "0") == "0":
-            print(lazytpu.explain())
+def _explain(process: int) -> None:
+    """Once for the job: not in a forked child, and not on the other ranks."""
+    if os.getpid() == process and os.environ.get("RANK", "0") == "0":
+        print(lazytpu.explain())
 
 
 def _report(kind: Any, error: BaseException, traceback: TracebackType | None) -> None:

@@ -49,10 +49,6 @@ def _read_number(progress: _Progress, original: Any, tensor: torch.Tensor, *args
     return original(torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu"), *args)
 
 
-def _skip_saving(progress: _Progress, original: Any, *args: Any, **kwargs: Any) -> None:
-    pass
-
-
 _FIRST_STEPS = patch(
     When.PREFLIGHT,
     "Under `run --preflight`: reads of one number, `torch.save`, and a hook after optimizer steps",
@@ -60,7 +56,7 @@ _FIRST_STEPS = patch(
         changes.wrap(f"torch:Tensor.{name}", _read_number)
         for name in ("item", "__bool__", "__float__", "__int__")
     ),
-    changes.wrap("torch:save", _skip_saving),
+    changes.wrap("torch:save", lambda *_, **__: None),
     changes.hook("torch.optim.optimizer:register_optimizer_step_post_hook", _count_step),
     why="Nothing has values, so numbers read as zero and no checkpoint is overwritten. The script "
     "ends after two steps",

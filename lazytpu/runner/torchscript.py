@@ -31,13 +31,13 @@ def _call(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @untraced
-def _make(name: str, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return changes.find(f"torch:ops.aten.{name}")(*args, **kwargs | {"device": DEVICE})
+def _make(op: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return op(*args, **kwargs | {"device": DEVICE})
 
 
 def _kernels() -> changes.Kernels:
-    names = factories.overloads()
-    return {changes.find(f"torch:ops.aten.{x}"): functools.partial(_make, x) for x in names}
+    ops = (changes.find(f"torch:ops.aten.{name}") for name in factories.overloads())
+    return {op: functools.partial(_make, op) for op in ops}
 
 
 patch(

@@ -20,7 +20,7 @@ KIB = 256  # elements
 
 @pytest.fixture(autouse=True)
 def unwarned(monkeypatch):
-    monkeypatch.setattr(barrier_policy, "_watch", barrier_policy._Watch())
+    monkeypatch.setattr(barrier_policy, "_policy", barrier_policy._PolicyState())
     monkeypatch.setattr(barrier, "_step_lengths", deque([0], maxlen=4))
 
 

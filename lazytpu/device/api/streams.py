@@ -35,7 +35,7 @@ class Event:
     def query(self) -> bool:
         if self._reached is not None:
             return self._reached.done()
-        self.synchronize()  # or work that is only recorded would never be done
+        self.synchronize()  # or a loop that polls would never launch the pending work
         return True
 
     def synchronize(self) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.amp import autocast_mode
 
-from lazytpu.patching import Function, When, changes, patch
+from lazytpu.patching import AnyFunc, When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
 
 
-def _forward(forward: Function, dtype: torch.dtype | None) -> Function:
+def _forward(forward: AnyFunc, dtype: torch.dtype | None) -> AnyFunc:
     @functools.wraps(forward)
     def with_casts(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_autocast_enabled(DEVICE_TYPE):
@@ -26,7 +26,7 @@ def _forward(forward: Function, dtype: torch.dtype | None) -> Function:
     return with_casts
 
 
-def _backward(backward: Function, _: None) -> Function:
+def _backward(backward: AnyFunc, _: None) -> AnyFunc:
     @functools.wraps(backward)
     def as_forward(*args: Any, **kwargs: Any) -> Any:
         if not hasattr(args[0], "_lazytpu_autocast"):
@@ -38,7 +38,7 @@ def _backward(backward: Function, _: None) -> Function:
 
 
 #: For the code of each decorator's wrapper: the closure variable that holds the user's function.
-_DECORATED: dict[Any, tuple[str, Function]] = {
+_DECORATED: dict[Any, tuple[str, AnyFunc]] = {
     autocast_mode.custom_fwd(abs, device_type="cpu").__code__: ("fwd", _forward),
     autocast_mode.custom_bwd(abs, device_type="cpu").__code__: ("bwd", _backward),
 }
@@ -68,7 +68,7 @@ def _extend_all(base: Any) -> None:
         _extend_all(cls)
 
 
-def _define_function(init: Function, cls: type, *args: Any, **kwargs: Any) -> None:
+def _define_function(init: AnyFunc, cls: type, *args: Any, **kwargs: Any) -> None:
     init(cls, *args, **kwargs)
     _extend_decorators(cls)
 

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.patching import Function, When, changes, patch
+from lazytpu.patching import AnyFunc, When, changes, patch
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE
 from lazytpu.untraced import untraced
 
@@ -128,23 +128,23 @@ def _add_kernels(names: Iterable[str]) -> None:
             changes.late_kernels(namespace).impl(op, kernel, _KEY, with_keyset=True)
 
 
-def _find_rules(registrations: Function = _C._dispatch_get_registrations_for_dispatch_key) -> None:
+def _find_rules(registrations: AnyFunc = _C._dispatch_get_registrations_for_dispatch_key) -> None:
     _add_kernels(name for key in _RULES for name in registrations(key.name))
 
 
-def _register(impl: Function, library: Any, *args: Any, **kwargs: Any) -> None:
+def _register(impl: AnyFunc, library: Any, *args: Any, **kwargs: Any) -> None:
     impl(library, *args, **kwargs)
     key = args[2] if len(args) > 2 else kwargs.get("dispatch_key")
     if (key or library.dispatch_key) in [key.name for key in _RULES]:
         _find_rules()
 
 
-def _load_library(load: Function, *args: Any, **kwargs: Any) -> None:
+def _load_library(load: AnyFunc, *args: Any, **kwargs: Any) -> None:
     load(*args, **kwargs)
     _find_rules()
 
 
-def _look_up(get_packet: Function, name: str, *args: Any) -> Any:
+def _look_up(get_packet: AnyFunc, name: str, *args: Any) -> Any:
     """Finds the ops of a C++ extension that was imported as a module, which no hook reports."""
     op, overloads = get_packet(name, *args)
     _add_kernels(f"{name}.{overload}".rstrip(".") for overload in overloads or ())

@@ -13,35 +13,24 @@ from lazytpu.record.tensor import DEVICE_TYPE
 _warned: set[str] = set()
 
 
-def _remember_request(
-    init: Any,
-    self: Any,
-    device_type: str,
-    dtype: Any = None,
-    enabled: bool = True,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    init(self, device_type, dtype, enabled, *args, **kwargs)
-    # Not by `_enabled`, which PyTorch clears where there is no CUDA.
-    if enabled and device_type not in ("cpu", DEVICE_TYPE):
+def _remember_request(init: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    init(self, *args, **kwargs)
+    enabled = args[2] if len(args) > 2 else kwargs.get("enabled", True)
+    # `self._enabled` does not tell, since PyTorch clears it where there is no CUDA.
+    if enabled and self.device not in ("cpu", DEVICE_TYPE):
         self._is_foreign = True
 
 
 def _warn_and_enter(enter: Any, self: Any) -> Any:
-    if getattr(self, "_is_foreign", False) and self.device not in _warned:
-        _warn_if_in_use(self.device)
-    return enter(self)
-
-
-def _warn_if_in_use(device_type: str) -> None:
-    if torch_module.is_available() and not torch.is_autocast_enabled(DEVICE_TYPE):
-        _warned.add(device_type)
+    is_new = getattr(self, "_is_foreign", False) and self.device not in _warned
+    if is_new and torch_module.is_available() and not torch.is_autocast_enabled(DEVICE_TYPE):
+        _warned.add(self.device)
         journal.warn(
-            f'torch.autocast("{device_type}") does not apply to {DEVICE_TYPE} tensors, so their '
+            f'torch.autocast("{self.device}") does not apply to {DEVICE_TYPE} tensors, so their '
             f'float32 ops stay in float32. Use torch.autocast("{DEVICE_TYPE}").',
             LazyTPUWarning,
         )
+    return enter(self)
 
 
 # At import, because a decorator is made before the device is first used.

@@ -5,7 +5,7 @@ reach the device whole, and their parts are not seen here.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -32,22 +32,17 @@ FLOAT32 = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
     _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa
-"""
-if torch.__version__ >= "2.14":
-    FLOAT32 += "linalg_matrix_sqrth"
-FLOAT32_UNLESS_DTYPE = """
     prod softmax log_softmax cumprod cumsum linalg_vector_norm linalg_matrix_norm linalg_norm sum
     norm
 """
+if torch.__version__ >= "2.14":
+    FLOAT32 += "linalg_matrix_sqrth"
 WIDEST = (
     "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
 )
 
 _KEY = "AutocastPrivateUse1"
 _AUTOCAST = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _KEY))
-
-Policy = Callable[[tuple[Any, ...]], torch.dtype | None]
-"""From a call's arguments, the dtype to cast them to, if any."""
 
 
 def _is_eligible(value: Any) -> bool:
@@ -64,30 +59,20 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     return value.to(dtype) if _is_eligible(value) and value.dtype != dtype else value
 
 
-def _lower(values: tuple[Any, ...]) -> torch.dtype:
-    return torch.get_autocast_dtype(DEVICE_TYPE)
-
-
-def _float32(values: tuple[Any, ...]) -> torch.dtype:
-    return torch.float32
-
-
-def _float32_unless_dtype(position: int | None, values: tuple[Any, ...]) -> torch.dtype | None:
-    has_dtype = position is not None and len(values) > position and values[position] is not None
-    return None if has_dtype else torch.float32
-
-
-def _widest(values: tuple[Any, ...]) -> torch.dtype:
-    lower = _lower(values)
-    narrow = all(value.dtype == lower for value in values if _is_eligible(value))
-    return lower if narrow else torch.float32
+def _dtype_for(op_list: str, args: tuple[Any, ...]) -> torch.dtype:
+    lower = torch.get_autocast_dtype(DEVICE_TYPE)
+    if op_list is WIDEST and all(x.dtype == lower for x in args if _is_eligible(x)):
+        return lower
+    return lower if op_list is LOWER_PRECISION else torch.float32
 
 
 @untraced
-def _kernel(func: OpOverload, policy: Policy, /, *args: Any, **kwargs: Any) -> Any:
-    dtype = None if kwargs.get("dtype") is not None else policy(args)
+def _kernel(func: OpOverload, op_list: str, dtype_at: int, /, *args: Any, **kwargs: Any) -> Any:
+    """`dtype_at` is the position of the `dtype` argument. A call that gives one is not cast."""
+    given = args[dtype_at] if dtype_at < len(args) else kwargs.get("dtype")
     with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-        if dtype is not None:
+        if given is None:
+            dtype = _dtype_for(op_list, args)
             args = tuple(_cast(arg, dtype) for arg in args)
             kwargs = {name: _cast(value, dtype) for name, value in kwargs.items()}
         return func(*args, **kwargs)
@@ -105,17 +90,13 @@ def _overloads(names: str) -> Iterator[OpOverload]:
                 yield func
 
 
-def _policies() -> Iterator[tuple[OpOverload, Policy]]:
-    for names, policy in ((LOWER_PRECISION, _lower), (FLOAT32, _float32), (WIDEST, _widest)):
-        yield from ((func, policy) for func in _overloads(names))
-    for func in _overloads(FLOAT32_UNLESS_DTYPE):
-        arguments = enumerate(func._schema.arguments)
-        position = next((i for i, argument in arguments if argument.name == "dtype"), None)
-        yield func, functools.partial(_float32_unless_dtype, position)
-
-
 def _kernels() -> changes.Kernels:
-    return {func: functools.partial(_kernel, func, policy) for func, policy in _policies()}
+    kernels = {}
+    for op_list in (LOWER_PRECISION, FLOAT32, WIDEST):
+        for func in _overloads(op_list):
+            names = [*(argument.name for argument in func._schema.arguments), "dtype"]
+            kernels[func] = functools.partial(_kernel, func, op_list, names.index("dtype"))
+    return kernels
 
 
 patch(

@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
 from lazytpu.lowering.registry import aten
-from lazytpu.patching import Function, When, changes, patch
+from lazytpu.patching import AnyFunc, When, changes, patch
 from lazytpu.record.composites import packed, recurrent
 from lazytpu.record.tensor import PLAIN_CLASSES, ref_of
 from lazytpu.untraced import untraced
@@ -37,7 +37,7 @@ def _linear(
 
 
 @untraced
-def _unless_declined(func: OpOverload, kernel: Function, *args: Any) -> Any:
+def _unless_declined(func: OpOverload, kernel: AnyFunc, *args: Any) -> Any:
     result = kernel(*args)
     if result is not NotImplemented:
         return result

@@ -12,7 +12,7 @@ from torch._ops import HigherOrderOperator, _compute_keyset, _get_tensors
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.patching import Function, When, changes, patch
+from lazytpu.patching import AnyFunc, When, changes, patch
 from lazytpu.record import rng
 from lazytpu.record.control_flow import operators
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
@@ -24,11 +24,11 @@ _AUTOCAST = _Key.AutocastPrivateUse1
 _REFERENCE_KEYS = (_Key.PrivateUse1, _Key.CompositeExplicitAutograd, _Key.CPU)
 
 
-def _run_and_save_rng_state(op: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _run_and_save_rng_state(op: AnyFunc, /, *args: Any, **kwargs: Any) -> Any:
     return rng.stream.get_state(), op(*args, **kwargs)
 
 
-def _run_with_rng_state(state: torch.Tensor, op: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _run_with_rng_state(state: torch.Tensor, op: AnyFunc, /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         stack.callback(rng.stream.set_state, rng.stream.get_state())
         rng.stream.set_state(state)
@@ -43,7 +43,7 @@ def _refuse_triton(*args: Any, **kwargs: Any) -> Any:
 
 
 #: By the operator's name. One that returns `NotImplemented` leaves the call to the reference.
-_KERNELS: dict[str, Function] = {
+_KERNELS: dict[str, AnyFunc] = {
     "cond": operators.cond,
     "while_loop": operators.while_loop,
     "run_and_save_rng_state": _run_and_save_rng_state,
@@ -84,7 +84,7 @@ def _names_device(args: Any, kwargs: Any) -> bool:
     return torch.device(device).type == DEVICE_TYPE
 
 
-def _dispatching(original: Function) -> Function:
+def _dispatching(original: AnyFunc) -> AnyFunc:
     @untraced
     def dispatch(op: HigherOrderOperator, key: Any, /, *args: Any, **kwargs: Any) -> Any:
         if key == _AUTOCAST and key not in op.py_kernels:

@@ -16,7 +16,7 @@ import torch
 
 from lazytpu import interrupts
 from lazytpu.errors import LazyTPUError
-from lazytpu.patching import Function, When, changes, patch
+from lazytpu.patching import AnyFunc, When, changes, patch
 
 _ENGINE = ("torch.autograd.graph:_engine_run_backward", "torch.autograd:_engine_run_backward")
 _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
@@ -48,17 +48,17 @@ def _has_another_accelerator() -> bool:
     return bool(torch.cuda.device_count() or torch._C._has_xpu or torch._C._has_mps)
 
 
-def _start_engine(backward: Function) -> None:
+def _start_engine(backward: AnyFunc) -> None:
     """The first backward starts a thread for each device, and after that none works in a fork.
 
     So the first is run here, before the engine can count this device, which needs no thread.
-    Beside another accelerator that would start its threads early.
+    It is skipped beside another accelerator, whose threads it would start early.
     """
     with contextlib.suppress(RuntimeError), torch.inference_mode(False), torch.enable_grad():
         backward(torch.ones((), device="cpu", requires_grad=True))
 
 
-def _with_clear_gpu_error(run_backward: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _with_clear_gpu_error(run_backward: AnyFunc, /, *args: Any, **kwargs: Any) -> Any:
     """Only nodes on the process's one accelerator get a stream, and that is now this device."""
     try:
         return run_backward(*args, **kwargs)
@@ -72,7 +72,7 @@ def _with_clear_gpu_error(run_backward: Function, /, *args: Any, **kwargs: Any) 
         ) from error
 
 
-def _guarded(run_backward: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _guarded(run_backward: AnyFunc, /, *args: Any, **kwargs: Any) -> Any:
     threaded = torch._C._is_multithreading_enabled()
     outer, _stashed.error = _stashed.error, None
     try:

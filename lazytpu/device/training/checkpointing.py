@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from lazytpu.patching import Function, When, changes, patch
+from lazytpu.patching import AnyFunc, When, changes, patch
 from lazytpu.tape.recomputing import fenced
 
 
-def _make_frame(init: Function, frame: Any, recompute: Function, *args: Any, **kwargs: Any) -> None:
+def _make_frame(init: AnyFunc, frame: Any, recompute: AnyFunc, *args: Any, **kwargs: Any) -> None:
     init(frame, fenced()(recompute), *args, **kwargs)
 
 
-def _reentrant_backward(backward: Function, ctx: Any, *grads: Any) -> Any:
+def _reentrant_backward(backward: AnyFunc, ctx: Any, *grads: Any) -> Any:
     with changes.assigned(ctx, "run_function", fenced()(ctx.run_function)):
         return backward(ctx, *grads)
 

@@ -13,7 +13,7 @@ from lazytpu.lowering.program import Interface
 from lazytpu.runtime.code import Code
 from lazytpu.tape.step import Demand
 
-#: These come and go with their operands' layouts and dtypes, so they are never the cause.
+#: Ops that follow from their operands' layouts and dtypes, and so never cause a recompile.
 GLUE = (primitives.INPUT, primitives.VIEW, primitives.CAST)
 _LEAST_OVERLAP = 0.5
 
@@ -67,7 +67,7 @@ def _overlap(a: Set[Hashable], b: Set[Hashable]) -> float:
 
 
 def nearest(new: Outline, earlier: Sequence[Outline]) -> Outline | None:
-    """The most like `new`, and of those the latest. None, if all are other parts of the program."""
+    """The latest of the steps most like `new`. None if all are other parts of the program."""
     best, best_score = None, (0.0, False, False, False)
     for old in earlier:
         shared = _overlap(old.places.keys(), new.places.keys())

@@ -98,7 +98,7 @@ class Region:
         if self.epoch is tape.epoch:
             tape.count_folded(len(self.module.graph.nodes))
         if len(tape.entries) >= tape.review_at:
-            barrier_policy.review_region(self.name, needs_grad=self.saved_from is not None)
+            barrier_policy.review_op((self.name,), lambda: self.saved_from is not None)
         self.epoch = state.tape.epoch
 
     def _signature(self, call: _Call) -> _Traced:

@@ -38,7 +38,7 @@ def test_result_dtypes_follow_cuda(half, mode):
 
 
 def test_lists_cover_what_cuda_autocasts():
-    ours = {func.name() for func, _ in op_lists._policies()}
+    ours = {func.name() for func in op_lists._kernels()}
     cudas = set(torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"))
     only_on_cuda = ("cudnn", "miopen", "flash_attention")
     missing = [name for name in cudas - ours if not any(word in name for word in only_on_cuda)]
