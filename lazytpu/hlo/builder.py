@@ -12,7 +12,7 @@ import torch
 from lazytpu.hlo.packing import Packer
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import dtypes, sizes
-from lazytpu.ir.instructions import CALL, CONSTANT, Block, Id, Instruction, Module
+from lazytpu.ir.instructions import CONSTANT, Block, Id, Instruction, Module
 from lazytpu.ir.numbers import Number
 from lazytpu.ir.op import PyNumber
 from lazytpu.ir.types import Shape, TensorType
@@ -46,7 +46,6 @@ class Builder:
         self.same: Callable[[Any, Any], bool] = sizes.same if any_size else operator.eq
         self.instructions: list[Instruction] = []
         self.types: list[TensorType] = []
-        self.functions: dict[str, Block] = {}
         self.labels: dict[Id, str] = {}
         self.location = ""
         self.packer = Packer()
@@ -102,15 +101,6 @@ class Builder:
         finally:
             self.instructions, self._known, self.location = outer
 
-    def call(self, name: str, body: Body, operands: Sequence[Value]) -> list[Value]:
-        """Calls the module's function of this name, which the first call makes from `body`."""
-        if name not in self.functions:
-            self.functions[name] = self.region([operand.type for operand in operands], body)
-        function = self.functions[name]
-        has_effect = any(instruction.has_effect for instruction in function.walk())
-        results = [self.types[result] for result in function.results]
-        return self.add(CALL, operands, results, has_effect=has_effect, callee=name)
-
     def restart(self) -> list[Instruction]:
         """Hands over the instructions so far, to a caller that adds them again among new ones."""
         instructions, self.instructions, self._known = self.instructions, [], {}
@@ -121,7 +111,7 @@ class Builder:
         body, self.instructions, self.location = self.instructions, [], ""
         vectors = self.packer.unpack(self)
         main = Block(ids([*arguments, *vectors]), self.instructions + body, ids(results))
-        return Module(main, self.types, self.functions, self.labels, **fields)
+        return Module(main, self.types, self.labels, **fields)
 
     def constant(self, value: PyNumber, dtype: torch.dtype) -> Value:
         is_symbolic = type(value) is sizes.Size  # padding then makes it an input, or encodes it

@@ -12,7 +12,7 @@ from lazytpu.ir.types import TensorType
 Id = int
 """A value of a module, as an index into its `types`. One place defines it."""
 
-CONSTANT, CALL = "stablehlo.constant", "func.call"
+CONSTANT = "stablehlo.constant"
 FENCE = "stablehlo.optimization_barrier"
 #: A call of a function that JAX has written. Its attributes are `callee` and that `text`.
 FOREIGN = "lazytpu.foreign_call"
@@ -52,8 +52,6 @@ class Block(NamedTuple):
 class Module:
     main: Block
     types: Sequence[TensorType]
-    functions: Mapping[str, Block] = field(default_factory=dict)
-    """What `func.call` can name."""
     labels: Mapping[Id, str] = field(default_factory=dict)
     """A word to put in the names of some values, for whoever reads the text."""
     donations: Mapping[Id, int] = field(default_factory=dict)
@@ -66,5 +64,4 @@ class Module:
     """By position, on a mesh. `None` leaves the choice to the compiler."""
 
     def walk(self) -> Iterator[Instruction]:
-        for block in (self.main, *self.functions.values()):
-            yield from block.walk()
+        return self.main.walk()

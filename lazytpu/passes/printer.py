@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lazytpu.ir import collectives, dtypes
-from lazytpu.ir.instructions import CALL, CONSTANT, FENCE, FOREIGN, Block, Id, Instruction, Module
+from lazytpu.ir.instructions import CONSTANT, FENCE, FOREIGN, Block, Id, Instruction, Module
 from lazytpu.ir.sharding import Sharding, device_count
 from lazytpu.ir.types import DTYPE_NAMES, TensorType
 
@@ -26,9 +26,8 @@ _ELEMENT_TYPES = DTYPE_NAMES | {
 
 def to_text(module: Module) -> str:
     printer = _Printer(module)
-    functions = "".join(printer.function(name, body) for name, body in module.functions.items())
     main = printer.main()
-    return f"{_opening(module)}\n{main}{functions}{''.join(printer.foreign.values())}}}\n"
+    return f"{_opening(module)}\n{main}{''.join(printer.foreign.values())}}}\n"
 
 
 def _opening(module: Module) -> str:
@@ -65,14 +64,8 @@ class _Printer:
             if sharding:
                 results[position] += f" {{{self._placed(main.results[position], sharding)}}}"
         arguments = ", ".join(map(self._argument, main.arguments))
-        return self._function(f"@main({arguments}) -> ({', '.join(results)})", main)
-
-    def function(self, name: str, body: Block) -> str:
-        arguments, results = ", ".join(map(self.typed, body.arguments)), self.types_of(body.results)
-        return self._function(f"private @{_string(name)}({arguments}) -> ({results})", body)
-
-    def _function(self, header: str, body: Block) -> str:
-        return f"func.func {header} {{\n  " + "\n  ".join(self._lines(body, "return")) + "\n}\n"
+        lines = "\n  ".join(self._lines(main, "return"))
+        return f"func.func @main({arguments}) -> ({', '.join(results)}) {{\n  {lines}\n}}\n"
 
     def _argument(self, id_: Id) -> str:
         module, attributes = self.module, []
@@ -291,12 +284,11 @@ def _collective(p: _Printer, x: Instruction, groups: Sequence[Sequence[int]]) ->
 
 def _foreign(p: _Printer, x: Instruction, callee: str, text: str) -> str:
     p.foreign[callee] = text
-    return _FORMS[CALL](p, x._replace(name=CALL), callee)
+    return p.generic(x._replace(name="func.call"), callee=f"@{_string(callee)}")
 
 
 #: Each gets the printer, the instruction, and its attributes as keywords.
 _FORMS: dict[str, Callable[..., str]] = {
-    CALL: lambda p, x, callee: p.generic(x, callee=f"@{_string(callee)}"),
     CONSTANT: _constant,
     **{f"stablehlo.{kind}": _collective for kind in collectives.KINDS},
     FENCE: _Printer.generic,

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from lazytpu.ir.instructions import CALL, Block, Instruction, Module
+from lazytpu.ir.instructions import Instruction, Module
 from lazytpu.ir.types import Shape
 
 _PASSES = {"DEFAULT": 1, "HIGH": 3, "HIGHEST": 6}
@@ -14,16 +14,10 @@ _PASSES = {"DEFAULT": 1, "HIGH": 3, "HIGHEST": 6}
 def flops_by_passes(module: Module) -> Counter[int]:
     """By how many bfloat16 passes each takes. A loop's body counts once, as it does for XLA."""
     found: Counter[int] = Counter()
-
-    def count(block: Block) -> None:
-        for x in block.walk():
-            if x.name == CALL:
-                count(module.functions[x.attributes["callee"]])
-            elif x.name in _MULTIPLIES:
-                shapes = [module.types[id_].shape for id_ in (*x.operands, *x.results)]
-                found[_PASSES[x.attributes["precision"]]] += 2 * _MULTIPLIES[x.name](x, *shapes)
-
-    count(module.main)
+    for x in module.walk():
+        if x.name in _MULTIPLIES:
+            shapes = [module.types[id_].shape for id_ in (*x.operands, *x.results)]
+            found[_PASSES[x.attributes["precision"]]] += 2 * _MULTIPLIES[x.name](x, *shapes)
     return found
 
 

@@ -53,6 +53,5 @@ Rule = Callable[[Rewriter, Instruction], Instruction]
 
 def rewrite(module: Module, rules: Mapping[str, Rule]) -> Module:
     rewriter = Rewriter(module, rules)
-    functions = {name: rewriter.block(body) for name, body in module.functions.items()}
     main = rewriter.block(module.main)
-    return dataclasses.replace(module, main=main, functions=functions, types=rewriter.types)
+    return dataclasses.replace(module, main=main, types=rewriter.types)

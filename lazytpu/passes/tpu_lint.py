@@ -33,9 +33,7 @@ _EMULATED_DOUBLES = "float64, which is emulated, in a model that has none"
 def findings(module: Module, model_has_doubles: bool = False) -> list[str]:
     """Each kind once for each op of the user's that has it."""
     found: dict[str, None] = {}
-    for outer in (
-        x for body in (module.main, *module.functions.values()) for x in body.instructions
-    ):
+    for outer in module.main.instructions:
         for x in (outer, *(inner for region in outer.regions for inner in region.walk())):
             types = [module.types[id_] for id_ in (*x.operands, *x.results)]
             faults = [fault for fault, applies in _RULES.items() if applies(x, types)]

@@ -6,7 +6,6 @@ import torch
 
 from lazytpu.ir import collectives
 from lazytpu.ir.instructions import (
-    CALL,
     CONSTANT,
     CONTROL_FLOW,
     FENCE,
@@ -26,9 +25,7 @@ class MalformedError(Exception):
 
 
 def verify(module: Module) -> Module:
-    defined: set[Id] = set()
-    for body in (module.main, *module.functions.values()):
-        _check_block(module, body, set(), defined)
+    _check_block(module, module.main, set(), set())
     for argument, position in module.donations.items():
         if module.types[argument] != module.types[module.main.results[position]]:
             raise MalformedError(f"%{argument} is donated to a result of another type")
@@ -60,11 +57,7 @@ def _check_block(module: Module, block: Block, outside: set[Id], defined: set[Id
         if not _TYPINGS.get(x.name, _elementwise)(module, x, operands, results):
             shown = (", ".join(map(str, types)) for types in (operands, results))
             raise MalformedError("{} cannot take ({}) and give ({})".format(x.name, *shown))
-        inner = [
-            *x.regions,
-            *([module.functions[x.attributes["callee"]]] if x.name == CALL else []),
-        ]
-        if not x.has_effect and any(y.has_effect for body in inner for y in body.walk()):
+        if not x.has_effect and any(y.has_effect for body in x.regions for y in body.walk()):
             raise MalformedError(f"{x.name} hides an effect")
         define(x.results)
     use(block.results, "a return")
@@ -136,7 +129,6 @@ def _keeps_dtype(module: Module, x: Instruction, operands: Types, results: Types
 
 #: An op that is not here is elementwise. XLA checks the attributes that these leave alone.
 _TYPINGS: dict[str, Callable[[Module, Instruction, Types, Types], bool]] = {
-    CALL: lambda m, x, a, r: _signature(m, m.functions[x.attributes["callee"]]) == (a, r),
     CONSTANT: lambda m, x, a, r: len(x.attributes["elements"]) == r[0].nbytes,
     **{f"stablehlo.{kind}": _keeps_dtype for kind in collectives.KINDS},
     FENCE: lambda m, x, a, r: a == r,

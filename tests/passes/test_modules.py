@@ -20,16 +20,14 @@ def module_of(body, type_=VECTOR):
     return b.module([x], [body(b, x)])
 
 
-def test_a_function_is_written_once_and_called_twice():
-    def twice(b, x):
-        for _ in range(2):
-            (x,) = b.call('a "square"\n', lambda y: y * y, [x])
-        return x
+def test_a_location_stays_text():
+    def square(b, x):
+        b.location = 'a "square"\n'
+        return x * x
 
-    code = pipeline.to_code(module_of(twice))
-    assert code.text.count("stablehlo.multiply") == 1
+    code = pipeline.to_code(module_of(square))
     (result,) = executables.compile_code(code).execute([buffers.put(np.float32([1, 2, 3]))])
-    assert result.tolist() == [1, 16, 81]
+    assert result.tolist() == [1, 4, 9]
 
 
 def test_equal_instructions_are_merged_unless_they_have_an_effect():

@@ -6,8 +6,8 @@ from typing import Any
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
-from lazytpu.ir.instructions import CALL, FOREIGN, Instruction, Module
-from lazytpu.padding.dims import Dims, NeedsExactError, Variable, variables_in
+from lazytpu.ir.instructions import FOREIGN, Instruction, Module
+from lazytpu.padding.dims import Dims, Variable, variables_in
 from lazytpu.padding.modules import RUNNING, WHOLE
 from lazytpu.padding.rules.axes import resized
 from lazytpu.padding.rules.padder import Padder, pads, unchanged
@@ -173,9 +173,3 @@ def opaque(p: Padder, x: Instruction, *operands: Value, **attributes: Any) -> An
     """What it does to padding is not known."""
     p.require_fixed(x, *map(p.dims, (*x.operands, *x.results)))
     return unchanged(p, x, *operands, **attributes)
-
-
-@pads(CALL)
-def call(p: Padder, x: Instruction, *operands: Value, **attributes: Any) -> Any:
-    """A node's module does not hold the functions that it calls."""
-    raise NeedsExactError(x.name, [])
