@@ -1,7 +1,6 @@
 """PyTorch's type promotion, and its habit of computing half types in float32."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -49,17 +48,14 @@ def wide(x: Value) -> Value:
     return x.to(dtypes.widened(x.dtype))
 
 
-def pointwise(
-    fn: Callable[..., Value] | None = None, *, by_operands: bool = False, keep_numbers: bool = False
-) -> Any:
+def pointwise(fn: Callable[..., Value] | None = None, *, by_operands: bool = False) -> Any:
     """Makes a rule from a formula on values of one dtype.
 
     Positional tensors and numbers are converted to the result's dtype, or `by_operands` to their
-    common dtype, and half types then go on to float32. Keywords, and with `keep_numbers` all
-    numbers, are passed as they are.
+    common dtype, and half types then go on to float32. Keywords are passed as they are.
     """
     if fn is None:
-        return functools.partial(pointwise, by_operands=by_operands, keep_numbers=keep_numbers)
+        return functools.partial(pointwise, by_operands=by_operands)
 
     @functools.wraps(fn)
     def lower(b: Context, *args: Any, **keywords: Any) -> Value:
@@ -69,14 +65,11 @@ def pointwise(
         def promote(arg: Any) -> Any:
             if isinstance(arg, Value) and (arg.rank or by_operands):
                 return wide(arg.to(dtype))
-            if isinstance(arg, Value) or (isinstance(arg, Number) and not keep_numbers):
+            if isinstance(arg, Value | Number):
                 # Arithmetic takes a scalar at full precision; a comparison rounds it first.
                 return wide(b.value(arg, dtype if by_operands else dtypes.widened(dtype)))
             return arg
 
         return b.broadcast(fn(*map(promote, args), **keywords), b.result.shape)
 
-    parameters = inspect.signature(fn).parameters.values()
-    names = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-    lower.keywords = names  # type: ignore[attr-defined]
     return lower

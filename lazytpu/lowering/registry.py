@@ -84,9 +84,11 @@ def rule(
     """
 
     def register(fn: F) -> F:
-        parameters = inspect.signature(fn, follow_wrapped=False).parameters.values()
+        parameters = inspect.signature(fn).parameters.values()
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-        keywords = getattr(fn, "keywords", keywords)
+        if any(p.kind is p.VAR_KEYWORD for p in parameters):
+            schemas = [op._schema for op in overloads(targets) if isinstance(op, OpOverload)]
+            keywords |= {x.name for schema in schemas for x in schema.arguments if x.kwarg_only}
         register_once(_rules, targets, Rule(fn, keywords, moving, precision, example, name))
         return fn
 

@@ -1,7 +1,6 @@
 """Factorizations, and the solves, inverses and determinants that follow from them."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,11 +38,7 @@ def _matrix_rule(*targets: Selector) -> Callable[[Callable[..., Any]], Callable[
             shaped = [hlo.reshape(result, type_.shape) for result, type_ in pairs]
             return shaped if len(shaped) > 1 else shaped[0]
 
-        parameters = inspect.signature(fn).parameters.values()
-        names = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-        lower.keywords = names  # type: ignore[attr-defined]
-        rule(*targets)(lower)
-        return fn
+        return rule(*targets)(lower)
 
     return register
 

@@ -79,24 +79,11 @@ def _updates(b: Context, lists: Sequence[Values], settings: dict[str, Any]) -> I
         yield _Update(b, param, grad, state, settings)
 
 
-def _takes(*names: str) -> Any:
-    """Gives a rule with `**settings` the keywords of all optimizers, and these."""
-
-    def mark(fn: Any) -> Any:
-        fn.keywords = frozenset(
-            ("lr", "weight_decay", "maximize", "grad_scale", "found_inf", *names)
-        )
-        return fn
-
-    return mark
-
-
 def _log(beta: float) -> float:
     return math.log(beta) if beta > 0 else -math.inf
 
 
 @rule(aten._fused_adam_, aten._fused_adamw_)
-@_takes("beta1", "beta2", "eps", "amsgrad")
 def adam(
     b: Context,
     params: Values,
@@ -128,7 +115,6 @@ def adam(
 
 
 @rule(aten._fused_sgd_)
-@_takes("momentum", "dampening", "nesterov", "is_first_step")
 def sgd(b: Context, params: Values, grads: Values, velocities: Values, **settings: Any) -> None:
     momentum = settings["momentum"]
     for u in _updates(b, [params, grads, *([velocities] if velocities else [])], settings):
@@ -142,7 +128,6 @@ def sgd(b: Context, params: Values, grads: Values, velocities: Values, **setting
 
 
 @rule(aten._fused_adagrad_)
-@_takes("lr_decay", "eps")
 def adagrad(
     b: Context, params: Values, grads: Values, totals: Values, steps: Values, **settings: Any
 ) -> None:
