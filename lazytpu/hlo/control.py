@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from lazytpu.hlo.value import Value
+from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import TensorType
 from lazytpu.ir.instructions import FENCE
 
@@ -19,12 +19,12 @@ def while_loop(
 
 
 def for_loop(
-    count: int, body: Callable[..., Sequence[Value]], state: Sequence[Value]
+    stop: Operand, body: Callable[..., Sequence[Value]], state: Sequence[Value], start: Operand = 0
 ) -> list[Value]:
-    """Runs `state = body(i, *state)` for the int32 values `i` from 0 to `count - 1`."""
-    start = state[0].builder.constant(0, torch.int32)
+    """Runs `state = body(i, *state)` for the int32 values `i` from `start` to `stop - 1`."""
+    first = state[0].builder.value(start, torch.int32)
     return while_loop(
-        lambda i, *_: i < count, lambda i, *values: [i + 1, *body(i, *values)], [start, *state]
+        lambda i, *_: i < stop, lambda i, *values: [i + 1, *body(i, *values)], [first, *state]
     )[1:]
 
 

@@ -56,6 +56,10 @@ def movedim(x: Value, source: int, destination: int) -> Value:
     return transpose(x, dims)
 
 
+def matrix_transpose(x: Value) -> Value:
+    return movedim(x, x.rank - 1, x.rank - 2)
+
+
 def unsqueeze(x: Value, dim: int) -> Value:
     return reshape(x, (*x.shape[:dim], 1, *x.shape[dim:]))
 
@@ -119,6 +123,24 @@ def update_at(x: Value, update: Value, starts: Sequence[Operand]) -> Value:
         return update
     operands = [x, update, *_start_values(x, starts)]
     return x.builder.emit("stablehlo.dynamic_update_slice", operands, x.type)
+
+
+def slice_along(x: Value, dim: int, start: Operand, size: int = 1) -> Value:
+    """`slice_at` in one dimension. It keeps the others whole."""
+    starts = [start if other == dim else 0 for other in range(x.rank)]
+    return slice_at(x, starts, (*x.shape[:dim], size, *x.shape[dim + 1 :]))
+
+
+def update_along(x: Value, update: Value, dim: int, start: Operand) -> Value:
+    return update_at(x, update, [start if other == dim else 0 for other in range(x.rank)])
+
+
+def row(x: Value, index: Value) -> Value:
+    return reshape(slice_along(x, 0, index), x.shape[1:])
+
+
+def with_row(x: Value, index: Value, update: Value) -> Value:
+    return update_along(x, unsqueeze(update, 0), 0, index)
 
 
 def concatenate(parts: Sequence[Value], dim: int) -> Value:

@@ -82,12 +82,3 @@ def parts(values: Sequence[Value], *counts: int) -> list[list[Value]]:
         found.append(rest[:count])
         rest = rest[count:]
     return [*found, rest]
-
-
-def row(stack: Value, index: Value) -> Value:
-    shape = stack.shape[1:]
-    return hlo.reshape(hlo.slice_at(stack, [index, *[0] * len(shape)], (1, *shape)), shape)
-
-
-def with_row(stack: Value, index: Value, x: Value) -> Value:
-    return hlo.update_at(stack, hlo.unsqueeze(x, 0), [index, *[0] * x.rank])

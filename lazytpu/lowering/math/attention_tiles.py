@@ -39,10 +39,6 @@ class _Span:
     """The positions, but one that hides the row or column where it overlaps the tile before."""
 
 
-def _flipped(x: Value) -> Value:
-    return hlo.movedim(x, 2, 3)
-
-
 class Tiles:
     def __init__(
         self,
@@ -82,14 +78,15 @@ class Tiles:
             count = self._count(self.keys)
             stop = hlo.minimum(i + 1, count) if self.causal else count
             start = [self._full(q, self.v.shape[3], 0), self._full(q, 1, -math.inf)]
-            out, top, total = self._loop(0, stop, tile, [*start, self._full(q, 1, 0)])
+            out, top, total = hlo.for_loop(stop, tile, [*start, self._full(q, 1, 0)])
             total = hlo.where(total == 0, 1, total)
             parts = (out / total).to(q.dtype), hlo.where(top == -math.inf, 0, top), total
-            return [self._put(x, part, _ROWS, rows) for x, part in zip(whole, parts, strict=True)]
+            pairs = zip(whole, parts, strict=True)
+            return [hlo.update_along(x, part, _ROWS, rows.start) for x, part in pairs]
 
         empty = [self._full(self.q, self.v.shape[3], 0, self.q.dtype)]
         empty += [self._full(self.q, 1, 0)] * 2
-        out, *sums = self._loop(0, self._count(self.queries), row_of_tiles, empty)
+        out, *sums = hlo.for_loop(self._count(self.queries), row_of_tiles, empty)
         shape = self.shape[:3]
         return [hlo.reshape(out, (*shape, out.shape[4])), *(hlo.reshape(x, shape) for x in sums)]
 
@@ -117,23 +114,23 @@ class Tiles:
                 return [
                     k_grad + self._dot(q, scores_grad, [2, _ROWS], [2, _ROWS]),
                     v_grad + self._dot(grad, drop(weights), [2, _ROWS], [2, _ROWS]),
-                    self._put(q_grads, q_grad, _ROWS, rows),
+                    hlo.update_along(q_grads, q_grad, _ROWS, rows.start),
                     *(self._add_to_mask(x, scores_grad, rows, columns) for x in mask_grads),
                 ]
 
             # These two are summed transposed, so that no tile of scores has to be.
-            start = [_flipped(self._cut(x, 2, columns)) for x in (k_grads, v_grads)]
+            start = [hlo.matrix_transpose(self._cut(x, 2, columns)) for x in (k_grads, v_grads)]
             first, count = j if self.causal else 0, self._count(self.queries)
-            k_grad, v_grad, *others = self._loop(first, count, tile, [*start, *rest])
+            k_grad, v_grad, *others = hlo.for_loop(count, tile, [*start, *rest], first)
             return [
-                self._put(k_grads, _flipped(k_grad), 2, columns),
-                self._put(v_grads, _flipped(v_grad), 2, columns),
+                hlo.update_along(k_grads, hlo.matrix_transpose(k_grad), 2, columns.start),
+                hlo.update_along(v_grads, hlo.matrix_transpose(v_grad), 2, columns.start),
                 *others,
             ]
 
         learners = [self.k, self.v, self.q, *([self.mask] if mask_learns else [])]
         zeros = [self.b.full(x.shape, 0, self.dtype) for x in learners if x is not None]
-        k_grads, v_grads, *grouped = self._loop(0, self._count(self.keys), column_of_tiles, zeros)
+        k_grads, v_grads, *grouped = hlo.for_loop(self._count(self.keys), column_of_tiles, zeros)
         q_grads, *mask_grads = (
             hlo.reshape(x, (x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:])) for x in grouped
         )
@@ -147,14 +144,6 @@ class Tiles:
     def _count(self, length: int) -> int:
         return -(-length // self.side)
 
-    def _loop(
-        self, first: Operand, stop: Operand, body: Callable[..., list[Value]], state: list[Value]
-    ) -> list[Value]:
-        start = [self.b.value(first, torch.int32), *state]
-        return hlo.while_loop(
-            lambda i, *_: i < stop, lambda i, *rest: [i + 1, *body(i, *rest)], start
-        )[1:]
-
     def _full(
         self, like: Value, width: int, fill: float, dtype: torch.dtype | None = None
     ) -> Value:
@@ -164,18 +153,11 @@ class Tiles:
         start = hlo.minimum(index * self.side, length - self.side)
         positions = self.b.iota((self.side,), 0) + start
         is_own = positions >= index * self.side
-        return _Span(
-            start, positions, positions if hidden is None else hlo.where(is_own, positions, hidden)
-        )
+        marks = positions if hidden is None else hlo.where(is_own, positions, hidden)
+        return _Span(start, positions, marks)
 
     def _cut(self, x: Value, dim: int, span: _Span) -> Value:
-        starts = [span.start if other == dim else 0 for other in range(x.rank)]
-        return hlo.slice_at(x, starts, (*x.shape[:dim], self.side, *x.shape[dim + 1 :]))
-
-    def _put(self, x: Value, part: Value, dim: int, span: _Span) -> Value:
-        return hlo.update_at(
-            x, part, [span.start if other == dim else 0 for other in range(x.rank)]
-        )
+        return hlo.slice_along(x, dim, span.start, self.side)
 
     def _dot(self, x: Value, y: Value, x_dims: list[int], y_dims: list[int]) -> Value:
         batch = ([0, 1], [0, 1])

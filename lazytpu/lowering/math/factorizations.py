@@ -16,12 +16,8 @@ _SMALL = 64
 _PANEL = 128
 
 
-def transposed(a: Value) -> Value:
-    return hlo.movedim(a, a.rank - 1, a.rank - 2)
-
-
 def adjoint(a: Value) -> Value:
-    return hlo.conj(transposed(a))
+    return hlo.conj(hlo.matrix_transpose(a))
 
 
 def _rows(a: Value) -> Value:
@@ -33,11 +29,11 @@ def _columns(a: Value) -> Value:
 
 
 def _row(a: Value, k: Operand) -> Value:
-    return hlo.slice_at(a, [0, k, 0], (a.shape[0], 1, a.shape[2]))
+    return hlo.slice_along(a, 1, k)
 
 
 def _column(a: Value, k: Operand) -> Value:
-    return hlo.slice_at(a, [0, 0, k], (*a.shape[:2], 1))
+    return hlo.slice_along(a, 2, k)
 
 
 def identity(like: Value) -> Value:

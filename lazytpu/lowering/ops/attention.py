@@ -12,6 +12,7 @@ from lazytpu.ir.sizes import lift
 from lazytpu.lowering.attention_ops import is_long, tiled_attention, tiled_attention_backward
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math.attention_tiles import Dropout, Tiles
+from lazytpu.lowering.math.banded import repeat
 from lazytpu.lowering.ops.softmax import masked_softmax
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
@@ -57,9 +58,7 @@ class _Attention:
 
     def for_each_head(self, x: Value) -> Value:
         """Repeats keys or values that a group of query heads shares."""
-        batch, shared, *rest = x.shape
-        repeated = hlo.expand(x, (batch, shared, self.heads // shared, *rest), [0, 1, 3, 4])
-        return hlo.reshape(repeated, (batch, self.heads, *rest))
+        return repeat(x, 1, self.heads // x.shape[1])
 
     def for_each_group(self, grad: Value, like: Value) -> Value:
         batch, shared, *rest = like.shape

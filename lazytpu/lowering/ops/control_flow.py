@@ -12,7 +12,7 @@ from lazytpu.ir import Function, bodies
 from lazytpu.ir.bodies import Loop, Scan
 from lazytpu.ir.instructions import Id
 from lazytpu.ir.numbers import Number
-from lazytpu.lowering.bodies import Runner, parts, row, with_row
+from lazytpu.lowering.bodies import Runner, parts
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.registry import rule
 
@@ -49,7 +49,7 @@ def _added(totals: Values, terms: Values) -> Values:
 
 
 def _with_rows(stacks: Values, index: Value, rows: Values) -> Values:
-    return [with_row(stack, index, x) for stack, x in zip(stacks, rows, strict=True)]
+    return [hlo.with_row(stack, index, x) for stack, x in zip(stacks, rows, strict=True)]
 
 
 def _zeros(b: Context, start: int, count: int) -> Values:
@@ -119,7 +119,7 @@ def while_loop_backward(
 
     def turn_back(count: Value, grads: Values, totals: Values, failure: Values) -> Groups:
         i = turns - 1 - count
-        carried = advanced([row(x, i / stride) for x in stacks], i / stride * stride, i)
+        carried = advanced([hlo.row(x, i / stride) for x in stacks], i / stride * stride, i)
         inputs = shared + grads + [carried[position] for position in saved]
         outputs, failure = runner.run(loop.backward, inputs, i, failure)
         grads, terms = parts(outputs, len(grads))
@@ -149,7 +149,7 @@ def _picker(b: Context, columns: Sequence[Values]) -> Callable[[Value], Values]:
             return None
         first, step = rows.index(ids[0]), rows.index(ids[1]) - rows.index(ids[0])
         if step and rows[first::step][: len(ids)] == ids:
-            return lambda i: row(Value(b, stack, b.types[stack]), i * step + first)
+            return lambda i: hlo.row(Value(b, stack, b.types[stack]), i * step + first)
         return None
 
     readers = list(map(reader, columns))
@@ -171,7 +171,7 @@ def _unstacked(b: Context, stacks: Values, firsts: Sequence[Value | None], layer
     indices = hlo.fence([b.constant(layer, torch.int32) for layer in range(layers)])
     results: Values = []
     for stack, first in zip(stacks, firsts, strict=True):
-        rows = [row(stack, index) for index in indices]
+        rows = [hlo.row(stack, index) for index in indices]
         ids = [(rows[0] if first is None else first).id, *(x.id for x in rows[1:])]
         _stacks.setdefault(b, {}).update({x.id: (stack.id, ids) for x in rows})
         results += rows

@@ -1,11 +1,12 @@
 """Convolutions of any rank, plain and transposed, and their gradients.
 
-A transposed convolution is the input gradient of a plain one, so three functions serve all cases.
-They work with channels last, which is what XLA's back ends want.
+A transposed convolution is the input gradient of a plain one, so the two share their code.
+It works with channels last, which is what XLA's back ends want.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
@@ -34,23 +35,15 @@ class _Geometry:
         strides, padding, dilation = (per_dimension(values, x.rank - 2) for values in lists)
         return cls(strides, padding, dilation, groups, b.op.precision)
 
-    def forward(self, x: Value, weight: Value) -> Value:
+    def apply(self, x: Value, weight: Value, shape: Shape, transposed: bool) -> Value:
+        if _is_empty(shape, x, weight):
+            return x.builder.full(shape, 0, dtypes.widened(x.dtype))
+        if transposed:
+            return self._input_grad(x, weight, shape)
         pads = [(pad, pad) for pad in self.padding]
-        kernel, ones = _kernel(weight, 1, 0), [1] * len(pads)
-        out = hlo.convolution(
-            _last(x),
-            kernel,
-            self.strides,
-            pads,
-            ones,
-            self.dilation,
-            self.groups,
-            1,
-            self.precision,
-        )
-        return hlo.movedim(out, x.rank - 1, 1)
+        return self._convolve(x, _kernel(weight, 1, 0), self.strides, pads, [1] * len(pads))
 
-    def input_grad(self, grad: Value, weight: Value, shape: Shape) -> Value:
+    def _input_grad(self, grad: Value, weight: Value, shape: Shape) -> Value:
         outputs, inputs, *window = weight.shape
         grouped = hlo.reshape(weight, (self.groups, outputs // self.groups, inputs, *window))
         swapped = hlo.reshape(
@@ -61,38 +54,27 @@ class _Geometry:
             ((k - 1) * d - pad, size + pad - (out - 1) * stride - 1)
             for size, out, k, stride, pad, d in self._rows(shape, grad.shape, weight.shape)
         ]
-        ones = [1] * len(pads)
-        out = hlo.convolution(
-            _last(grad),
-            kernel,
-            ones,
-            pads,
-            self.strides,
-            self.dilation,
-            self.groups,
-            1,
-            self.precision,
-        )
-        return hlo.movedim(out, grad.rank - 1, 1)
+        return self._convolve(grad, kernel, [1] * len(pads), pads, self.strides)
+
+    def _convolve(
+        self, x: Value, kernel: Value, strides: list[int], pads: Any, input_dilation: list[int]
+    ) -> Value:
+        channels_last = hlo.movedim(x, 1, x.rank - 1)
+        window = strides, pads, input_dilation, self.dilation
+        out = hlo.convolution(channels_last, kernel, *window, self.groups, 1, self.precision)
+        return hlo.movedim(out, x.rank - 1, 1)
 
     def weight_grad(self, x: Value, grad: Value, shape: Shape) -> Value:
+        """A convolution of the input by the gradient, in which strides and dilations swap roles."""
+        if _is_empty(shape, x, grad):
+            return x.builder.full(shape, 0, dtypes.widened(x.dtype))
         pads = [
             (pad, (out - 1) * stride + (k - 1) * d + 1 - size - pad)
             for size, out, k, stride, pad, d in self._rows(x.shape, grad.shape, shape)
         ]
-        space, ones = range(2, x.rank), [1] * len(pads)
-        by_channel, kernel = hlo.transpose(x, [1, *space, 0]), _kernel(grad, 0, 1)
-        out = hlo.convolution(
-            by_channel,
-            kernel,
-            self.dilation,
-            pads,
-            ones,
-            self.strides,
-            1,
-            self.groups,
-            self.precision,
-        )
+        by_channel, kernel = hlo.transpose(x, [1, *range(2, x.rank), 0]), _kernel(grad, 0, 1)
+        window = self.dilation, pads, [1] * len(pads), self.strides
+        out = hlo.convolution(by_channel, kernel, *window, 1, self.groups, self.precision)
         return hlo.movedim(out, x.rank - 1, 0)
 
     def _rows(self, *shapes: Shape) -> list[tuple[int, ...]]:
@@ -100,18 +82,12 @@ class _Geometry:
         return list(zip(*spaces, self.strides, self.padding, self.dilation, strict=True))
 
 
-def _last(x: Value) -> Value:
-    return hlo.movedim(x, 1, x.rank - 1)
-
-
 def _kernel(weight: Value, inputs: int, outputs: int) -> Value:
     return hlo.transpose(weight, [*range(2, weight.rank), inputs, outputs])
 
 
-def _zeros_if_empty(b: Context, shape: Shape, *operands: Value) -> Value | None:
-    if 0 in shape or any(operand.numel == 0 for operand in operands):
-        return b.full(shape, 0, dtypes.widened(operands[0].dtype))
-    return None
+def _is_empty(shape: Shape, *operands: Value) -> bool:
+    return 0 in shape or any(operand.numel == 0 for operand in operands)
 
 
 @rule(aten.convolution, precision="conv")
@@ -134,13 +110,7 @@ def convolution(
             )
             raise RuntimeError(message)
     geometry = _Geometry.of(b, x, groups, stride, padding, dilation)
-    out = _zeros_if_empty(b, b.result.shape, x, weight)
-    if out is None:
-        out = (
-            geometry.input_grad(x, weight, b.result.shape)
-            if transposed
-            else geometry.forward(x, weight)
-        )
+    out = geometry.apply(x, weight, b.result.shape, transposed)
     return out if bias is None else out + b.broadcast(wide(bias), out.shape, [1])
 
 
@@ -160,15 +130,6 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> tuple[Value, Value, Value]:
     geometry = _Geometry.of(b, x, groups, stride, padding, dilation)
-    x_grad = _zeros_if_empty(b, x.shape, grad, weight)
-    if x_grad is None:
-        x_grad = (
-            geometry.forward(grad, weight)
-            if transposed
-            else geometry.input_grad(grad, weight, x.shape)
-        )
-        x_grad = hlo.slice(x_grad, [0] * x.rank, x.shape)
-    weight_grad = _zeros_if_empty(b, weight.shape, grad, x)
-    if weight_grad is None:
-        weight_grad = geometry.weight_grad(*((grad, x) if transposed else (x, grad)), weight.shape)
+    x_grad = hlo.slice(geometry.apply(grad, weight, x.shape, not transposed), [0] * x.rank, x.shape)
+    weight_grad = geometry.weight_grad(*((grad, x) if transposed else (x, grad)), weight.shape)
     return x_grad, weight_grad, hlo.sum(wide(grad), [0, *range(2, grad.rank)])

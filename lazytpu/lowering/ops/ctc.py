@@ -48,10 +48,6 @@ def _shifted(x: Value, by: int, fill: float = _NEVER) -> Value:
     return hlo.pad_dim(x, 1, by, -by, fill=fill)
 
 
-def _at_step(x: Value, step: Value) -> Value:
-    return hlo.reshape(hlo.slice_at(x, [step, 0, 0], (1, *x.shape[1:])), x.shape[1:])
-
-
 class _Lattice:
     """Each sequence's labels with blanks around them. Tables are (step, sequence, state)."""
 
@@ -85,9 +81,9 @@ class _Lattice:
 
         def advance(step: Value, old: Value, table: Value) -> list[Value]:
             ways = [old, _shifted(old, 1), hlo.where(self.may_skip, _shifted(old, 2), _NEVER)]
-            new = _log_sum(hlo.stack(ways, 0), 0) + _at_step(self.emitted, step)
+            new = _log_sum(hlo.stack(ways, 0), 0) + hlo.row(self.emitted, step)
             new = hlo.where(step < self.steps, new, old)
-            return [new, hlo.update_at(table, hlo.unsqueeze(new, 0), [step, 0, 0])]
+            return [new, hlo.with_row(table, step, new)]
 
         start = [self.certain(self.state == 0), self.emitted]
         return hlo.for_loop(self.emitted.shape[0], advance, start)
@@ -98,8 +94,8 @@ class _Lattice:
 
         def retreat(count: Value, later: Value, table: Value) -> list[Value]:
             step = length - 1 - count
-            table = hlo.update_at(table, hlo.unsqueeze(later, 0), [step, 0, 0])
-            here = later + _at_step(self.emitted, step)
+            table = hlo.with_row(table, step, later)
+            here = later + hlo.row(self.emitted, step)
             ways = [here, _shifted(here, -1), _shifted(hlo.where(self.may_skip, here, _NEVER), -2)]
             return [hlo.where(step < self.steps, _log_sum(hlo.stack(ways, 0), 0), later), table]
 

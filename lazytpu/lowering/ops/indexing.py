@@ -135,10 +135,6 @@ def put(b: Context, x: Value, index: Value, source: Value, accumulate: bool) -> 
     return hlo.reshape(hlo.scatter(lines.flat(target), checked, [0], source, combine), x.shape)
 
 
-def _starts(x: Value, dim: int, start: Number) -> list[Operand]:
-    return [start if d == dim else 0 for d in range(x.rank)]
-
-
 @rule(aten.select_scatter.default, moving=("index",))
 def select_scatter(b: Context, x: Value, source: Value, dim: int, index: Number) -> Value:
     dim %= x.rank
@@ -146,7 +142,7 @@ def select_scatter(b: Context, x: Value, source: Value, dim: int, index: Number)
     message = f"select(): index {{}} out of range for tensor of size {list(x.shape)} at dimension "
     b.require((index >= -size) & (index < size), IndexError, f"{message}{dim}", index)
     update = hlo.unsqueeze(source.to(x.dtype), dim)
-    return hlo.update_at(x, update, _starts(x, dim, index.specialize() % size))
+    return hlo.update_along(x, update, dim, index.specialize() % size)
 
 
 @rule(aten.slice_scatter.default, moving=("start", "end"))
@@ -163,12 +159,12 @@ def slice_scatter(b: Context, x: Value, source: Value, dim: int, *bounds: Any) -
     b.require(length == source.shape[dim], RuntimeError, message, length)
     if source.numel == 0:
         return x
-    starts = _starts(x, dim, slice_start(Number.of(start), size))
+    first = slice_start(Number.of(start), size)
     update = hlo.pad_dim(source.to(x.dtype), dim, 0, 0, step - 1)
     if step > 1:
         between = lines.positions(update, dim) % step != 0
-        update = hlo.where(between, hlo.slice_at(x, starts, update.shape), update)
-    return hlo.update_at(x, update, starts)
+        update = hlo.where(between, hlo.slice_along(x, dim, first, update.shape[dim]), update)
+    return hlo.update_along(x, update, dim, first)
 
 
 @rule(aten.one_hot.default)

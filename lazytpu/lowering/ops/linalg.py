@@ -15,7 +15,7 @@ from lazytpu.ir.sizes import lift
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import factorizations as matrices
 from lazytpu.lowering.math import lines
-from lazytpu.lowering.math.factorizations import adjoint, transposed
+from lazytpu.lowering.math.factorizations import adjoint
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import Selector, aten, rule
 
@@ -119,8 +119,8 @@ def solve_triangular(
     a, rhs = _together(a.to(b.result.dtype), rhs.to(b.result.dtype))
     if left:
         return [matrices.solve_triangular(a, rhs, not upper, unitriangular)]
-    solved = matrices.solve_triangular(transposed(a), transposed(rhs), upper, unitriangular)
-    return [transposed(solved)]
+    a, rhs = map(hlo.matrix_transpose, (a, rhs))
+    return [hlo.matrix_transpose(matrices.solve_triangular(a, rhs, upper, unitriangular))]
 
 
 @_matrix_rule(aten.triangular_solve.default)
@@ -130,7 +130,7 @@ def triangular_solve(
     a, rhs = _together(a, rhs)
     if rhs.numel == 0:
         return [rhs, a]
-    system = transposed(a) if transpose else a
+    system = hlo.matrix_transpose(a) if transpose else a
     return [matrices.solve_triangular(system, rhs, upper == transpose, unit), a]
 
 
@@ -154,7 +154,7 @@ def _unpacked(b: Context, factors: Value, order: Value) -> list[Value]:
     steps = lift(min, *factors.shape[1:])
     lower = hlo.narrow(factors, 2, 0, steps)
     parts = [
-        transposed(order == b.iota((1, 1, factors.shape[1]), 2)),
+        hlo.matrix_transpose(order == b.iota((1, 1, factors.shape[1]), 2)),
         matrices.lower_part(lower, -1) + matrices.identity(lower),
         matrices.upper_part(hlo.narrow(factors, 1, 0, steps)),
     ]

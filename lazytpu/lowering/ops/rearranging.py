@@ -51,9 +51,8 @@ def roll(b: Context, x: Value, shifts: Sequence[Number], dims: Sequence[int]) ->
     if not dims or x.rank == 0:
         return hlo.reshape(roll(b, hlo.reshape(x, (x.numel,)), shifts, [0]), x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
-        starts = [Number.of(0)] * x.rank
-        starts[dim] = -shift.specialize() % x.shape[dim]
-        x = hlo.slice_at(hlo.concatenate([x, x], axis(dim, x.rank)), starts, x.shape)
+        dim, size = axis(dim, x.rank), x.shape[dim]
+        x = hlo.slice_along(hlo.concatenate([x, x], dim), dim, -shift.specialize() % size, size)
     return x
 
 
@@ -79,8 +78,7 @@ def _placed(b: Context, part: Value, dim: int, start: Number) -> Value:
     if start.is_constant:
         low = start.peek()
         return hlo.pad_dim(part, dim, low, b.result.shape[dim] - part.shape[dim] - low)
-    starts = [start if d == dim else 0 for d in range(part.rank)]
-    return hlo.update_at(b.full(b.result.shape, 0, part.dtype), part, starts)
+    return hlo.update_along(b.full(b.result.shape, 0, part.dtype), part, dim, start)
 
 
 @rule(aten.select_backward, moving=("index",))

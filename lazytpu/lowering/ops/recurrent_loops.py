@@ -39,15 +39,6 @@ def _times(b: Context, x: Value, matrix: Value) -> Value:
     )
 
 
-def _transposed(matrix: Value) -> Value:
-    return hlo.transpose(matrix, (1, 0))
-
-
-def _at(sequence: Value, time: Value) -> Value:
-    step = hlo.slice_at(sequence, [time, *[0] * (sequence.rank - 1)], (1, *sequence.shape[1:]))
-    return hlo.reshape(step, sequence.shape[1:])
-
-
 def _where_running(mask: Value | None, new: Value, old: Value | int) -> Value:
     if mask is None:
         return new
@@ -66,8 +57,7 @@ def _scan(
     def body(time: Value, *values: Value) -> Values:
         new, rows = step(time, values[:count])
         pairs = zip(values[count:], rows, strict=True)
-        stacks = [hlo.update_at(x, hlo.unsqueeze(y.to(x.dtype), 0), [time, 0, 0]) for x, y in pairs]
-        return [*new, *stacks]
+        return [*new, *(hlo.with_row(x, time, y.to(x.dtype)) for x, y in pairs)]
 
     values = [*state, *(b.full(shape, 0, dtype) for shape, dtype in like)]
     if reverse:
@@ -94,12 +84,12 @@ def forward(
 ) -> tuple[Values, Values]:
     weights = _Weights.of(flat_weights, has_biases)
     biases = list(map(wide, weights.biases))
-    all_fed = _times(b, x, _transposed(weights.input))
-    recall = _transposed(weights.hidden)
-    project = None if weights.projection is None else _transposed(weights.projection)
+    all_fed = _times(b, x, hlo.matrix_transpose(weights.input))
+    recall = hlo.matrix_transpose(weights.hidden)
+    project = None if weights.projection is None else hlo.matrix_transpose(weights.projection)
 
     def step(time: Value, old: Values) -> tuple[Values, Values]:
-        fed, recalled = _at(all_fed, time), _times(b, old[0], recall)
+        fed, recalled = hlo.row(all_fed, time), _times(b, old[0], recall)
         if biases:
             fed, recalled = fed + biases[0], recalled + biases[1]
         new, workspace = CELLS[cell].forward(fed, recalled, old)
@@ -107,7 +97,7 @@ def forward(
         if project is not None:
             saved.append(new[0])
             new = [_times(b, new[0], project), *new[1:]]
-        running = None if mask is None else _at(mask, time)
+        running = None if mask is None else hlo.row(mask, time)
         carried = [_where_running(running, *pair) for pair in zip(new, old, strict=True)]
         return carried, [_where_running(running, new[0], 0), *saved]
 
@@ -129,26 +119,25 @@ def backward(
     reverse: bool,
 ) -> Values:
     weights = _Weights.of(flat_weights, has_biases)
-    out_grad, *last_grads = grads
+    project, (out_grad, *last_grads) = weights.projection, grads
     count = len(last_grads)
     olds, workspaces = saved[:count], saved[count]
     # Only a GRU's two shares of the gates have different gradients.
     widths = {"recalled": weights.hidden.shape[0]}
     if cell == "gru":
         widths["fed"] = weights.input.shape[0]
-    if weights.projection is not None:
-        widths["projected"] = weights.projection.shape[0]
+    if project is not None:
+        widths["projected"] = project.shape[0]
 
     def step(time: Value, later: Values) -> tuple[Values, Values]:
-        projected = hidden = later[0] if out_grad is None else later[0] + wide(_at(out_grad, time))
-        if weights.projection is not None:
-            hidden = _times(b, projected, weights.projection)
-        old, workspace = [wide(_at(part, time)) for part in olds], wide(_at(workspaces, time))
+        projected = later[0] if out_grad is None else later[0] + wide(hlo.row(out_grad, time))
+        hidden = projected if project is None else _times(b, projected, project)
+        *old, workspace = (wide(hlo.row(part, time)) for part in (*olds, workspaces))
         fed, recalled, (direct, *rest) = CELLS[cell].backward([hidden, *later[1:]], old, workspace)
         through = _times(b, recalled, weights.hidden)
         earlier = [through if direct is None else through + direct]
         earlier += [part for part in rest if part is not None]
-        running = None if mask is None else _at(mask, time)
+        running = None if mask is None else hlo.row(mask, time)
         carried = [_where_running(running, *pair) for pair in zip(earlier, later, strict=True)]
         rows = {"recalled": recalled, "fed": fed, "projected": projected}
         return carried, [_where_running(running, rows[name], 0) for name in widths]
@@ -169,6 +158,6 @@ def backward(
     weight_grads = [weight_grad(fed, x), weight_grad(recalled, olds[0])]
     if has_biases:
         weight_grads += [hlo.sum(wide(gates), [0, 1]) for gates in (fed, recalled)]
-    if weights.projection is not None:
+    if project is not None:
         weight_grads.append(weight_grad(found["projected"], saved[-1]))
     return [_times(b, fed, weights.input), *weight_grads, *state_grads]

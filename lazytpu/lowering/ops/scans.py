@@ -43,12 +43,10 @@ def logcumsumexp(b: Context, x: Value, dim: int) -> Value:
         return _accumulate(b, x, dim, -math.inf, _log_add_exp)
     # Which branch of the logarithm comes out depends on the order, so go as the CPU does.
     dim %= x.rank
-    sizes = [1 if d == dim else size for d, size in enumerate(x.shape)]
 
     def step(i: Value, done: Value) -> list[Value]:
-        here, before = ([at if d == dim else 0 for d in range(x.rank)] for at in (i + 1, i))
-        new = _log_add_exp(hlo.slice_at(done, here, sizes), hlo.slice_at(done, before, sizes))
-        return [hlo.update_at(done, new, here)]
+        new = _log_add_exp(hlo.slice_along(done, dim, i + 1), hlo.slice_along(done, dim, i))
+        return [hlo.update_along(done, new, dim, i + 1)]
 
     return hlo.for_loop(x.shape[dim] - 1, step, [x])[0]
 

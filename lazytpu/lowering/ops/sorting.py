@@ -48,9 +48,7 @@ def kthvalue(b: Context, x: Value, k: Number, dim: int, _keepdim: bool) -> list[
     x, dim = lines.with_dim(x, dim)
     message = f"kthvalue(): selected number k out of range for dimension {dim}"
     b.require((k >= 1) & (k <= x.shape[dim]), RuntimeError, message)
-    starts = [k - 1 if d == dim else 0 for d in range(x.rank)]
-    sizes = [1 if d == dim else size for d, size in enumerate(x.shape)]
-    return _shaped(b, [hlo.slice_at(part, starts, sizes) for part in lines.sort(x, dim)])
+    return _shaped(b, [hlo.slice_along(part, dim, k - 1) for part in lines.sort(x, dim)])
 
 
 def _median(b: Context, x: Value, dim: int, skip_nan: bool) -> list[Value]:
