@@ -78,6 +78,13 @@ def _in_product(r: Rewriter, x: Instruction, operand: Id) -> bool:
     return kind == _MASK
 
 
+def _rounded(r: Rewriter, value: Id, user: Instruction) -> Id:
+    type_ = r.types[value]
+    mantissa = round(-math.log2(torch.finfo(type_.dtype).eps))
+    bits = {"exponent_bits": 8 * type_.dtype.itemsize - 1 - mantissa, "mantissa_bits": mantissa}
+    return r.emit("stablehlo.reduce_precision", [value], type_, user, **bits)
+
+
 def _hiding(*tests: Test) -> Rule:
     """The rule for an op, given a test for each of its first operands."""
 
@@ -85,15 +92,8 @@ def _hiding(*tests: Test) -> Rule:
         dtype = r.types[x.results[0]].dtype
         for position, test in enumerate(tests if dtype.is_floating_point else ()):
             if test(r, x, x.operands[position]):
-                mantissa = round(-math.log2(torch.finfo(dtype).eps))
-                bits = {
-                    "exponent_bits": 8 * dtype.itemsize - 1 - mantissa,
-                    "mantissa_bits": mantissa,
-                }
                 operands = list(x.operands)
-                operands[position] = r.insert(
-                    "stablehlo.reduce_precision", operands[position], x, **bits
-                )
+                operands[position] = _rounded(r, operands[position], x)
                 x = x._replace(operands=tuple(operands))
         return x
 

@@ -18,10 +18,6 @@ class Rewriter:
         self._rules = rules
         self._added: list[Instruction] = []
 
-    def insert(self, name: str, operand: Id, user: Instruction, **attributes: Any) -> Id:
-        """Adds an op that keeps its operand's type."""
-        return self.emit(name, [operand], self.types[operand], user, **attributes)
-
     def emit(
         self, name: str, operands: list[Id], type_: TensorType, user: Instruction, **attributes: Any
     ) -> Id:

@@ -1,6 +1,7 @@
 """Activation functions and their gradients. The rest come from PyTorch's decompositions."""
 
 import math
+from collections.abc import Callable
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
@@ -13,46 +14,20 @@ from lazytpu.lowering.registry import aten, rule
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
-@rule(aten.relu)
-@pointwise
-def relu(x: Value) -> Value:
-    return hlo.maximum(x, 0)
-
-
-@rule(aten.threshold)
-@pointwise
-def threshold(x: Value, limit: Value, fill: Value) -> Value:
-    return hlo.where(x <= limit, fill, x)
-
-
-@rule(aten.threshold_backward)
-@pointwise
-def threshold_backward(grad: Value, x: Value, limit: Value) -> Value:
-    return hlo.where(x <= limit, 0, grad)
-
-
-@rule(aten.hardtanh)
-@pointwise
-def hardtanh(x: Value, low: Value, high: Value) -> Value:
-    return hlo.clamp(x, low, high)
-
-
-@rule(aten.hardtanh_backward)
-@pointwise
-def hardtanh_backward(grad: Value, x: Value, low: Value, high: Value) -> Value:
-    return hlo.where((x <= low) | (x >= high), 0, grad)
-
-
-@rule(aten.leaky_relu)
-@pointwise
-def leaky_relu(x: Value, slope: Value) -> Value:
-    return hlo.where(x > 0, x, x * slope)
-
-
-@rule(aten.leaky_relu_backward)
-@pointwise
-def leaky_relu_backward(grad: Value, x: Value, slope: Value, is_result: bool) -> Value:
-    return hlo.where(x > 0, grad, grad * slope)
+_FORMULAS: dict[str, Callable[..., Value]] = {
+    "relu": lambda x: hlo.maximum(x, 0),
+    "threshold": lambda x, limit, fill: hlo.where(x <= limit, fill, x),
+    "threshold_backward": lambda grad, x, limit: hlo.where(x <= limit, 0, grad),
+    "hardtanh": hlo.clamp,
+    "hardtanh_backward": lambda grad, x, low, high: hlo.where((x <= low) | (x >= high), 0, grad),
+    "leaky_relu": lambda x, slope: hlo.where(x > 0, x, x * slope),
+    "leaky_relu_backward": lambda grad, x, slope, _: hlo.where(x > 0, grad, grad * slope),
+    "sigmoid_backward": lambda grad, out: grad * hlo.conj((1 - out) * out),
+    "tanh_backward": lambda grad, out: grad * hlo.conj(1 - out * out),
+    "silu": lambda x: x * hlo.logistic(x),
+}
+for _name, _formula in _FORMULAS.items():
+    rule(getattr(aten, _name))(pointwise(_formula))
 
 
 @rule(aten.elu)
@@ -92,24 +67,6 @@ def softplus(x: Value, beta: Value, limit: Value) -> Value:
 @pointwise
 def softplus_backward(grad: Value, x: Value, beta: Value, limit: Value) -> Value:
     return hlo.where(x * beta > limit, grad, grad * hlo.logistic(x * beta))
-
-
-@rule(aten.sigmoid_backward)
-@pointwise
-def sigmoid_backward(grad: Value, y: Value) -> Value:
-    return grad * hlo.conj((1 - y) * y)
-
-
-@rule(aten.tanh_backward)
-@pointwise
-def tanh_backward(grad: Value, y: Value) -> Value:
-    return grad * hlo.conj(1 - y * y)
-
-
-@rule(aten.silu)
-@pointwise
-def silu(x: Value) -> Value:
-    return x * hlo.logistic(x)
 
 
 @rule(aten.silu_backward)

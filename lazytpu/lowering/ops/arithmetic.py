@@ -1,6 +1,7 @@
 """Arithmetic on two or three operands."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -36,12 +37,6 @@ def sub(x: Value, y: Value, factor: Operand = 1, *, alpha: Scalar | None = None)
 @pointwise
 def rsub(x: Value, y: Value, factor: Operand = 1, *, alpha: Scalar | None = None) -> Value:
     return y - scaled(x, factor if alpha is None else alpha)
-
-
-@rule(aten.mul.Tensor, aten.mul.Scalar)
-@pointwise
-def mul(x: Value, y: Value) -> Value:
-    return x * y
 
 
 def _nonzero_divisor(b: Context, x: Operand, y: Operand) -> tuple[Value, Value]:
@@ -86,9 +81,7 @@ def div(b: Context, x: Operand, y: Operand, *, rounding_mode: str | None = None)
     return quotient
 
 
-@rule(aten.floor_divide.default, aten.floor_divide.Scalar)
-def floor_divide(b: Context, x: Operand, y: Operand) -> Value:
-    return _floor_divide(*_nonzero_divisor(b, x, y))
+rule(aten.floor_divide.default, aten.floor_divide.Scalar)(partial(div, rounding_mode="floor"))
 
 
 @rule(aten.fmod.Tensor, aten.fmod.Scalar)
@@ -169,18 +162,6 @@ def lerp(start: Value, end: Value, weight: Value) -> Value:
     return hlo.where(near_start, start, end) + slope * (end - start)
 
 
-@rule(aten.fmax)
-@pointwise
-def fmax(x: Value, y: Value) -> Value:
-    return hlo.where(hlo.is_nan(y) | (x > y), x, y)
-
-
-@rule(aten.fmin)
-@pointwise
-def fmin(x: Value, y: Value) -> Value:
-    return hlo.where(hlo.is_nan(y) | (x < y), x, y)
-
-
 @rule(aten.clamp)
 @pointwise
 def clamp(x: Value, low: Value | None, high: Value | None) -> Value:
@@ -228,12 +209,12 @@ def shift_right(x: Value, shift: Value) -> Value:
     )
 
 
+rule(aten.mul.Tensor, aten.mul.Scalar)(pointwise(lambda x, y: x * y))
 rule(aten.maximum, aten.clamp_min)(pointwise(hlo.maximum))
 rule(aten.minimum, aten.clamp_max)(pointwise(hlo.minimum))
+rule(aten.fmax)(pointwise(lambda x, y: hlo.where(hlo.is_nan(y) | (x > y), x, y)))
+rule(aten.fmin)(pointwise(lambda x, y: hlo.where(hlo.is_nan(y) | (x < y), x, y)))
 rule(aten.atan2)(pointwise(hlo.atan2))
 rule(aten.copysign)(pointwise(hlo.copysign))
 rule(aten.nextafter)(lambda b, x, y: hlo.next_after(x.to(b.result.dtype), y.to(b.result.dtype)))
 rule(aten.complex)(lambda b, re, im: hlo.make_complex(re, im))
-rule(aten.bitwise_and)(pointwise(lambda x, y: x & y))
-rule(aten.bitwise_or)(pointwise(lambda x, y: x | y))
-rule(aten.bitwise_xor)(pointwise(lambda x, y: x ^ y))

@@ -5,7 +5,6 @@ Each is split into a known factor or singularity, and a smooth rest that is appr
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import special
@@ -36,7 +35,10 @@ def _decaying(exact: Exact, start: float) -> Formula:
     return lambda x: series(1 / x) * hlo.rsqrt(x)
 
 
-def _define_modified(order: int, scaled_i: Exact, exact_k: Exact, scaled_k: Exact) -> None:
+def _define_modified(order: int) -> None:
+    names = ("i{}e", "modified_bessel_k{}", "scaled_modified_bessel_k{}")
+    scaled_i, exact_k, scaled_k = (getattr(special, name.format(order)) for name in names)
+
     def exact_i(x: torch.Tensor) -> torch.Tensor:
         return scaled_i(x) * x.exp()
 
@@ -73,7 +75,8 @@ def _define_modified(order: int, scaled_i: Exact, exact_k: Exact, scaled_k: Exac
     )
 
 
-def _define_oscillating(order: int, exact_j: Exact, exact_y: Exact) -> None:
+def _define_oscillating(order: int) -> None:
+    exact_j, exact_y = (getattr(special, f"bessel_{kind}{order}") for kind in "jy")
     limit, lag = 5, (2 * order + 1) * math.pi / 4
 
     def envelope(x: torch.Tensor) -> torch.Tensor:
@@ -83,10 +86,8 @@ def _define_oscillating(order: int, exact_j: Exact, exact_y: Exact) -> None:
     near_y = _in_squares(
         lambda x: (exact_y(x) - 2 / math.pi * x.log() * exact_j(x)) * x**order, limit
     )
-    p, q = (
-        _decaying(lambda x: envelope(x).real, limit),
-        _decaying(lambda x: envelope(x).imag, limit),
-    )
+    p = _decaying(lambda x: envelope(x).real, limit)
+    q = _decaying(lambda x: envelope(x).imag, limit)
 
     def j(x: Value) -> Value:
         size = hlo.absolute(x)
@@ -104,15 +105,9 @@ def _define_oscillating(order: int, exact_j: Exact, exact_y: Exact) -> None:
     _register(y, f"special_bessel_y{order}")
 
 
-def _exact(*names: str) -> list[Any]:
-    return [getattr(special, name) for name in names]
-
-
-for _n in (0, 1):
-    _define_modified(
-        _n, *_exact(f"i{_n}e", f"modified_bessel_k{_n}", f"scaled_modified_bessel_k{_n}")
-    )
-    _define_oscillating(_n, *_exact(f"bessel_j{_n}", f"bessel_y{_n}"))
+for _order in (0, 1):
+    _define_modified(_order)
+    _define_oscillating(_order)
 
 
 @rule(aten.special_spherical_bessel_j0)

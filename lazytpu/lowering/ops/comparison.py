@@ -16,10 +16,10 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _compare = getattr(operator, _name)
     rule(getattr(aten, _name))(pointwise(_compare, by_operands=True))
 
-# Converting to the result's dtype, bool, is just what these need.
-rule(aten.logical_and)(pointwise(operator.and_))
-rule(aten.logical_or)(pointwise(operator.or_))
-rule(aten.logical_xor)(pointwise(operator.xor))
+# A logical op is a bitwise one on operands that are converted to its result's dtype, bool.
+rule(aten.logical_and, aten.bitwise_and)(pointwise(operator.and_))
+rule(aten.logical_or, aten.bitwise_or)(pointwise(operator.or_))
+rule(aten.logical_xor, aten.bitwise_xor)(pointwise(operator.xor))
 rule(aten.logical_not, aten.bitwise_not)(pointwise(operator.invert))
 
 rule(aten.isnan)(pointwise(hlo.is_nan, by_operands=True))

@@ -1,7 +1,5 @@
 """Ops that make a tensor from numbers alone."""
 
-from typing import Any
-
 import torch
 
 from lazytpu import hlo
@@ -22,19 +20,10 @@ def filled(b: Context, fill: Operand) -> Value:
     return b.broadcast(value, b.result.shape)
 
 
-@rule(aten.zeros.default, aten.zeros_like, aten.zero, aten.empty_like)
-def zeros(b: Context, *_: Any) -> Value:
-    return filled(b, 0)
-
-
-@rule(aten.ones.default, aten.ones_like)
-def ones(b: Context, *_: Any) -> Value:
-    return filled(b, 1)
-
-
-@rule(aten.full.default, aten.full_like, aten.fill, aten.scalar_tensor)
-def full(b: Context, *args: Any) -> Value:
-    return filled(b, args[-1])
+rule(aten.zeros.default, aten.zeros_like, aten.zero, aten.empty_like)(lambda b, *_: filled(b, 0))
+rule(aten.ones.default, aten.ones_like)(lambda b, *_: filled(b, 1))
+rule(aten.full.default, aten.full_like, aten.fill)(lambda b, _, fill: filled(b, fill))
+rule(aten.scalar_tensor)(filled)
 
 
 @rule(aten.eye)

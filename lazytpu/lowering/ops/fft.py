@@ -36,10 +36,6 @@ def _scaled(x: Value, lengths: Sequence[int], normalization: int, forward: bool)
     return x * scale
 
 
-def _nothing(b: Context) -> Value:
-    return b.full(b.result.shape, 0, b.result.dtype)
-
-
 @rule(aten._fft_c2c.default)
 def complex_to_complex(
     b: Context, x: Value, dims: Sequence[int], normalization: int, forward: bool
@@ -54,7 +50,7 @@ def real_to_complex(
     b: Context, x: Value, dims: Sequence[int], normalization: int, one_sided: bool
 ) -> Value:
     if x.numel == 0:
-        return _nothing(b)
+        return b.full(b.result.shape, 0, b.result.dtype)
     if not one_sided:
         return complex_to_complex(b, x.to(b.result.dtype), dims, normalization, True)
     half = _along(x, dims[-1], "RFFT", x.shape[dims[-1]])
@@ -66,7 +62,7 @@ def complex_to_real(
     b: Context, x: Value, dims: Sequence[int], normalization: int, length: int
 ) -> Value:
     if x.numel == 0 or b.result.numel == 0:
-        return _nothing(b)
+        return b.full(b.result.shape, 0, b.result.dtype)
     last = dims[-1]
     x = _complex(hlo.pad_dim(x, last, 0, length // 2 + 1 - x.shape[last]), dims[:-1], False)
     # A real signal has no imaginary part at these frequencies, and PyTorch ignores any given.

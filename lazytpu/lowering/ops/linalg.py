@@ -61,28 +61,23 @@ def _no_failures(a: Value) -> Value:
     return a.builder.full(a.shape[:1], 0, torch.int32)
 
 
-def _failure_message(name: str) -> str:
-    if "inv" in name:
-        return (
-            "The diagonal element {} is zero, the inversion could not be completed because the "
-            "input matrix is singular."
-        )
-    if "cholesky" in name:
-        return (
-            "The factorization could not be completed because the input is not positive-definite "
-            "(the leading minor of order {} is not positive-definite)."
-        )
-    if "lu_factor" in name:
-        return "U[{},{}] is zero and using it on lu_solve would result in a division by zero."
-    if "solve" in name:
-        return "The solver failed because the input matrix is singular."
-    return "The algorithm failed with error code {}."
+#: LAPACK's failures in PyTorch's words, by a part of the function's name.
+_FAILURES = {
+    "inv": "The diagonal element {} is zero, the inversion could not be completed because the "
+    "input matrix is singular.",
+    "cholesky": "The factorization could not be completed because the input is not "
+    "positive-definite (the leading minor of order {} is not positive-definite).",
+    "lu_factor": "U[{},{}] is zero and using it on lu_solve would result in a division by zero.",
+    "solve": "The solver failed because the input matrix is singular.",
+    "": "The algorithm failed with error code {}.",
+}
 
 
 @rule(aten._linalg_check_errors.default)
 def check_errors(b: Context, info: Value, name: str) -> None:
     error = RuntimeError if "lu_factor" in name else torch.linalg.LinAlgError
-    b.check(info != 0, error, f"{name}: {_failure_message(name)}", info)
+    message = next(message for part, message in _FAILURES.items() if part in name)
+    b.check(info != 0, error, f"{name}: {message}", info)
 
 
 @_matrix_rule(aten.linalg_cholesky_ex.default)

@@ -15,7 +15,8 @@ from lazytpu.lowering.registry import aten, rule
 
 
 @rule(aten.mm.default, aten.bmm.default, aten.mv, aten.dot, precision="matmul")
-def product(b: Context, x: Value, y: Value) -> Value:
+@rule(aten.mm.dtype, aten.bmm.dtype, precision="matmul")
+def product(b: Context, x: Value, y: Value, *_: torch.dtype) -> Value:
     b.require(x.dtype == y.dtype, RuntimeError, f"expected one dtype, got {x.dtype} and {y.dtype}")
     batch = range(x.rank - 2)
     contract = ([x.rank - 1], [len(batch)])
@@ -42,11 +43,6 @@ def add_product(
     b: Context, bias: Value, x: Value, y: Value, *, beta: Number, alpha: Number
 ) -> Value:
     return _plus_bias(bias, product(b, x, y), beta, alpha)
-
-
-@rule(aten.mm.dtype, aten.bmm.dtype, precision="matmul")
-def product_in_dtype(b: Context, x: Value, y: Value, dtype: torch.dtype) -> Value:
-    return product(b, x, y)
 
 
 @rule(aten.addbmm, precision="matmul")

@@ -1,7 +1,6 @@
 """Uniform, normal and Bernoulli samplers, and dropout."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -46,14 +45,8 @@ def bernoulli(b: Context, shape: tuple[int, ...], p: Operand) -> Value:
     return uniform(b, shape, dtype) < b.value(p, dtype)
 
 
-@rule(aten.rand.default, aten.rand.generator, aten.rand_like)
-def rand(b: Context, *_: Any) -> Value:
-    return uniform(b, *b.result)
-
-
-@rule(aten.randn.default, aten.randn.generator, aten.randn_like)
-def randn(b: Context, *_: Any) -> Value:
-    return normal(b, *b.result)
+rule(aten.rand.default, aten.rand.generator, aten.rand_like)(lambda b, *_: uniform(b, *b.result))
+rule(aten.randn.default, aten.randn.generator, aten.randn_like)(lambda b, *_: normal(b, *b.result))
 
 
 @rule(aten.uniform)

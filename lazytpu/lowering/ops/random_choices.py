@@ -52,13 +52,9 @@ def _integers(b: Context, low: Scalar, high: Scalar) -> Value:
     return hlo.clamp(drawn, *(apply(lambda n: _toward_zero(n, dtype), n) for n in (low, high - 1)))
 
 
-@rule(aten.randint.default, aten.randint.generator, moving=("high",))
-def randint(b: Context, high: Number, _size: Any) -> Value:
-    return _integers(b, 0, high)
-
-
-@rule(aten.randint.low, aten.randint.low_generator, moving=("low", "high"))
-def randint_between(b: Context, low: Number, high: Number, _size: Any) -> Value:
+@rule(aten.randint, moving=("low", "high"))
+def randint(b: Context, *args: Any) -> Value:
+    low, high, _size = (0, *args)[-3:]
     return _integers(b, low, high)
 
 
@@ -82,9 +78,8 @@ def randperm(b: Context, length: int) -> Value:
     order = lines.positions(high, 0)
     if length < 2:
         return order
-    return hlo.sort([high, low, order], 0, lambda a, c, d, e, *_: hlo.where(a == c, d < e, a < c))[
-        2
-    ]
+    keyed = [high, low, order]
+    return hlo.sort(keyed, 0, lambda a, c, d, e, *_: hlo.where(a == c, d < e, a < c))[2]
 
 
 @rule(aten.multinomial.default)

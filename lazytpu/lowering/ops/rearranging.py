@@ -56,21 +56,12 @@ def roll(b: Context, x: Value, shifts: Sequence[Number], dims: Sequence[int]) ->
     return x
 
 
-def _above_diagonal(x: Value, diagonal: Number) -> Value:
-    """How far each element of the last two dimensions lies above the given diagonal."""
-    b, shape = x.builder, x.shape[-2:]
+@rule(aten.tril, aten.triu, moving=("diagonal",))
+def triangle(b: Context, x: Value, diagonal: Number) -> Value:
+    shape = x.shape[-2:]
     limited = apply(max, -shape[0], apply(min, diagonal.specialize(), shape[1]))
-    return b.iota(shape, 1) - b.iota(shape, 0) - b.value(limited, torch.int32)
-
-
-@rule(aten.tril, moving=("diagonal",))
-def tril(b: Context, x: Value, diagonal: Number) -> Value:
-    return hlo.where(_above_diagonal(x, diagonal) <= 0, x, 0)
-
-
-@rule(aten.triu, moving=("diagonal",))
-def triu(b: Context, x: Value, diagonal: Number) -> Value:
-    return hlo.where(_above_diagonal(x, diagonal) >= 0, x, 0)
+    above = b.iota(shape, 1) - b.iota(shape, 0) - b.value(limited, torch.int32)
+    return hlo.where(above >= 0 if b.op.target is aten.triu.default else above <= 0, x, 0)
 
 
 def _placed(b: Context, part: Value, dim: int, start: Number) -> Value:

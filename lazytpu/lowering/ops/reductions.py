@@ -1,7 +1,7 @@
 """Reductions over dimensions. Half types accumulate in float32."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lazytpu import hlo
 from lazytpu.hlo.value import Scalar, Value
@@ -23,43 +23,26 @@ def mean_over(x: Value, dims: Sequence[int], keepdim: bool = False) -> Value:
     return total * (1 / count) if is_exact else hlo.exact_divide(total, count)
 
 
-@rule(aten.sum.default, aten.sum.dim_IntList)
-def sum_(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    return hlo.sum(wide(x.to(b.result.dtype)), axes(dims, x.rank), keepdim)
+def _plain(reduce: Callable[..., Value], accumulates: bool = False) -> Callable[..., Value]:
+    def lower(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+        # Only `any` and `all` take an empty list to mean no dimension.
+        over = [] if dims == [] and reduce in (hlo.any, hlo.all) else axes(dims, x.rank)
+        return reduce(wide(x.to(b.result.dtype)) if accumulates else x, over, keepdim)
+
+    return lower
 
 
-@rule(aten.prod.default, aten.prod.dim_int)
-def prod(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    return hlo.prod(wide(x.to(b.result.dtype)), axes(dims, x.rank), keepdim)
+rule(aten.sum.default, aten.sum.dim_IntList)(_plain(hlo.sum, accumulates=True))
+rule(aten.prod.default, aten.prod.dim_int)(_plain(hlo.prod, accumulates=True))
+rule(aten.amax, aten.max.default)(_plain(hlo.amax))
+rule(aten.amin, aten.min.default)(_plain(hlo.amin))
+rule(aten.any.default, aten.any.dim, aten.any.dims, aten._is_any_true)(_plain(hlo.any))
+rule(aten.all.default, aten.all.dim, aten.all.dims, aten._is_all_true)(_plain(hlo.all))
 
 
 @rule(aten.mean.default, aten.mean.dim)
 def mean(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     return mean_over(x.to(dtypes.widened(b.result.dtype)), axes(dims, x.rank), keepdim)
-
-
-@rule(aten.amax, aten.max.default)
-def amax(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    return hlo.amax(x, axes(dims, x.rank), keepdim)
-
-
-@rule(aten.amin, aten.min.default)
-def amin(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    return hlo.amin(x, axes(dims, x.rank), keepdim)
-
-
-def _logical_axes(dims: Dims, rank: int) -> list[int]:
-    return [] if dims == [] else axes(dims, rank)
-
-
-@rule(aten.any.default, aten.any.dim, aten.any.dims, aten._is_any_true)
-def any_(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    return hlo.any(x, _logical_axes(dims, x.rank), keepdim)
-
-
-@rule(aten.all.default, aten.all.dim, aten.all.dims, aten._is_all_true)
-def all_(b: Context, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
-    return hlo.all(x, _logical_axes(dims, x.rank), keepdim)
 
 
 def _indexed(b: Context, x: Value, dim: int | None, largest: bool) -> list[Value]:
@@ -105,7 +88,7 @@ def vector_norm(b: Context, x: Value, order: Number, dims: Dims, keepdim: bool) 
         return hlo.sum((x != 0).to(dtype), over, keepdim)
     magnitude = hlo.absolute(x)
     if abs(p) == math.inf:
-        return (amax if p > 0 else amin)(b, magnitude, over, keepdim)
+        return (hlo.amax if p > 0 else hlo.amin)(magnitude, over, keepdim)
     if p == 1:
         return hlo.sum(magnitude, over, keepdim)
     return hlo.power(hlo.sum(hlo.power(magnitude, p), over, keepdim), 1 / p)

@@ -10,7 +10,6 @@ from lazytpu.ir.types import contiguous_strides
 from lazytpu.lowering import selection_ops
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import lines
-from lazytpu.lowering.ops.reductions import amax, amin
 from lazytpu.lowering.registry import aten, rule
 
 
@@ -57,14 +56,10 @@ def triangle(
     return [rows, b.iota((count,), 0, dtype) + hlo.take(stops - ends, rows, 0)]
 
 
-@rule(aten.tril_indices.default)
-def tril_indices(b: Context, height: int, width: int, offset: int) -> Value:
-    return hlo.stack(triangle(b, height, width, offset, b.result.shape[1], upper=False), 0)
-
-
-@rule(aten.triu_indices.default)
-def triu_indices(b: Context, height: int, width: int, offset: int) -> Value:
-    return hlo.stack(triangle(b, height, width, offset, b.result.shape[1], upper=True), 0)
+@rule(aten.tril_indices.default, aten.triu_indices.default)
+def triangle_indices(b: Context, height: int, width: int, offset: int) -> Value:
+    upper = b.op.target is aten.triu_indices.default
+    return hlo.stack(triangle(b, height, width, offset, b.result.shape[1], upper), 0)
 
 
 @rule(aten.histc.default)
@@ -73,7 +68,7 @@ def histc(b: Context, x: Value, bins: int, least: Number, most: Number) -> Value
     b.require(least <= most, RuntimeError, "torch.histc: max must be larger than min")
     low, high = b.value(least, x.dtype), b.value(most, x.dtype)
     if x.numel and least == most:
-        low, high = amin(b, x), amax(b, x)
+        low, high = hlo.amin(x, [0]), hlo.amax(x, [0])
     b.check(~hlo.is_finite(high - low), RuntimeError, "torch.histc: range is not finite")
     low, high = hlo.where(low == high, low - 1, low), hlo.where(low == high, high + 1, high)
     place = hlo.exact_divide((x - low) * bins, high - low).to(torch.int32)

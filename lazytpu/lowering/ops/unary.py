@@ -15,6 +15,7 @@ from lazytpu.lowering.registry import aten, rule
 _FORMULAS: dict[str, Callable[[Value], Value]] = {
     "neg": lambda x: -x,
     "reciprocal": lambda x: 1 / x,
+    "frac": lambda x: x - hlo.trunc(x),
     "sqrt": hlo.sqrt,
     "rsqrt": hlo.rsqrt,
     "exp": hlo.exp,
@@ -100,12 +101,6 @@ def _logarithm(base: int) -> Callable[..., Value]:
 
 rule(aten.log2)(_logarithm(2))
 rule(aten.log10)(_logarithm(10))
-
-
-@rule(aten.frac)
-@pointwise
-def frac(x: Value) -> Value:
-    return x - hlo.trunc(x)
 
 
 @rule(aten.frexp.Tensor, example=lambda: (torch.tensor([0.0, 1.0, -0.3, 1e30, math.inf]),))
