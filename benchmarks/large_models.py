@@ -18,7 +18,7 @@ import lazytpu
 from benchmarks.workloads import Block
 from lazytpu.diagnostics import journal
 from lazytpu.execute import programs
-from lazytpu.lowering import attention_ops
+from lazytpu.lowering import private_ops
 from lazytpu.runtime import executables
 
 DEVICE = "lazytpu"
@@ -52,7 +52,7 @@ def attention():
         return min(seconds(step) for _ in range(3)), temporaries()
 
     print("Causal attention at 1 x 4 x tokens x 64, forward and backward")
-    with mock.patch.object(attention_ops, "LONG", sys.maxsize):
+    with mock.patch.object(private_ops, "LONG", sys.maxsize):
         whole = measure(4096)
     programs.forget()
     tiled = measure(4096)

@@ -1,4 +1,4 @@
-"""Control flow and sorting."""
+"""Control flow, hints to the compiler, and sorting."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,6 +7,7 @@ import torch
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import TensorType
 from lazytpu.ir.instructions import FENCE
+from lazytpu.ir.sharding import Sharding
 
 
 def while_loop(
@@ -53,3 +54,8 @@ def top_k(x: Value, k: int) -> tuple[Value, Value]:
     types = [TensorType(shape, x.dtype), TensorType(shape, torch.int32)]
     values, positions = x.builder.add("chlo.top_k", [x], types, k=k)
     return values, positions
+
+
+def constrain(x: Value, sharding: Sharding) -> Value:
+    """The same value, which XLA's partitioner, Shardy, must shard in this way."""
+    return x.builder.emit("sdy.sharding_constraint", [x], x.type, sharding=sharding)

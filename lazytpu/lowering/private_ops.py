@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 
+from lazytpu.ir import dtypes
+from lazytpu.ir.sizes import lift
+
 _library = torch.library.Library("lazytpu", "FRAGMENT")
 
 
@@ -30,3 +33,130 @@ def define(
 def ramp(length: int, start: Any, step: Any, *, dtype: torch.dtype, device: Any) -> torch.Tensor:
     """`arange` by its length, so that its start can move without a recompile."""
     return (torch.arange(length, device=device) * step + start).to(dtype)
+
+
+@define("masked_put(Tensor x, Tensor mask, Tensor values, int dim, bool accumulate) -> Tensor")
+def masked_put(
+    x: torch.Tensor, mask: torch.Tensor, values: torch.Tensor, dim: int, accumulate: bool
+) -> torch.Tensor:
+    """`index_put` by one mask that starts at `dim`. `values` has the rank of the selection."""
+    merged = x.flatten(dim, dim + mask.dim() - 1)
+    if merged.numel() == 0 or values.numel() == 0:
+        return x.clone()
+    places = (mask.flatten().cumsum(0) - 1).clamp(0, values.shape[dim] - 1)
+    new = values.index_select(dim, places).to(x.dtype)
+    chosen = mask.reshape(-1, *[1] * (merged.dim() - dim - 1))
+    return torch.where(chosen, merged + new if accumulate else new, merged).reshape(x.shape)
+
+
+@define("row_order(Tensor rows) -> Tensor")
+def row_order(rows: torch.Tensor) -> torch.Tensor:
+    """The permutation that puts a matrix's rows in dictionary order."""
+    order = torch.arange(len(rows), device=rows.device)
+    for column in () if rows.is_meta else reversed(rows.unbind(1)):
+        order = order[column[order].argsort(stable=True)]
+    return order
+
+
+@define("grouped_product(Tensor x, Tensor y, Tensor ends) -> Tensor")
+def grouped_product(x: torch.Tensor, y: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """`_grouped_mm` without its demands on dtypes and alignment. What no group covers is zero."""
+    out = x.new_zeros((*[len(ends)] * (x.dim() == y.dim()), x.shape[-2], y.shape[-1]))
+    stops = [] if x.is_meta else ends.tolist()
+    for group, part in enumerate(map(slice, [0, *stops], stops)):
+        if x.dim() == y.dim():
+            out[group] = x[:, part] @ y[part]
+        elif x.dim() == 2:
+            out[part] = x[part] @ y[group]
+        else:
+            out[:, part] = x[group] @ y[:, part]
+    return out
+
+
+#: With this many queries and this many keys, attention goes tile by tile.
+LONG = 512
+
+_ATTENTION = "float? dropout, bool causal, float scale"
+
+
+def is_long(queries: int, keys: int) -> bool:
+    return lift(min, queries, keys) >= LONG
+
+
+@define(
+    f"tiled_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, {_ATTENTION})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    "Meta",
+)
+def tiled_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object
+) -> tuple[torch.Tensor, ...]:
+    """The output; each row's largest score and sum of weights; and the seed of the dropout.
+
+    Tensors are (batch, head, position, feature). A mask has four dimensions, and is added to the
+    scores or is false where they are hidden.
+    """
+    rows = q.shape[:3]
+    out = torch.empty_like(q) if q.shape[3] == v.shape[3] else q.new_empty(*rows, v.shape[3])
+    top, total = (q.new_empty(rows, dtype=dtypes.widened(q.dtype)) for _ in range(2))
+    return out, top, total, q.new_empty(3, dtype=torch.int32)
+
+
+@define(
+    "tiled_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor out, "
+    f"Tensor top, Tensor total, Tensor seed, {_ATTENTION}, bool mask_learns) -> Tensor[]",
+    "Meta",
+)
+def tiled_attention_backward(grad: torch.Tensor, *args: torch.Tensor) -> list[torch.Tensor]:
+    """The gradients of `q`, `k` and `v`, and of a mask that learns."""
+    return [torch.empty_like(x) for x in args[: 4 if args[-1] else 3]]
+
+
+Tensors = list[torch.Tensor]
+
+_RECURRENCE = "str cell, bool has_biases, bool reverse"
+
+
+@define(
+    f"recurrence(Tensor x, Tensor? mask, Tensor[] weights, Tensor[] state, {_RECURRENCE})"
+    " -> (Tensor[], Tensor[])",
+    "Meta",
+)
+def recurrence(
+    x: torch.Tensor,
+    mask: torch.Tensor | None,
+    weights: Tensors,
+    state: Tensors,
+    cell: str,
+    has_biases: bool,
+    reverse: bool,
+) -> tuple[Tensors, Tensors]:
+    """One direction of one layer: the output and the last state, and what backward needs.
+
+    Each step saves its old state, its workspace and the input of any projection. Sequences are
+    (time, batch, feature). Where the (time, batch) mask is false, the state is carried over and
+    the output is zero. `cell` is the name of the layer's aten op.
+    """
+    sizes = [part.shape[1] for part in state]
+    widths = [*sizes, sizes[-1] * (4 if cell in ("lstm", "gru") else 1)]
+    widths += sizes[-1:] * (len(weights) % 2)
+    out, *saved = (x.new_empty(*x.shape[:2], width) for width in (sizes[0], *widths))
+    return [out, *(part.new_empty(part.shape) for part in state)], saved
+
+
+@define(
+    "recurrence_backward(Tensor?[] grads, Tensor x, Tensor? mask, Tensor[] weights, "
+    f"Tensor[] saved, {_RECURRENCE}) -> Tensor[]",
+    "Meta",
+)
+def recurrence_backward(
+    grads: list[torch.Tensor | None],
+    x: torch.Tensor,
+    mask: torch.Tensor | None,
+    weights: Tensors,
+    saved: Tensors,
+    *options: object,
+) -> Tensors:
+    """From the gradients of the output and the last state, those of `x`, weights and state."""
+    states = [part.shape[1:] for part in saved[: len(grads) - 1]]
+    return [x.new_empty(shape) for shape in (x.shape, *(w.shape for w in weights), *states)]

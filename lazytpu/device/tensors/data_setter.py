@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from lazytpu.patching import When, changes, patch
-from lazytpu.record.handlers.assigning import can_assign_data
+from lazytpu.record.handlers.storages import can_assign_data
 from lazytpu.record.objects import subclasses
 from lazytpu.record.tensor import LazyTPUTensor, ref_of, set_ref, swap_impls
 from lazytpu.record.transactions import assignments

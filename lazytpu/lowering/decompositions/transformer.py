@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 from torch.nn import functional
 
-from lazytpu.lowering.attention_ops import is_long
+from lazytpu.lowering.private_ops import is_long
 from lazytpu.lowering.registry import aten, decomposition
 
 _KEY_PADDING_MASK = 1

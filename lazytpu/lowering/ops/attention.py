@@ -9,11 +9,11 @@ from lazytpu import hlo
 from lazytpu.hlo.value import Scalar, Value
 from lazytpu.ir.numbers import Number
 from lazytpu.ir.sizes import lift
-from lazytpu.lowering.attention_ops import is_long, tiled_attention, tiled_attention_backward
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math.attention_tiles import Dropout, Tiles
 from lazytpu.lowering.math.banded import repeat
-from lazytpu.lowering.ops.softmax import masked_softmax
+from lazytpu.lowering.ops.activations import masked_softmax
+from lazytpu.lowering.private_ops import is_long, tiled_attention, tiled_attention_backward
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
 

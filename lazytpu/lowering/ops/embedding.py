@@ -8,7 +8,7 @@ import torch
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.ir.numbers import Number
-from lazytpu.lowering.bounds import checked_along, checked_index
+from lazytpu.lowering.arguments import checked_along, checked_index
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import lines
 from lazytpu.lowering.ops.reductions import vector_norm

@@ -10,9 +10,15 @@ from lazytpu import hlo
 from lazytpu.hlo.builder import broadcast_shapes
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir.numbers import Number, apply
-from lazytpu.lowering import selection_ops
-from lazytpu.lowering.arguments import check_put_dtypes, check_values_fit, fill_value, slice_start
-from lazytpu.lowering.bounds import checked_along, checked_index
+from lazytpu.lowering import private_ops
+from lazytpu.lowering.arguments import (
+    check_put_dtypes,
+    check_values_fit,
+    checked_along,
+    checked_index,
+    fill_value,
+    slice_start,
+)
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import lines
 from lazytpu.lowering.promotion import wide
@@ -66,7 +72,7 @@ def index_put(
     return hlo.scatter(x, checked, dims, values, at=at)
 
 
-@rule(selection_ops.masked_put)
+@rule(private_ops.masked_put)
 def masked_put(
     b: Context, x: Value, mask: Value, values: Value, dim: int, accumulate: bool
 ) -> Value:

@@ -1,4 +1,4 @@
-"""Losses that compare element by element, and margin losses. The rest are PyTorch's own."""
+"""Elementwise, margin and likelihood losses. The rest come from PyTorch's decompositions."""
 
 import torch
 
@@ -6,14 +6,14 @@ from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.ir import dtypes
 from lazytpu.ir.numbers import Number
-from lazytpu.lowering.bounds import checked_index
+from lazytpu.lowering.arguments import checked_index
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.missing_meta import meta_kernel
-from lazytpu.lowering.ops.likelihood import MEAN, NONE
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
 
 Optional = Value | None
+NONE, MEAN, SUM = range(3)
 
 
 def _reduced(b: Context, losses: Value, reduction: int) -> Value:
@@ -179,3 +179,62 @@ def multilabel_margin_backward(
     gap, counts = _label_violations(b, x, labels)
     pairs = hlo.sign(gap) * hlo.unsqueeze(counts, 2)
     return _by_row(b, hlo.sum(pairs, [1]) - hlo.sum(pairs, [2]), grad, reduction)
+
+
+def _targets(
+    b: Context, x: Value, target: Value, weight: Optional, ignored: int
+) -> tuple[Value, Value, Value]:
+    """Each target's class, whether it counts, and its weight. One out of range does not count."""
+    classes = x.shape[min(1, x.rank - 1)]
+    target = hlo.reshape(target, x.shape[:1] + x.shape[2:] if x.rank > 1 else ())
+    if target.dtype.itemsize < 4:
+        target = target.to(hlo.index_dtype(classes))
+    counts = (target >= 0) & (target < classes) & (target != ignored)
+    index, dtype = target.to(hlo.index_dtype(classes)), wide(x).dtype
+    scale = counts.to(dtype)
+    if weight is not None:
+        scale = hlo.where(counts, hlo.take(weight.to(dtype), index, 0), 0)
+    return index, counts, scale
+
+
+def _is_target(b: Context, x: Value, index: Value, counts: Value) -> tuple[Value, list[int]]:
+    """A mask over `x`, and the dimensions that a target has. A mask shards better than a gather."""
+    class_dim = min(1, x.rank - 1)
+    dims = [dim for dim in range(x.rank) if dim != class_dim]
+    wanted = b.broadcast(hlo.where(counts, index, -1), x.shape, dims)
+    return b.iota(x.shape, class_dim, index.dtype) == wanted, dims
+
+
+@rule(aten.nll_loss_forward, aten.nll_loss2d_forward)
+def nll_loss(
+    b: Context, x: Value, target: Value, weight: Optional, reduction: int, ignored: int
+) -> tuple[Value, Value]:
+    index, counts, scale = _targets(b, x, target, weight, ignored)
+    target = hlo.reshape(target, index.shape)
+    bad = ~counts & (target.to(torch.int64) != ignored)
+    b.check(bad, IndexError, "Target {} is out of bounds.", target)
+    mask, dims = _is_target(b, x, index, counts)
+    losses = -hlo.sum(hlo.where(mask, wide(x), 0), set(range(x.rank)) - set(dims)) * scale
+    if reduction == NONE and x.rank > 1:
+        return losses, b.constant(0, x.dtype)
+    total, weights = (hlo.sum(part, range(part.rank)) for part in (losses, scale))
+    return total / weights if reduction == MEAN else total, weights
+
+
+@rule(aten.nll_loss_backward, aten.nll_loss2d_backward)
+def nll_loss_backward(
+    b: Context,
+    grad: Value,
+    x: Value,
+    target: Value,
+    weight: Optional,
+    reduction: int,
+    ignored: int,
+    total_weight: Value,
+) -> Value:
+    index, counts, scale = _targets(b, x, target, weight, ignored)
+    grad = wide(grad if grad.shape == index.shape else hlo.reshape(grad, ()))
+    if reduction == MEAN:
+        grad = grad / wide(total_weight)
+    mask, dims = _is_target(b, x, index, counts)
+    return hlo.where(mask, b.broadcast(-grad * scale, x.shape, dims), 0)

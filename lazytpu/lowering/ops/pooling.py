@@ -1,4 +1,4 @@
-"""Max and average pooling over sliding windows, and their gradients."""
+"""Max and average pooling, over sliding windows or to a given size, and unpooling."""
 
 import functools
 import itertools
@@ -15,9 +15,10 @@ from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import dtypes
 from lazytpu.ir.sizes import lift
 from lazytpu.ir.types import Shape, contiguous_strides
-from lazytpu.lowering.arguments import per_dimension
+from lazytpu.lowering.arguments import checked_index, per_dimension
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.math.banded import repeat
+from lazytpu.lowering.math.banded import Band, apply_band, repeat
+from lazytpu.lowering.missing_meta import meta_kernel
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
 
@@ -27,12 +28,12 @@ _MOST_OVERLAPS = 32
 """An input that lies in more windows than this gets its gradient by a scatter."""
 
 
-def spatial_rank(b: Context) -> int:
+def _spatial_rank(b: Context) -> int:
     """2 or 3, as the op's name says."""
     return 3 if "3d" in b.op.name else 2
 
 
-def positions(b: Builder, shape: Shape, rank: int) -> Value:
+def _positions(b: Builder, shape: Shape, rank: int) -> Value:
     """Each element's index in its plane, which is the last `rank` dimensions."""
     plane = shape[-rank:]
     dtype = hlo.index_dtype(math.prod(plane) + 1)
@@ -40,19 +41,21 @@ def positions(b: Builder, shape: Shape, rank: int) -> Value:
     return b.broadcast(sum(terms[1:], terms[0]), shape)
 
 
-def maximum_with_index(x: Value, i: Value, y: Value, j: Value) -> tuple[Value, Value]:
+def _maximum_with_index(x: Value, i: Value, y: Value, j: Value) -> tuple[Value, Value]:
     """Like PyTorch's pooling, it keeps the first of equal numbers and the last of NaNs."""
     by_number = (x > y) | ((x == y) & (i < j))
     keep = hlo.where(hlo.is_nan(x), ~hlo.is_nan(y) | (i > j), by_number)
     return hlo.where(keep, x, y), hlo.where(keep, i, j)
 
 
-def no_maximum(x: Value, index: Value) -> list[Operand]:
-    """What any element beats in `maximum_with_index`."""
+def _no_maximum(x: Value, index: Value) -> list[Operand]:
+    """What any element beats in `_maximum_with_index`."""
     return [dtypes.lowest(x.dtype), dtypes.highest(index.dtype)]
 
 
-def scatter_into_planes(values: Value, indices: Value, shape: Shape, rank: int, add: bool) -> Value:
+def _scatter_into_planes(
+    values: Value, indices: Value, shape: Shape, rank: int, add: bool
+) -> Value:
     """Zeros of this shape, with `values` at the `indices` of their own planes."""
     b, planes = values.builder, math.prod(shape[:-rank])
     flat = (planes, math.prod(values.shape[-rank:]))
@@ -63,7 +66,7 @@ def scatter_into_planes(values: Value, indices: Value, shape: Shape, rank: int, 
 
 
 @dataclass(frozen=True)
-class Windows:
+class _Windows:
     """Each field has an element for every dimension, pooled or not."""
 
     rank: int
@@ -84,7 +87,7 @@ class Windows:
         strides: Ints = (),
         padding: Ints = (0,),
         dilations: Ints = (1,),
-    ) -> "Windows":
+    ) -> "_Windows":
         given = zip((sizes, strides or sizes, padding, dilations), (1, 1, 0, 1), strict=True)
         lists = ([fill] * (len(before) - rank) + per_dimension(v, rank) for v, fill in given)
         return cls(rank, before, after, *lists)
@@ -109,17 +112,17 @@ class Windows:
 
     def maxima(self, x: Value) -> tuple[Value, Value]:
         # Two reductions, so that XLA can drop the dearer one when nothing reads the indices.
-        index = positions(x.builder, x.shape, self.rank)
+        index = _positions(x.builder, x.shape, self.rank)
         (values,) = self.reduce([x], [dtypes.lowest(x.dtype)], hlo.maximum)
-        return values, self.reduce([x, index], no_maximum(x, index), maximum_with_index)[1]
+        return values, self.reduce([x, index], _no_maximum(x, index), _maximum_with_index)[1]
 
     def route(self, grad: Value, indices: Value) -> Value:
         """Sends each gradient to the input that its index names."""
-        here, grad = positions(grad.builder, self.before, self.rank), wide(grad)
+        here, grad = _positions(grad.builder, self.before, self.rank), wide(grad)
         indices = indices.to(here.dtype)
         counts = {dim: -(-self.extent(dim) // self.strides[dim]) for dim in self.pooled}
         if grad.numel == 0 or math.prod(counts.values()) > _MOST_OVERLAPS:
-            return scatter_into_planes(grad, indices, self.before, self.rank, add=True)
+            return _scatter_into_planes(grad, indices, self.before, self.rank, add=True)
         # Stretched by the stride and shifted, the outputs lie over the inputs that they may name.
         for dim in self.pooled:
             grad, indices = (repeat(x, dim, self.strides[dim]) for x in (grad, indices))
@@ -160,19 +163,19 @@ class Windows:
 
 @rule(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices)
 def max_pool(b: Context, x: Value, *geometry: Any) -> tuple[Value, Value]:
-    return Windows.of(spatial_rank(b), x.shape, b.result.shape, *geometry[:4]).maxima(x)
+    return _Windows.of(_spatial_rank(b), x.shape, b.result.shape, *geometry[:4]).maxima(x)
 
 
 @rule(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward)
 def max_pool_backward(b: Context, grad: Value, x: Value, *rest: Any) -> Value:
     *geometry, _ceil_mode, indices = rest
-    return Windows.of(spatial_rank(b), x.shape, grad.shape, *geometry).route(grad, indices)
+    return _Windows.of(_spatial_rank(b), x.shape, grad.shape, *geometry).route(grad, indices)
 
 
 @rule(aten.avg_pool2d, aten.avg_pool3d)
 def avg_pool(b: Context, x: Value, *rest: Any) -> Value:
     *geometry, _ceil_mode, count_padding, override = rest
-    windows = Windows.of(spatial_rank(b), x.shape, b.result.shape, *geometry)
+    windows = _Windows.of(_spatial_rank(b), x.shape, b.result.shape, *geometry)
     (total,) = windows.reduce([wide(x)], [0], Value.__add__)
     return total / windows.divisors(b, count_padding, override).to(total.dtype)
 
@@ -180,5 +183,133 @@ def avg_pool(b: Context, x: Value, *rest: Any) -> Value:
 @rule(aten.avg_pool2d_backward, aten.avg_pool3d_backward)
 def avg_pool_backward(b: Context, grad: Value, x: Value, *rest: Any) -> Value:
     *geometry, _ceil_mode, count_padding, override = rest
-    windows, grad = Windows.of(spatial_rank(b), x.shape, grad.shape, *geometry), wide(grad)
+    windows, grad = _Windows.of(_spatial_rank(b), x.shape, grad.shape, *geometry), wide(grad)
     return windows.spread(grad / windows.divisors(b, count_padding, override).to(grad.dtype))
+
+
+def _bins(inputs: int, outputs: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A run of inputs for each output, all as long as the longest, and where each truly ends."""
+    edges = torch.arange(outputs + 1, device="cpu")[:, None] * inputs
+    starts, ends = edges[:-1] // outputs, -(-edges[1:] // outputs)
+    return starts + torch.arange(int((ends - starts).max()), device="cpu"), ends
+
+
+def _averaging(inputs: int, outputs: int) -> Band:
+    runs, ends = _bins(inputs, outputs)
+    return Band.from_taps(inputs, runs, (runs < ends).double() / (ends - runs[:, :1]))
+
+
+def _places(inputs: int, outputs: int) -> torch.Tensor:
+    """The inputs of each output. A short run repeats its last."""
+    runs, ends = _bins(inputs, outputs)
+    return runs.minimum(ends - 1).to(hlo.index_dtype(inputs))
+
+
+def _pooled_dims(b: Context, x: Value) -> range:
+    return range(x.rank - _spatial_rank(b), x.rank)
+
+
+@rule(aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d)
+def adaptive_avg_pool(b: Context, x: Value, size: Sequence[int]) -> Value:
+    if b.result.numel == 0:
+        return b.full(b.result.shape, 0, x.dtype)
+    for dim in _pooled_dims(b, x):
+        x = apply_band(wide(x), lift(_averaging, x.shape[dim], b.result.shape[dim]), dim)
+    return x
+
+
+@rule(aten._adaptive_avg_pool2d_backward, aten._adaptive_avg_pool3d_backward)
+def adaptive_avg_pool_backward(b: Context, grad: Value, x: Value) -> Value:
+    if grad.numel == 0:
+        return b.full(x.shape, 0, x.dtype)
+    for dim in _pooled_dims(b, x):
+        band = lift(_averaging, x.shape[dim], grad.shape[dim])
+        grad = apply_band(wide(grad), lift(Band.transposed, band), dim)
+    return grad
+
+
+def _even_windows(b: Context, before: Shape, after: Shape) -> _Windows | None:
+    rank = _spatial_rank(b)
+    pairs = list(zip(before[-rank:], after[-rank:], strict=True))
+    if b.any_size or any(outputs == 0 or inputs % outputs for inputs, outputs in pairs):
+        return None
+    return _Windows.of(rank, before, after, [inputs // outputs for inputs, outputs in pairs])
+
+
+def _best(x: Value, index: Value, dims: Sequence[int]) -> list[Value]:
+    return hlo.reduce([x, index], _no_maximum(x, index), dims, _maximum_with_index)
+
+
+@rule(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+def adaptive_max_pool(b: Context, x: Value, size: Sequence[int]) -> Sequence[Value]:
+    shape, rank = b.result.shape, _spatial_rank(b)
+    if b.result.numel == 0:
+        return [b.full(shape, 0, x.dtype)] * 2
+    if windows := _even_windows(b, x.shape, shape):
+        return windows.maxima(x)
+    index = _positions(b, x.shape, rank)
+    for dim in _pooled_dims(b, x):
+        places = b.tensor(lift(_places, x.shape[dim], shape[dim]))
+        x, index = _best(hlo.take(x, places, dim), hlo.take(index, places, dim), [dim + 1])
+    return x, index
+
+
+@rule(aten.adaptive_max_pool2d_backward, aten.adaptive_max_pool3d_backward)
+def adaptive_max_pool_backward(b: Context, grad: Value, x: Value, indices: Value) -> Value:
+    if windows := _even_windows(b, x.shape, grad.shape):
+        return windows.route(grad, indices)
+    return fractional_max_pool_backward(b, grad, x, indices)
+
+
+def _fractional_starts(b: Context, sample: Value, last: int, outputs: int) -> Value:
+    """Where each plane's windows start. `sample` is a column with a number in [0, 1) for each."""
+    shape, dtype = (sample.shape[0], outputs), sample.dtype
+
+    def scaled(x: Value) -> Value:
+        # PyTorch rounds to the input's dtype after each operation, in half precision too.
+        step = wide(b.constant(last / max(outputs - 1, 1), dtype))
+        return (wide(x.to(dtype)) * step).to(dtype).to(torch.int32)
+
+    order = b.iota(shape, 1)
+    starts = scaled(order.to(wide(sample).dtype) + wide(sample)) - scaled(sample)
+    return hlo.where(order == outputs - 1, last, starts)
+
+
+@rule(aten.fractional_max_pool2d, aten.fractional_max_pool3d)
+def fractional_max_pool(
+    b: Context, x: Value, window: Sequence[int], size: Sequence[int], samples: Value
+) -> Sequence[Value]:
+    rank = _spatial_rank(b)
+    plane, planes = x.shape[-rank:], math.prod(x.shape[:-rank])
+    batch = x.shape[0] if x.rank == rank + 2 else 1
+    samples = hlo.reshape(hlo.narrow(samples, 0, 0, batch), (planes, rank))
+    shape = (planes, *size, *window)
+    index = b.full(shape, 0, torch.int32)
+    for axis in range(rank):
+        column = 1 - axis if rank == 2 else axis  # in two dimensions, the width's comes first
+        sample = hlo.narrow(samples, 1, column, column + 1)
+        starts = _fractional_starts(b, sample, plane[axis] - window[axis], size[axis])
+        along = b.broadcast(starts, shape, [0, 1 + axis]) + b.iota(shape, 1 + rank + axis)
+        index = index * plane[axis] + along
+    flat = hlo.reshape(x, (planes, math.prod(plane)))
+    values = hlo.gather(flat, [b.iota(shape, 0), index], [0, 1])
+    best = _best(values, index, range(1 + rank, len(shape)))
+    return [hlo.reshape(part, b.result.shape) for part in best]
+
+
+@meta_kernel(aten.fractional_max_pool3d_backward)
+def _like_the_input(grad: torch.Tensor, x: torch.Tensor, *_: Any) -> torch.Tensor:
+    return x.new_empty(x.shape)
+
+
+@rule(aten.fractional_max_pool2d_backward, aten.fractional_max_pool3d_backward)
+def fractional_max_pool_backward(b: Context, grad: Value, x: Value, *rest: Any) -> Value:
+    return _scatter_into_planes(wide(grad), rest[-1], x.shape, _spatial_rank(b), add=True)
+
+
+@rule(aten.max_unpool2d, aten.max_unpool3d)
+def max_unpool(b: Context, x: Value, indices: Value, size: Sequence[int], *_: Any) -> Value:
+    volume = "x".join(map(str, size))
+    message = f"Found an invalid max index: {{}} (output volumes are of size {volume})"
+    indices = checked_index(b, indices, math.prod(size), RuntimeError, message)
+    return _scatter_into_planes(x, indices, b.result.shape, len(size), add=False)

@@ -3,7 +3,6 @@
 import torch
 
 from lazytpu import hlo
-from lazytpu.hlo import sdy
 from lazytpu.hlo.value import Value
 from lazytpu.ir import Layout, primitives
 from lazytpu.ir.numbers import Number
@@ -47,7 +46,7 @@ def grow(b: Context, value: Value, base: Layout) -> Value:
 
 @rule(primitives.SHARD)
 def shard(b: Context, value: Value, sharding: Sharding) -> Value:
-    return sdy.constrain(value, sharding)
+    return hlo.constrain(value, sharding)
 
 
 @rule(primitives.FENCE)

@@ -1,6 +1,6 @@
 """Ops that copy elements to other places: joining, padding, flipping, rolling, masking."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -9,6 +9,8 @@ from lazytpu.hlo.value import Value
 from lazytpu.ir.numbers import Number, apply
 from lazytpu.lowering.arguments import axis, fill_value, slice_start
 from lazytpu.lowering.context import Context
+from lazytpu.lowering.math.banded import repeat
+from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import aten, rule
 
 
@@ -31,7 +33,7 @@ def flip(b: Context, x: Value, dims: Sequence[int]) -> Value:
 
 
 @rule(aten.repeat)
-def repeat(b: Context, x: Value, counts: Sequence[int]) -> Value:
+def tile(b: Context, x: Value, counts: Sequence[int]) -> Value:
     sizes = (1,) * (len(counts) - x.rank) + x.shape
     tiled = [size for pair in zip(counts, sizes, strict=True) for size in pair]
     spread = b.broadcast(hlo.reshape(x, sizes), tiled, range(1, len(tiled), 2))
@@ -87,3 +89,50 @@ def slice_backward(
     dim = axis(dim, len(shape))
     first = slice_start(start, shape[dim])
     return _placed(b, hlo.pad_dim(grad, dim, 0, 0, step - 1), dim, first)
+
+
+_BORDER_PADS = [
+    f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)
+]
+
+
+def _sides(x: Value, widths: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Each padded dimension with its two widths, which are listed from the last dimension."""
+    for index in range(len(widths) // 2):
+        yield x.rank - 1 - index, widths[2 * index], widths[2 * index + 1]
+
+
+def _sources(b: Context, size: int, low: int, high: int) -> list[tuple[int, int]]:
+    """The ranges of the input that the two borders copy."""
+    if "reflection" in b.op.name:
+        return [(1, 1 + low), (size - 1 - high, size - 1)]
+    return [(0, 1), (size - 1, size)]
+
+
+@rule(*(getattr(aten, name) for name in _BORDER_PADS))
+def border_pad(b: Context, x: Value, widths: Sequence[int]) -> Value:
+    """Reflection and replication. Negative widths crop."""
+    for dim, *sides in _sides(x, widths):
+        borders: list[list[Value]] = [[], []]
+        for side, source in enumerate(_sources(b, x.shape[dim], *sides)):
+            if sides[side] > 0:
+                part = hlo.reverse(hlo.narrow(x, dim, *source), [dim])
+                borders[side].append(repeat(part, dim, sides[side] // part.shape[dim]))
+        x = hlo.concatenate([*borders[0], x, *borders[1]], dim)
+        x = hlo.pad_dim(x, dim, min(sides[0], 0), min(sides[1], 0))
+    return x
+
+
+@rule(*(getattr(aten, f"{name}_backward") for name in _BORDER_PADS))
+def border_pad_backward(b: Context, grad: Value, x: Value, widths: Sequence[int]) -> Value:
+    for dim, low, high in _sides(x, widths):
+        whole = hlo.pad_dim(wide(grad), dim, max(-low, 0), max(-high, 0))
+        size, low, high = x.shape[dim], max(low, 0), max(high, 0)
+        grad = hlo.narrow(whole, dim, low, low + size)
+        borders = [(0, low), (low + size, low + size + high)]
+        for border, (start, end) in zip(borders, _sources(b, size, low, high), strict=True):
+            if border[0] < border[1]:
+                part = hlo.reverse(hlo.narrow(whole, dim, *border), [dim])
+                part = hlo.sum(part, [dim], keepdim=True) if end - start == 1 else part
+                grad = grad + hlo.pad_dim(part, dim, start, size - end)
+    return grad

@@ -8,8 +8,7 @@ from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import dtypes
 from lazytpu.ir.numbers import Number
-from lazytpu.lowering.arguments import fill_value
-from lazytpu.lowering.bounds import checked_along
+from lazytpu.lowering.arguments import checked_along, fill_value
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import lines
 from lazytpu.lowering.ops.indexing import add

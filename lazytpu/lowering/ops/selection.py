@@ -7,7 +7,7 @@ from lazytpu.hlo.value import Value
 from lazytpu.ir.numbers import Number
 from lazytpu.ir.sizes import lift
 from lazytpu.ir.types import contiguous_strides
-from lazytpu.lowering import selection_ops
+from lazytpu.lowering import private_ops
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import lines
 from lazytpu.lowering.registry import aten, rule
@@ -23,7 +23,7 @@ def nonzero_static(b: Context, x: Value, *, size: int, fill_value: int) -> Value
     return hlo.where(hlo.unsqueeze(found < x.numel, 1), coordinates.to(torch.int64), fill_value)
 
 
-@rule(selection_ops.row_order)
+@rule(private_ops.row_order)
 def row_order(b: Context, rows: Value) -> Value:
     height, width = rows.shape
 

@@ -9,7 +9,7 @@ from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import dtypes
 from lazytpu.ir.numbers import Number
-from lazytpu.lowering.bounds import checked_index
+from lazytpu.lowering.arguments import checked_index
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import lines
 from lazytpu.lowering.promotion import common_dtype

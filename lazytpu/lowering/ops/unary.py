@@ -1,4 +1,4 @@
-"""Elementary functions of one operand."""
+"""Elementary functions of one operand, and the error functions."""
 
 import math
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.ir import dtypes
 from lazytpu.lowering.context import Context
+from lazytpu.lowering.math.series import Approximation
 from lazytpu.lowering.promotion import pointwise, wide
 from lazytpu.lowering.registry import aten, rule
 
@@ -140,3 +141,29 @@ def angle(b: Context, x: Value) -> Value:
         return hlo.atan2(hlo.imag(x), hlo.real(x))
     x = wide(x if dtypes.is_inexact(x.dtype) else x.to(b.result.dtype))
     return hlo.where(hlo.is_nan(x), x, (x < 0).to(x.dtype) * math.pi)
+
+
+_ERFCX = Approximation(lambda t: torch.special.erfcx(2 / t - 2) / t, 0, 1)
+"""By `t = 2 / (2 + x)`."""
+_QUANTILE_TAIL = Approximation(
+    lambda log: torch.special.ndtri(torch.exp(-torch.exp(2 * log) / 2)) / log.exp(), 0.5, 3.63
+)
+"""The quantile over `s = sqrt(-2 log p)`, by the logarithm of `s`."""
+
+
+@rule(aten.special_erfcx)
+@pointwise
+def erfcx(x: Value) -> Value:
+    t = 2 / (2 + hlo.absolute(x))
+    positive = _ERFCX(t) * t
+    return hlo.where(x < 0, 2 * hlo.exp(x * x) - positive, positive)
+
+
+@rule(aten.special_ndtri)
+@pointwise
+def ndtri(p: Value) -> Value:
+    smaller = hlo.minimum(p, 1 - p)
+    s = hlo.sqrt(-2 * hlo.log(smaller))
+    tail = hlo.where(smaller == 0, -math.inf, _QUANTILE_TAIL(hlo.log(s)) * s)
+    middle = math.sqrt(2) * hlo.erf_inv(2 * p - 1)
+    return hlo.where(smaller < 0.25, hlo.where(p < 0.5, tail, -tail), middle)

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from lazytpu import settings
 from lazytpu.execute import barrier
-from lazytpu.lowering.attention_ops import is_long, tiled_attention, tiled_attention_backward
+from lazytpu.lowering.private_ops import is_long, tiled_attention, tiled_attention_backward
 from lazytpu.record import rng
 from lazytpu.record.tensor import PLAIN_CLASSES
 

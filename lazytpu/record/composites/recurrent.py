@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from lazytpu.lowering.recurrent_ops import recurrence, recurrence_backward
+from lazytpu.lowering.private_ops import recurrence, recurrence_backward
 from lazytpu.lowering.registry import aten
 from lazytpu.record import dispatch
 from lazytpu.record.composites.packed import Packing, is_packed

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from lazytpu.lowering import selection_ops
+from lazytpu.lowering import private_ops
 from lazytpu.lowering.arguments import check_put_dtypes, check_values_fit
 from lazytpu.lowering.registry import aten
 from lazytpu.record import arguments, transfers
@@ -102,7 +102,7 @@ def _put_by_mask(
     shape = (1,) * (rank - values.dim()) + tuple(values.shape)
     check_values_fit(values.shape, (*x.shape[:dim], shape[dim], *x.shape[dim + mask.dim() :]))
     values = arguments.on_device(values).view(shape)
-    return call(selection_ops.masked_put, x, _uploaded(mask).bool(), values, dim, accumulate)
+    return call(private_ops.masked_put, x, _uploaded(mask).bool(), values, dim, accumulate)
 
 
 @handler(aten.one_hot.default)

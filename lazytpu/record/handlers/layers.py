@@ -1,4 +1,4 @@
-"""Calls of layers for which PyTorch's meta kernel disagrees with its CPU kernel."""
+"""Calls of layers for which PyTorch's meta kernel does not give the result that is wanted."""
 
 from typing import Any
 
@@ -39,3 +39,12 @@ def multi_margin_loss(x: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
     if target.dim():
         return NotImplemented
     return call(aten.multi_margin_loss.default, x, target.reshape(1), *rest).reshape(())
+
+
+@handler(aten._embedding_bag_backward.default)
+def embedding_bag_backward(*args: Any) -> Any:
+    """Gives `nn.EmbeddingBag(sparse=True)` dense gradients."""
+    before, sparse, after = args[:9], args[9], args[10:]
+    if not sparse:
+        return NotImplemented
+    return call(aten._embedding_bag_backward.default, *before, False, *after)

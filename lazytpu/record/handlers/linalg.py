@@ -1,4 +1,4 @@
-"""Linear algebra calls that are recorded with other arguments than they came with."""
+"""Linear algebra and matrix products that are recorded as other calls than the user made."""
 
 import functools
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from lazytpu.lowering.private_ops import grouped_product
 from lazytpu.lowering.registry import aten
 from lazytpu.record.dispatch import call, route_for
 from lazytpu.record.routes import handler
@@ -53,3 +54,49 @@ def _determinant(func: OpOverload, a: torch.Tensor) -> Any:
 
 for _op in (aten._linalg_det, aten._linalg_slogdet):
     handler(_op.default)(functools.partial(_determinant, _op.default))
+
+
+@handler(aten._grouped_mm.default)
+def grouped_mm(
+    x: torch.Tensor, y: torch.Tensor, ends: Any = None, bias: Any = None, dtype: Any = None
+) -> torch.Tensor:
+    """The meta kernel refuses dtypes and alignments that work here."""
+
+    def require(good: bool, what: str) -> None:
+        if not good:
+            raise RuntimeError(f"grouped_mm: {what}")
+
+    require({x.dim(), y.dim()} <= {2, 3}, f"operands must be 2-d or 3-d, not {x.dim()}, {y.dim()}")
+    require(x.dtype == y.dtype, f"expected one dtype, got {x.dtype} and {y.dtype}")
+    require(x.is_floating_point(), f"expected floating-point operands, got {x.dtype}")
+    require(dtype in (None, x.dtype), "the result must have the operands' dtype")
+    require(bias is None, "a bias is not supported")
+    require(x.shape[-1] == y.shape[-2], f"cannot multiply {list(x.shape)} by {list(y.shape)}")
+    require(
+        (ends is None) == (x.dim() == y.dim() == 3), "offsets go with a 2-d operand, and only so"
+    )
+    if ends is None:
+        return call(aten.bmm.default, x, y)
+    require(ends.dim() == 1 and ends.dtype == torch.int32, "offsets must be a vector of int32")
+    counts = {len(ends), *(len(operand) for operand in (x, y) if operand.dim() == 3)}
+    require(len(counts) == 1, "there must be one offset for each matrix")
+    return call(grouped_product, x, y, ends)
+
+
+@handler(aten.addmm.dtype, aten.baddbmm.dtype)
+def add_product_in_dtype(
+    bias: torch.Tensor, x: Any, y: Any, dtype: torch.dtype, *, beta: Any = 1, alpha: Any = 1
+) -> torch.Tensor:
+    total = call(aten.mm.dtype if x.dim() == 2 else aten.bmm.dtype, x, y, dtype).mul_(alpha)
+    return total.add_(bias, alpha=beta) if beta else total
+
+
+@handler(aten.matmul.out)
+def matmul_into(x: torch.Tensor, y: torch.Tensor, *, out: torch.Tensor) -> torch.Tensor:
+    """PyTorch's kernel asks C++ whether a view shares the memory of `out`, and C++ cannot tell."""
+    product = aten.matmul.default.decompose(x, y)
+    if product.dtype != out.dtype:
+        raise RuntimeError(
+            f"Expected out tensor to have dtype {product.dtype}, but got {out.dtype} instead"
+        )
+    return call(aten.clone.out, product, out=out)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lazytpu.lowering import selection_ops
+from lazytpu.lowering import private_ops
 from lazytpu.lowering.registry import aten
 from lazytpu.record import arguments, fallback, transfers
 from lazytpu.record.dispatch import call, route_for
@@ -150,7 +150,7 @@ def _unique_slices(x: torch.Tensor, dim: int, sort: bool) -> Groups:
         return _of_nothing(aten.unique_dim, x, dim)
     slices = x.movedim(dim, 0)
     rows = slices.reshape(len(slices), -1)
-    order = call(selection_ops.row_order, rows) if sort else None
+    order = call(private_ops.row_order, rows) if sort else None
     refuses_nan = sort and x.is_floating_point() and len(rows) > 1
     values, inverse, counts = _groups(rows if order is None else rows[order], order, refuses_nan)
     return values.view(-1, *slices.shape[1:]).movedim(0, dim), inverse, counts

@@ -1,10 +1,11 @@
-"""Ops on batches of sequences."""
+"""Ops on batches of sequences. Those that would make a nested tensor are refused."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from lazytpu.lowering.registry import aten
+from lazytpu.record import transfers
 from lazytpu.record.composites import packed, recurrent
 from lazytpu.record.dispatch import call
 from lazytpu.record.routes import handler
@@ -42,3 +43,15 @@ def ctc_loss(log_probs: Any, targets: Any, steps: Any, sizes: Any, *rest: Any) -
 def ctc_loss_backward(*args: Any) -> Any:
     lengths = map(_lengths_on_device, args[3:5])
     return call(aten._ctc_loss_backward.Tensor, *args[:3], *lengths, *args[5:])
+
+
+@handler(
+    aten._nested_tensor_from_tensor_list,
+    aten._nested_tensor_from_mask,
+    aten._nested_from_padded,
+    aten._nested_from_padded_tensor,
+    aten._nested_view_from_buffer,
+    aten._nested_view_from_jagged,
+)
+def refuse_nested(*_: Any, **__: Any) -> NoReturn:
+    raise transfers.unsupported("nested")

@@ -1,6 +1,7 @@
-"""Ops that address a tensor's storage. A decomposition would see only the tensor's own elements."""
+"""Ops that address or compare whole storages. A decomposition sees only a tensor's elements."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -45,3 +46,26 @@ def _copy_with_storage(x: torch.Tensor) -> torch.Tensor:
     storage, layout, offset = x._ref
     memory = x.as_strided([storage.nbytes // x.itemsize], [1], 0).clone()
     return memory.as_strided(layout.shape, layout.strides, offset)
+
+
+@handler(aten._has_same_storage_numel.default)
+def has_same_storage_numel(x: torch.Tensor, other: torch.Tensor) -> bool:
+    """Forward-mode autograd asks after `copy_`. False has it copy a tangent across devices too."""
+    first, second = (t.untyped_storage().nbytes() // t.itemsize for t in (x, other))
+    return x.device == other.device and first == second
+
+
+@handler(aten._new_zeros_with_same_feature_meta.default)
+def new_zeros_like_primal(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """PyTorch's kernel reads only metadata, among it the size of the primal's whole storage."""
+    kernel = torch._C.DispatchKey.CompositeExplicitAutograd
+    return aten._new_zeros_with_same_feature_meta.default._op_dk(kernel, *args, **kwargs)
+
+
+@handler(aten._has_compatible_shallow_copy_type)
+def can_assign_data(*tensors: torch.Tensor) -> bool:
+    """Makes `Module.to` assign `.data`, which keeps parameters' identity and so their ties."""
+    return all(
+        isinstance(tensor, LazyTPUTensor) or (tensor.is_cpu and tensor.layout == torch.strided)
+        for tensor in tensors
+    )
