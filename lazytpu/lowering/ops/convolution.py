@@ -1,10 +1,9 @@
 """Convolutions of any rank, plain and transposed, and their gradients.
 
 A transposed convolution is the input gradient of a plain one, so the two share their code.
-It works with channels last, which is what XLA's back ends want.
+Channels go last, which is what XLA's back ends want.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,8 @@ from lazytpu.lowering.context import Context
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import Unsupported, aten, rule
 
+Pads = list[tuple[int, int]]
+
 
 @dataclass(frozen=True)
 class _Geometry:
@@ -25,15 +26,18 @@ class _Geometry:
     strides: list[int]
     padding: list[int]
     dilation: list[int]
+    transposed: bool
     groups: int
     precision: str
 
     @classmethod
-    def of(cls, b: Context, x: Value, groups: int, *lists: Sequence[int]) -> "_Geometry":
+    def of(cls, b: Context, x: Value, *arguments: Any) -> "_Geometry":
+        """From the arguments that `convolution` and its backward share."""
         if not dtypes.is_inexact(x.dtype):
             raise Unsupported("integer convolutions")
+        *lists, transposed, _output_padding, groups = arguments
         strides, padding, dilation = (per_dimension(values, x.rank - 2) for values in lists)
-        return cls(strides, padding, dilation, groups, b.op.precision)
+        return cls(strides, padding, dilation, transposed, groups, b.op.precision)
 
     def apply(self, x: Value, weight: Value, shape: Shape, transposed: bool) -> Value:
         if _is_empty(shape, x, weight):
@@ -57,7 +61,7 @@ class _Geometry:
         return self._convolve(grad, kernel, [1] * len(pads), pads, self.strides)
 
     def _convolve(
-        self, x: Value, kernel: Value, strides: list[int], pads: Any, input_dilation: list[int]
+        self, x: Value, kernel: Value, strides: list[int], pads: Pads, input_dilation: list[int]
     ) -> Value:
         channels_last = hlo.movedim(x, 1, x.rank - 1)
         window = strides, pads, input_dilation, self.dilation
@@ -91,45 +95,23 @@ def _is_empty(shape: Shape, *operands: Value) -> bool:
 
 
 @rule(aten.convolution, precision="conv")
-def convolution(
-    b: Context,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Value:
+def convolution(b: Context, x: Value, weight: Value, bias: Value | None, *rest: Any) -> Value:
     for other in (weight, bias):
         if other is not None and other.dtype != x.dtype:
-            message = (
-                f"Input type ({x.dtype}) and weight or bias type ({other.dtype}) should be the same"
-            )
-            raise RuntimeError(message)
-    geometry = _Geometry.of(b, x, groups, stride, padding, dilation)
-    out = geometry.apply(x, weight, b.result.shape, transposed)
+            types = f"Input type ({x.dtype}) and weight or bias type ({other.dtype})"
+            raise RuntimeError(f"{types} should be the same")
+    geometry = _Geometry.of(b, x, *rest)
+    out = geometry.apply(x, weight, b.result.shape, geometry.transposed)
     return out if bias is None else out + b.broadcast(wide(bias), out.shape, [1])
 
 
 @rule(aten.convolution_backward, precision="conv")
 def convolution_backward(
-    b: Context,
-    grad: Value,
-    x: Value,
-    weight: Value,
-    bias_shape: Sequence[int] | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-    wanted: Sequence[bool],
+    b: Context, grad: Value, x: Value, weight: Value, _bias_shape: Any, *rest: Any
 ) -> tuple[Value, Value, Value]:
-    geometry = _Geometry.of(b, x, groups, stride, padding, dilation)
-    x_grad = hlo.slice(geometry.apply(grad, weight, x.shape, not transposed), [0] * x.rank, x.shape)
-    weight_grad = geometry.weight_grad(*((grad, x) if transposed else (x, grad)), weight.shape)
+    geometry = _Geometry.of(b, x, *rest[:-1])
+    x_grad = geometry.apply(grad, weight, x.shape, not geometry.transposed)
+    x_grad = hlo.slice(x_grad, [0] * x.rank, x.shape)
+    pair = (grad, x) if geometry.transposed else (x, grad)
+    weight_grad = geometry.weight_grad(*pair, weight.shape)
     return x_grad, weight_grad, hlo.sum(wide(grad), [0, *range(2, grad.rank)])
