@@ -40,7 +40,7 @@ def ids(values: Iterable[Value]) -> tuple[Id, ...]:
 class Builder:
     def __init__(self, any_size: bool = False) -> None:
         #: Whether sizes may be symbolic, so that the instructions must suit other sizes too.
-        #: Nothing is then merged, and no slice or pad is left out for doing nothing at these.
+        #: No instruction is then merged, and slices and pads that do nothing are kept.
         self.any_size = any_size
         #: Compares sizes or shapes, to decide on a short cut.
         self.same: Callable[[Any, Any], bool] = sizes.same if any_size else operator.eq
@@ -90,7 +90,7 @@ class Builder:
         return values
 
     def region(self, arguments: Sequence[TensorType], body: Body, captures: bool = False) -> Block:
-        """Only control flow `captures` values from outside."""
+        """Builds a block from `body`. Only control flow `captures` values from outside."""
         outer = self.instructions, self._known, self.location
         self.instructions, self._known, self.location = [], dict(outer[1]) if captures else {}, ""
         try:

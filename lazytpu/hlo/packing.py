@@ -57,7 +57,7 @@ class Packer:
         return self._known[key]
 
     def scalars(self) -> list[tuple[Value, Evaluator]]:
-        """For a caller that defines them itself, in place of `unpack`."""
+        """Each number's value and evaluator, for a caller that defines them without `unpack`."""
         columns = ((self._scalars[dtype], pack.evaluators) for dtype, pack in self.packs.items())
         return [pair for column in columns for pair in zip(*column, strict=True)]
 

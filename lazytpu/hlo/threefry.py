@@ -47,7 +47,7 @@ def seed_of(key: tuple[Value, Value], draw: int) -> Value:
 
 
 def random_bits_at(seed: Value, start: Value, offset: Value) -> tuple[Value, Value]:
-    """Those of `random_bits` at the positions `start + offset`. Only `start` has 64 bits."""
+    """The elements of `random_bits` at positions `start + offset`. Only `start` has 64 bits."""
     first, second, draw = (select(bitcast(seed, torch.uint32), 0, index) for index in range(3))
     low, high = start.to(torch.uint32), (start >> 32).to(torch.uint32)
     position = low + offset.to(torch.uint32)

@@ -13,10 +13,10 @@ from lazytpu.lowering.nodes import lower_function, lower_op, numbers_in_body
 
 
 class Runner:
-    """For one op. Each region hands `failure` on, and `finish` reports it outside of them all."""
+    """Lowers one op's bodies. Regions carry `failure` as state, and `finish` reports it outside."""
 
     def __init__(self, b: Context, numbers: Sequence[Number], seed: Value | None = None) -> None:
-        """With the `seed` of an earlier op, its bodies draw what that op's did."""
+        """Given an earlier op's `seed`, the bodies repeat that op's random draws."""
         self.b, self._numbers, self._first_check = b, numbers, len(b.checks)
         if seed is None:
             words = b.random_bits(()) if b.op.random else [b.constant(0, torch.uint32)] * 2
@@ -35,7 +35,8 @@ class Runner:
     ) -> tuple[list[Value], list[Value]]:
         """The outputs, and the failure so far.
 
-        `keys` has the input that is each random node's key. Without, each `turn` draws other bits.
+        `keys` maps each random node to the input that holds its key. By default, keys come from
+        the seed and `turn`, the number of the iteration.
         """
         b = self.b
         outer = b.op, b.written, b.random_key, b.draws
@@ -76,7 +77,7 @@ def _words(key: Value) -> tuple[Value, Value]:
 
 
 def parts(values: Sequence[Value], *counts: int) -> list[list[Value]]:
-    """Runs of these lengths, and then the rest."""
+    """Splits the values into lists of these lengths, and a last one with the rest."""
     rest, found = list(values), []
     for count in counts:
         found.append(rest[:count])

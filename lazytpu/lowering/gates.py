@@ -24,7 +24,7 @@ _COLLECTIVES = {f"stablehlo.{kind}" for kind in collectives.KINDS}
 
 
 class Gates:
-    """Give it each node's results as they are lowered, and then call `insert`."""
+    """Call `note` with each node's results as they are lowered, and `insert` at the end."""
 
     def __init__(self, b: Context, updates: Updates) -> None:
         shares = Counter(new for _, new in updates)  # a copy made before any check may share one
@@ -47,14 +47,14 @@ class Gates:
         for instruction in b.instructions[start:]:
             own.update(instruction.results)
             if not checks.isdisjoint(instruction.results):
-                own.clear()  # what came before the node's own check must wait for it
+                own.clear()  # a value made before the node's check is gated after it
         for index, (value, new) in enumerate(zip(node.results, results, strict=True)):
             old = values.get(self._olds.get(value, -1))
             if old is not None and old.type == new.type:
                 if new.id not in own or new.id in self._updates:
                     (new,) = b.add(_RESHAPE, [new], [new.type])
                 self._updates[new.id] = old, start
-                results[index] = self._value(new.id)  # so that no later op looks through it
+                results[index] = self._value(new.id)  # so that no later reshape folds it away
         return results
 
     def insert(self) -> Value:

@@ -36,7 +36,7 @@ class _Span:
     start: Value
     positions: Value
     marks: Value
-    """The positions, but one that hides the row or column where it overlaps the tile before."""
+    """The positions, with a sentinel that masks those which the previous tile has covered."""
 
 
 class Tiles:

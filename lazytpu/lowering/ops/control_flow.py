@@ -22,7 +22,7 @@ Groups = Sequence[Sequence[Value]]
 
 #: How many states of a `while_loop` its backward keeps. It computes those between them again.
 _SNAPSHOTS = 32
-#: For each module that is being built, the stack that a value is a row of, and all of its rows.
+#: For each module being built, maps a row of a stack to that stack and all of its rows.
 _stacks: weakref.WeakKeyDictionary[Context, dict[Id, tuple[Id, list[Id]]]]
 _stacks = weakref.WeakKeyDictionary()
 
@@ -53,7 +53,7 @@ def _with_rows(stacks: Values, index: Value, rows: Values) -> Values:
 
 
 def _zeros(b: Context, start: int, count: int) -> Values:
-    """In the types of some of the op's results."""
+    """Zeros in the types of `count` of the op's results."""
     return [b.full(x.shape, 0, x.dtype) for x in b.results[start : start + count]]
 
 
@@ -77,7 +77,7 @@ def cond(
 def while_loop(
     b: Context, operands: Values, numbers: Numbers, test: Function, loop: Loop
 ) -> Values:
-    """What is carried, the number of turns and the seed."""
+    """Gives the carried values, the number of iterations and the random seed."""
     runner, (carried, shared) = Runner(b, numbers), parts(operands, loop.inputs.carried)
 
     def tested(turns: Value, carried: Values, failure: Values) -> Values:
@@ -142,7 +142,7 @@ def _picker(b: Context, columns: Sequence[Values]) -> Callable[[Value], Values]:
     stacks = _stacks.get(b, {})
 
     def reader(column: Values) -> Callable[[Value], Value] | None:
-        """If an earlier loop has made the column, as the activations that backward reads."""
+        """Reads the column from an earlier loop's stack, if it is one, as saved activations are."""
         ids = [x.id for x in column]
         stack, rows = stacks.get(ids[0]) or stacks.get(ids[1]) or (None, [])
         if stack is None or not {*ids} <= {*rows}:

@@ -78,7 +78,7 @@ def record_loop(
     key, refs, numbers = arguments.split(route, args, kwargs)
     op = Declined("it is inside a trace")
     if not state.tape.tracing:
-        # A trace checks the numbers. It is made again for new ranges, but the first serves.
+        # Tracing validates the numbers, so a new range is traced again. The first op is reused.
         checked = (key, frozenset(range_of(number.real) for number in numbers))
         op = route.find(checked)
         if op is None:

@@ -21,7 +21,7 @@ from lazytpu.runtime import closures, jax_functions
 from lazytpu.runtime.jax_functions import JaxTrace, Lowered, Spec
 from lazytpu.untraced import untraced
 
-#: A call that takes its floats as arrays, or else `False` and one call for each of their values.
+#: Traced calls. `False` marks a function that needs its floats' values, and is traced for each.
 _calls: LRU[Any] = LRU(capacity=256)
 
 
@@ -52,7 +52,7 @@ def call_jax(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _prepared(
     fn: Any, tree: Any, leaves: list[Any], tensors: Sequence[torch.Tensor], floats: int
 ) -> Any:
-    """Its trace takes the floats first, if `floats` counts any. `False` if `fn` needs values."""
+    """Traces `fn`, with any `floats` as leading arrays. `False` if it needs their values."""
     is_float = [bool(floats) and isinstance(x, float) for x in leaves]
     positions = [i for i, x in enumerate(is_float) if x]
     positions += [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
@@ -117,7 +117,7 @@ class _Call:
     def pullback(
         self, wanted: Sequence[bool], outputs: Sequence[int]
     ) -> tuple["_Call | None", list[int]]:
-        """And the tensors whose gradients it gives: those wanted that the outputs depend on."""
+        """The backward call, and which wanted inputs it has gradients for: those in use."""
         if (key := (tuple(wanted), tuple(outputs))) not in self._pullbacks:
             used = self.trace.sources(outputs)[self._floats :]
             learners = [i for i, pair in enumerate(zip(wanted, used, strict=True)) if all(pair)]
@@ -132,7 +132,7 @@ class _Call:
 class Foreign:
     name: str
     platform: str
-    """The one in use when it was called."""
+    """The platform in use when the function was called."""
     lowered_for: Callable[[str], Lowered]
 
     def __repr__(self) -> str:

@@ -137,7 +137,7 @@ class _InTiles(torch.autograd.Function):
 def _from_whole_matrix(
     stream: rng.Stream, inputs: list[Any], dropout: float | None, causal: bool, scale: float
 ) -> torch.Tensor:
-    """The same output, of ops that have second derivatives. From `stream`, it drops the same."""
+    """Attention again, in ops that have second derivatives. `stream` repeats the dropout."""
     q, k, v, mask = inputs
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -math.inf)

@@ -85,7 +85,7 @@ def _pad(
     return padded.transpose(0, 1) if batch_first else padded, packing.mask.sum(0)
 
 
-#: What takes the place of these ops' composite kernels, unless it returns `NotImplemented`.
+#: Replacements for these ops' composite kernels. One that returns `NotImplemented` declines.
 COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten._pack_padded_sequence_backward.default: _pack_backward,
     aten._pad_packed_sequence.default: _pad,

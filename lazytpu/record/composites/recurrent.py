@@ -181,7 +181,7 @@ def _unrolled(
     return [torch.cat([outs[time] for time in sorted(outs)]), *(part[0] for part in state)]
 
 
-#: What takes the place of these ops' composite kernels, unless it returns `NotImplemented`.
+#: Replacements for these ops' composite kernels. One that returns `NotImplemented` declines.
 COMPOSITES: dict[Any, Callable[..., Any]] = {
     getattr(getattr(aten, cell), overload): functools.partial(kernel, cell)
     for cell in _GATES
