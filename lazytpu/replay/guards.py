@@ -152,8 +152,8 @@ class GuardBuilder:
         self.objects: dict[int, Node] = {}
         #: The tensors on the device, each with its window, version and `grad_fn` as it was found.
         self.tensors: dict[Register, tuple[Node, Any, int | None, Any]] = {}
-        #: Each `DTensor`, with its version and state as it was found.
-        self.dtensors: list[tuple[Node, int | None, Any]] = []
+        #: The same for each `DTensor`, with its state in place of a window.
+        self.dtensors: list[tuple[Node, Any, int | None, Any]] = []
         #: The registers of each storage and of its first tensor, by the id of its weak reference.
         self.storages: dict[int, tuple[Register, Register, weakref.ref[Any]]] = {}
         #: The arrays and the tensors on the CPU, and the versions of those that have one.
@@ -281,7 +281,7 @@ class GuardBuilder:
             self.check(node, "not {0}.is_leaf" if tensor.is_leaf else "{0}.is_leaf")
         if dtensors.is_dtensor(tensor):  # its ops look inside it unseen
             self.read(node, "{0}._local_tensor", tensor._local_tensor, ".to_local()")
-            self.dtensors.append((node, version, dtensors.state_of(tensor)))
+            self.dtensors.append((node, dtensors.state_of(tensor), version, tensor.grad_fn))
         if not isinstance(tensor, LazyTPUTensor):
             if kinds.is_host_tensor(tensor) and version is not None:
                 self.host_versions[id(tensor)] = version
@@ -315,7 +315,6 @@ class GuardBuilder:
 
     def tensors_written(self, storages: Container[int]) -> list[Register]:
         """The given tensors on these storages whose versions have moved."""
-        registers = {id(x()): register for register, _, x in self.storages.values()}
-        written = (x for x in self.tensors.values() if registers[id(x[1][0])] in storages)
-        found = [(x, old) for x, _, old, _ in written] + [x[:2] for x in self.dtensors]
-        return [x[0] for x, old in found if old not in (None, kinds.version_of(x.value))]
+        ids = {id(x()) for register, _, x in self.storages.values() if register in storages}
+        written = [x for x in self.tensors.values() if id(x[1][0]) in ids] + self.dtensors
+        return [x[0] for x, _, old, _ in written if old not in (None, kinds.version_of(x.value))]

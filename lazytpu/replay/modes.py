@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.overrides import _get_current_function_mode_stack as _function_modes
 from torch.utils._device import DeviceContext
-from torch.utils.hooks import RemovableHandle
 
 from lazytpu.execute import barrier
 from lazytpu.record import collective, dispatch, reducers
+from lazytpu.record.objects.gradients import unseen_hooks
 from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.replay import frames
 from lazytpu.tape import precision
@@ -57,7 +57,7 @@ def current() -> tuple[Any, ...]:
 
 def registrations() -> Hashable:
     """It changes with each new hook, kernel or virtual subclass. C++ keeps some out of sight."""
-    return RemovableHandle.next_id, len(torch.library._impls), abc.get_cache_token()
+    return unseen_hooks(), len(torch.library._impls), abc.get_cache_token()
 
 
 def obstacle() -> str | None:

@@ -347,3 +347,21 @@ def test_a_new_type_elsewhere_does_not_stop_a_replay():
         assert typing.Sequence[type(f"New{i}", (), {})]
         assert step(ones())[0].item() == 2
     assert lazytpu.metrics().replays == 5
+
+
+def test_two_functions_that_register_hooks_both_replay():
+    w = torch.ones(3).to(DEVICE).requires_grad_()
+
+    def scaled(factor):
+        def fn(x):
+            (y := w * x).register_hook(lambda gradient: gradient * factor)
+            return torch.autograd.grad(y.sum(), w)[0]
+
+        return lazytpu.jit(fn)
+
+    functions, x = [scaled(2), scaled(3)], torch.ones_like(w)
+    for _ in range(6):
+        lazytpu.reset_metrics()
+        found = [fn(x) for fn in functions]
+    assert lazytpu.metrics().replays == 2
+    assert_same(found, [2 * x, 3 * x])

@@ -1,4 +1,4 @@
-"""Walks autograd's graph, and gives leaves their gradients without it."""
+"""Autograd's objects: its graph, its hooks, and the gradients of leaves."""
 
 import sys
 import weakref
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from lazytpu.record.tensor import LazyTPUTensor, instance_dict, wrap
 from lazytpu.tape.storage import Ref
@@ -13,6 +14,18 @@ from lazytpu.tape.storage import Ref
 #: A leaf whose gradient nothing else holds.
 _PROBE = torch.zeros((), device="cpu")
 _PROBE.grad = _PROBE.clone()
+#: How many hooks were registered by runs that `jit` understood whole, as FSDP2's are in each step.
+_seen_hooks = 0
+
+
+def unseen_hooks() -> int:
+    """It grows with each hook that no guard may see: C++ keeps those of the graph's nodes."""
+    return RemovableHandle.next_id - _seen_hooks
+
+
+def see_hooks(unseen_before: int) -> None:
+    global _seen_hooks
+    _seen_hooks += unseen_hooks() - unseen_before
 
 
 def graph_of(roots: Iterable[Any]) -> Iterator[Any]:

@@ -275,7 +275,7 @@ class PythonState(Part):
             if appended := watch.appended[watch.collected :]:
                 watch.collected = len(watch.appended)
                 yield home, kinds.TAIL, None, appended
-        for node in (x for x, _, old in self.guards.dtensors if state_of(x.value) != old):
+        for node in (x for x, old, _, _ in self.guards.dtensors if state_of(x.value) != old):
             refuse(f"it gives other placements or a history to {node}")
         for home, (node, window, _, history) in list(self.guards.tensors.items()):
             if not isinstance(tensor := node.value, LazyTPUTensor):

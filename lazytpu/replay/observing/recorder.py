@@ -14,7 +14,7 @@ import torch.utils.checkpoint
 from lazytpu.ir import Function, Node, primitives, source
 from lazytpu.ir.collectives import COLLECTIVE
 from lazytpu.record import rng
-from lazytpu.record.objects.gradients import graph_of
+from lazytpu.record.objects.gradients import graph_of, see_hooks, unseen_hooks
 from lazytpu.record.objects.storages import free, freed_layout
 from lazytpu.record.transactions.optimizer_steps import HostState
 from lazytpu.replay import MOVE_OUT, NotReplayableError, guards, kinds, modes, refuse
@@ -48,7 +48,7 @@ class Recorder(Part):
         #: Whether the run has done something that a replay could not undo.
         self.is_committed = False
         self.modes, self._prologue, self._events = modes.local(), list[Any](), list[Any]()
-        self._transactions: dict[int, tuple[Any, ...]] = {}
+        self._transactions, self._hooks = dict[int, tuple[Any, ...]](), unseen_hooks()
         #: Each write of the run's ops to a given storage: its register and size.
         self._overwritten: list[tuple[int, int]] = []
         #: The storages that the run has resized to 0 bytes. Some may have grown again.
@@ -160,6 +160,7 @@ class Recorder(Part):
             if self._spent_nodes.isdisjoint(x._sequence_nr() for x in graph_of([tensor.grad_fn])):
                 advice = "Detach that tensor, use torch.no_grad(), or call backward() in it."
                 refuse("it leaves a tensor through which a backward pass could still run", advice)
+        see_hooks(self._hooks)
         return Plan(*parts, generators, [x for reference, x in storages if reference()])
 
     def close(self) -> None:
