@@ -117,6 +117,9 @@ class Gates:
         if write.name == _SCATTER:
             second = hlo.where(failed, -1, second)  # XLA drops an index that is out of range
         else:
+            if base.rank == 1 and self.b.last_exchanged is not None:  # as a bucket of DDP is
+                # XLA's CPU back end rewrites all of the base if this slice has a constant start.
+                rest = [hlo.where(failed, 0, rest[0])]
             second = hlo.where(failed, hlo.slice_at(base, rest, second.shape), second)
         return write._replace(operands=ids([base, second, *rest]))
 

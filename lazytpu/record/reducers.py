@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from lazytpu.ir.source import RUN_BACKWARD
+from lazytpu.tape import updates
 from lazytpu.tape.storage import Storage
 
 #: The storages that reducers have reduced. Only C++ holds them. It is an ordered set.
@@ -23,7 +24,10 @@ _stamps = itertools.count(1)
 def note_collective(tensors: Iterable[Any]) -> None:
     """For a method of a process group, whose caller may be a reducer."""
     if sys._getframe(2).f_code is RUN_BACKWARD:
-        buckets.update((tensor._ref[0], None) for tensor in tensors)
+        storages = [tensor._ref[0] for tensor in tensors]
+        buckets.update(dict.fromkeys(storages))
+        if _last_forward and not any(ddp.gradient_as_bucket_view for ddp in _last_forward):
+            updates.scratch.update(storages)
 
 
 def note_forward(ddp: Any, will_reduce: bool) -> None:

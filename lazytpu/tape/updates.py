@@ -2,10 +2,14 @@
 
 import bisect
 import functools
+import weakref
 from collections.abc import Sequence
 
 from lazytpu.ir.function import Updates
 from lazytpu.tape.storage import Storage
+
+#: Nothing reads these before it has overwritten them, so a failed check need not keep them.
+scratch: weakref.WeakSet[Storage] = weakref.WeakSet()
 
 
 def find(
@@ -37,7 +41,7 @@ def _single_writes(outputs: tuple[int, ...], donors: tuple[int | None, ...]) -> 
 def _from_histories(storages: Sequence[Storage], checks: Sequence[int]) -> Updates:
     found: list[tuple[int, int]] = []
     for storage in storages:
-        if (history := storage.history) is None:
+        if (history := storage.history) is None or storage in scratch:
             continue
         start, new, layout = len(found), storage.value, storage.layout
         while history is not None:

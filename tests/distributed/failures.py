@@ -12,7 +12,12 @@ from tests.support import DEVICE, assert_same
 
 def no_rank_updates(rank, _):
     """In a step that the ranks share whole, and in one that they must cut into pieces."""
-    model = nn.parallel.DistributedDataParallel(nn.Linear(3, 2).to(DEVICE))
+    for options in ({}, {"gradient_as_bucket_view": True}):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(3, 2).to(DEVICE), **options)
+        check_no_updates(rank, model)
+
+
+def check_no_updates(rank, model):
     optimizer = torch.optim.AdamW(model.parameters(), 0.1)
 
     def step(label, rows):
