@@ -43,7 +43,7 @@ class Chooser:
         }
 
     def _shared(self, bounds: Bounds) -> Bounds:
-        """A cache that grows is then padded alike on its way in and out."""
+        """Gives neighbouring sizes one bound, so a growing cache is padded alike in and out."""
         return self.divisible(
             {x: max(bounds[y] for y in near) for x, near in self._neighbours.items()}
         )
@@ -52,7 +52,7 @@ class Chooser:
         return {x: bound + -bound % self._multiple for x, bound in bounds.items()}
 
     def _following(self, bounds: Bounds, sizes: Bounds, given: Bounds) -> Bounds:
-        """No larger than the bounds that the inputs come with, where those have room."""
+        """Lowers bounds to those that the inputs come with, where those hold the sizes."""
         followed = {}
         for x, near in self._neighbours.items():
             offered = [given[y] for y in (x, *near) if y in given]
@@ -75,7 +75,7 @@ class Chooser:
     def candidates(
         self, sizes: Bounds, seen: Bounds, given: Bounds, fits: Fits
     ) -> Iterator[Bounds]:
-        """From roomy to tight. The first that are worth their waste hold all sizes `seen`."""
+        """Bounds to try, from roomy to tight. The roomy ones hold all the sizes `seen`."""
         roomy = [
             {x: max(floor, power_of_two(POLICY.headroom * n)) for x, n in seen.items()}
             for floor in POLICY.floors
@@ -96,7 +96,7 @@ class Chooser:
             yield tight
 
     def _grown(self, least: Bounds, most: Bounds, which: Container[Variable], fits: Fits) -> Bounds:
-        """These bounds rise towards `most` by one factor, the largest that fits."""
+        """Scales `which` of the bounds towards `most`, by the largest factor that fits."""
 
         def scaled(factor: float) -> Bounds:
             return self._shared(
@@ -115,7 +115,7 @@ class Chooser:
         return scaled(low)
 
     def _aligned(self, bound: int, size: int) -> int:
-        """A large one is rounded down to suit the hardware, if it then still holds the size."""
+        """Rounds a large bound down to suit the hardware, if it then still holds the size."""
         steps = (self._lanes, 8) if bound > 2 * self._lanes else (8,)
         rounder = (bound - bound % step for step in steps if bound > POLICY.least_aligned)
         return next((x for x in rounder if x >= size), bound)

@@ -43,12 +43,12 @@ class Form:
         return {variable: match.values[variable.index] for variable in self.symbolic.dimensions}
 
     def given_shapes(self, step: Step, own: Container[Any]) -> dict[int, Shape]:
-        """Of the inputs that come with padding, but for a loop's `own` earlier outputs."""
+        """The padded shapes that inputs come with, leaving out a loop's `own` earlier outputs."""
         shapes = {value: resizing.padded_to(step.inputs[value]) for value in self.inputs}
         return {x: shape for x, shape in shapes.items() if shape and step.inputs[x] not in own}
 
     def seconds_to_pad(self, step: Step) -> float:
-        """For the inputs that are on the device without padding."""
+        """The cost of padding the inputs that are on the device without any."""
         return sum(
             resizing.seconds(step.recording.type_of(value).nbytes)
             for value in self.inputs
@@ -121,7 +121,7 @@ class Bucket:
         }
 
     def seconds_to_refit(self, step: Step) -> float:
-        """For the inputs that are padded to other bounds."""
+        """The cost of repadding the inputs that are padded to other bounds."""
         return sum(
             resizing.seconds(step.recording.type_of(value).nbytes)
             for value, extents in self.inputs.items()

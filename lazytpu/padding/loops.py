@@ -27,9 +27,9 @@ class _Loop:
     """Steps with the same ops, wiring and demand. Those with the same structures are a series."""
 
     first: Recording | None
-    """It is not split into structures and sizes until another step differs from it."""
+    """The first step, which is not split into structures and sizes until another differs."""
     nodes: list[int] = field(default_factory=list)
-    """Those that the demand needs."""
+    """The nodes that the demand needs."""
     series: LRU[Series] = field(default_factory=lambda: LRU(capacity=32))
     is_padded: bool = False
 
@@ -60,7 +60,7 @@ def program_for(step: Step, target: Target, is_changing: bool) -> Padding | Padd
 
 
 def existing_program_for(step: Step, target: Target) -> Padding | None:
-    """One that needs no compile, for a step that has an exact program and padded inputs."""
+    """A padded program that is compiled already, for a step whose inputs come with padding."""
     loop = _loops.get(_key(step, target))
     if loop is None or not loop.is_padded or not settings.pads():
         return None
@@ -109,7 +109,7 @@ def _nodes(recording: Recording, demand: Demand) -> list[int]:
 
 
 def _sample(nodes: list[int], recording: Recording) -> tuple[Hashable, Sample]:
-    """With the key of its series."""
+    """The key of a step's series, and the step as a sample."""
     entries: list[Any] = recording.entries
     ops = [entries[node][0] for node in nodes]
     structures, sizes = zip(*[op.split or split(op) for op in ops], strict=True)

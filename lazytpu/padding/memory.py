@@ -23,7 +23,7 @@ WEIGHTS = np.array([1.0, 4.0])
 
 
 class Memory:
-    """Of fixed sizes only inputs count, so that padding's share is not underestimated."""
+    """Among values of fixed size only inputs count, lest padding's share be underestimated."""
 
     def __init__(self, function: Function, symbolic: SymbolicStep) -> None:
         end, factoring = len(function.nodes), symbolic.factoring

@@ -16,7 +16,7 @@ class Outputs:
         self._all: weakref.WeakSet[Any] = weakref.WeakSet()
         self._young: deque[list[weakref.ref[PaddedBuffer]]] = deque([[]])
         self._kept: weakref.WeakSet[PaddedBuffer] = weakref.WeakSet()
-        #: It includes the padding of kept buffers that have died since.
+        #: The bytes of padding in kept buffers, including buffers that have died since.
         self._wasted = 0
 
     def __contains__(self, buffer: Any) -> bool:

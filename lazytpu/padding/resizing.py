@@ -39,7 +39,7 @@ def expect(dtype: torch.dtype, dims: Dims) -> None:
 
 
 def upload(array: np.ndarray, type_: TensorType) -> Any:
-    """One that will likely need padding waits on the host, until its program says how much."""
+    """An array that will likely need padding waits on the host, until a program says how much."""
     for pattern in tuple(_expected.get((type_.dtype, array.ndim), ())):
         if all(fixed in (None, size) for fixed, size in zip(pattern, array.shape, strict=True)):
             counters.count_upload(array.nbytes)

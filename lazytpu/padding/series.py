@@ -38,8 +38,9 @@ class Choice:
     better: Bounds
     """Tighter bounds, or those that the inputs come with."""
     saving: float
-    """The seconds that they would save on each run."""
+    """The seconds that the better bounds would save on each run."""
     refits: bool
+    """Whether the step's inputs come padded to other bounds."""
     moves: int = 0
     """How often its step has come again with inputs that had lost their padding."""
 
@@ -63,12 +64,12 @@ class Series:
         self.outputs = Outputs()
         #: The least work of a bucket that had no room.
         self._too_large = float("inf")
-        #: The memory that its largest step would take without padding.
+        #: The memory that the series' largest step would take without padding.
         self._peak = np.zeros_like(memory.WEIGHTS)
         self.obstacle: PaddingNote | None = None
 
     def add(self, sample: Sample) -> None:
-        """One whose numbers alone differ is left to the exact program, which can take them."""
+        """Keeps a sample, unless only its numbers are new: an exact program can take those."""
         if self._buckets or all(sample.sizes != other.sizes for other in self._samples):
             self._samples.append(sample._replace(numbers=dict(sample.numbers)))
             del self._samples[1 : 1 + (len(self._samples) > _MOST_SAMPLES)]
@@ -130,7 +131,7 @@ class Series:
         return lambda bounds: bool((form.memory.peaks(bounds) <= most).all())
 
     def _leaves_in_place(self, step: Step, form: Form) -> bool:
-        """Whether a compile is quicker than padding the inputs, as for each weight's norm."""
+        """Whether an exact compile is quicker than padding the inputs through the host."""
         is_quicker = form.work.compile_seconds < form.seconds_to_pad(step)
         self._unmoved += is_quicker
         return is_quicker and self._unmoved <= POLICY.most_unmoved
@@ -225,7 +226,7 @@ class Series:
         return choice.among != self._made or refits or self._has_paid(choice)
 
     def withdraw(self, bucket: Bucket, reason: str, out_of_memory: bool) -> None:
-        """For one whose program was refused."""
+        """Drops a bucket whose program XLA has refused."""
         self._buckets, self._made = [x for x in self._buckets if x is not bucket], self._made + 1
         if out_of_memory:
             self._too_large = min(self._too_large, bucket.seconds)
