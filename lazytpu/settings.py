@@ -63,6 +63,14 @@ def pads() -> bool:
     return mode == "auto"
 
 
+def cuts_steps() -> bool:
+    """Whether a step may run as several programs until it proves to repeat."""
+    mode = _text("LAZYTPU_COMPILE").lower() or "auto"
+    if mode not in ("auto", "whole"):
+        raise LazyTPUError(f"LAZYTPU_COMPILE must be auto or whole, not {mode!r}")
+    return mode == "auto"
+
+
 def wants_pallas_attention() -> bool:
     kind = _text("LAZYTPU_ATTENTION").lower() or "tiles"
     if kind not in ("tiles", "pallas"):

@@ -83,6 +83,29 @@ def poisoning(nothing_compiled_yet, monkeypatch):
 
 
 @pytest.fixture
+def cut_everywhere(clean_device, monkeypatch):
+    """Every step runs in pieces of a few ops, with every body spliced in."""
+    import lazytpu
+    from lazytpu.execute import programs
+    from lazytpu.pieces import cutting
+
+    def choose(function, nodes, history):
+        return cutting.Cuts(len(nodes), range(2, len(nodes), 5), is_long=True)
+
+    monkeypatch.setattr(cutting, "choose", choose)
+    monkeypatch.setitem(vars(cutting.POLICY), "least_expanded", 2)
+    programs.forget()
+    yield
+    lazytpu.mark_step(wait=True)
+    programs.forget()
+
+
+@pytest.fixture
+def whole(monkeypatch):
+    monkeypatch.setenv("LAZYTPU_COMPILE", "whole")
+
+
+@pytest.fixture
 def no_padding(monkeypatch):
     monkeypatch.setenv("LAZYTPU_PADDING", "off")
 

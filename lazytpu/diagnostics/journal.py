@@ -11,7 +11,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazytpu import counters, settings
 from lazytpu.diagnostics import replays
@@ -33,12 +33,22 @@ from lazytpu.tape.storage import Storage
 BARRIER, HOST_READ, NO_BARRIER = "mark_step()", "a host read", "a missing mark_step()"
 OTHER_RANK = "a wait for other ranks"
 COMPILE, RECOMPILE, READ, FALLBACK = "compile", "recompile", "host read", "fallback"
-PADDED, UNSCANNED = "padded step", "plain loop"
+PADDED, UNSCANNED, CUT = "padded step", "plain loop", "cut step"
+PROMOTED = "promoted"
 
 #: One cause that has cost this many compiles is a loop, and not a warm-up or a last short batch.
 RECOMPILES_TO_WARN = 5
 MOST_TALLIES = 256
 _CHANGES_KEPT = 3
+
+
+class Pieces(NamedTuple):
+    """Of a step that was cut."""
+
+    patterns: Sequence[tuple[int, int, RawSource | None]]
+    """For each distinct piece: how often it ran, its ops, and the line of its first op."""
+    outlook: str
+    """What becomes of the step if it comes again."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,8 @@ class Launch:
     recording: Recording
     demand: Demand
     interface: Interface
-    code: Code
+    code: Code | None
+    """`None` for a step that ran in pieces."""
     shardings: Sequence[Sharding]
     """Those of the outputs, on a mesh."""
     cause: str
@@ -60,6 +71,7 @@ class Launch:
     owners: Mapping[int, weakref.ref[Storage]]
     written: Sequence[weakref.ref[Storage]]
     note: PaddingNote | None
+    pieces: Pieces | None = None
 
     def function(self) -> Function:
         return self.recording.function(self.demand.outputs, self.demand.checks)
@@ -97,9 +109,14 @@ class Tally:
     """That of the latest padded step."""
     waste: float = 0.0
     """The sum, over padded steps, of the share of work that was done on padding."""
+    pieces: Pieces | None = None
+    """Those of the latest step that was cut."""
+    unpadded: int = 0
+    """The latest recompiles in a row that were for a new size, and were not padded."""
 
     def advice_on_recompiles(self) -> str:
-        return advice.for_recompiles(self.detail, self.count, self.library, self.loop)
+        kind = "shape" if self.unpadded >= RECOMPILES_TO_WARN else self.detail
+        return advice.for_recompiles(kind, self.count, self.library, self.loop)
 
 
 #: The latest launches. A step may have several, and each may be what the next compile resembles.
@@ -110,6 +127,7 @@ tallies: dict[Hashable, Tally] = {}
 optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 _warned: set[Hashable] = set()
 _SIX_PASSES = "six passes"
+_SHARED_IN_PIECES = ("loop", "branch", "wiring", "outputs", "evicted")
 
 
 def reset_metrics() -> None:
@@ -157,6 +175,8 @@ def launched(launch: Launch) -> None:
     if launch.note and launch.note.values and not _Latest.paused:
         padded = _tally(PADDED, launch.site, "", 0.0)
         padded.padding, padded.waste = launch.note, padded.waste + launch.note.waste
+    if launch.pieces and not _Latest.paused:
+        _tally(CUT, launch.site, "", 0.0).pieces = launch.pieces
     if not launch.is_new or _Latest.paused:
         last_launch.append(launch)
         return
@@ -171,12 +191,21 @@ def launched(launch: Launch) -> None:
     cause, loop = changes[0], advice.running_loop()
     site = cause.source or launch.site
     family = advice.family(cause.kind, source.library_of(site), loop)
+    if family == "loop" and settings.cuts_steps() and client.host_count() == 1:
+        family = "new length"
     tally = _tally(RECOMPILE, site, family, launch.seconds, loop)
     keeps_growing = tally.changes and cause.kind == tally.changes[-1][0].kind == "growth"
     tally.detail = "growth" if keeps_growing else family
+    is_unpadded = family == "new size" and not launch.padded_values
+    tally.unpadded = (tally.unpadded + 1) * is_unpadded
     tally.changes = [*tally.changes[:1], *tally.changes[1:][2 - _CHANGES_KEPT :], changes]
     if tally.count >= RECOMPILES_TO_WARN and tally.advice_on_recompiles():
         _warn_of_recompiles(launch, tally)
+
+
+def promoted(seconds: float) -> None:
+    """For a step that has run in pieces so far, and has waited this long for its own program."""
+    _tally(COMPILE, source.here(), PROMOTED, seconds)
 
 
 def _causes(launch: Launch) -> list[Change]:
@@ -192,7 +221,11 @@ def _causes(launch: Launch) -> list[Change]:
         )
         if is_same_step and earlier[old].padded_values != launch.padded_values:
             return [Change("new size", "a shape that had been padded got its own program", None)]
-        return comparing.between(old, launch.outline)
+        first, *rest = comparing.between(old, launch.outline)
+        if first.kind in _SHARED_IN_PIECES and launch.pieces:
+            first = dataclasses.replace(first, kind="new piece")
+            first = first if not is_same_step else Change("new piece", "a piece differed", None)
+        return [first, *rest]
     except Exception as error:  # the step has been launched, and must not fail for this
         return [Change("unknown", f"the graphs could not be compared: {error!r}", None)]
 
@@ -241,7 +274,7 @@ def _warn_of_recompiles(launch: Launch, tally: Tally) -> None:
 
 def _warn_of_six_passes(launch: Launch) -> None:
     """Once, when full precision is most of the work of a TPU's matrix units."""
-    if _SIX_PASSES in _warned or client.get().platform != "tpu":
+    if _SIX_PASSES in _warned or launch.code is None or client.get().platform != "tpu":
         return
     flops = Counter(dict(launch.code.product_flops))
     if 6 * flops[6] > flops[1] + 3 * flops[3] and precision.current("matmul") == "highest":

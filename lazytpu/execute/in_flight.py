@@ -13,7 +13,7 @@ from lazytpu.errors import ExecutionError
 from lazytpu.execute import undoing
 from lazytpu.execute.flights import Flight
 from lazytpu.ir.source import describe
-from lazytpu.runtime import buffers, job
+from lazytpu.runtime import buffers, executables, job, memory
 from lazytpu.tape import listener
 from lazytpu.tape.step import Step
 from lazytpu.tape.tape import state
@@ -87,6 +87,13 @@ def wait() -> None:
     with contextlib.suppress(RuntimeError):
         for flight in _steps:
             buffers.wait(flight.status)
+
+
+def require_room(nbytes: int) -> None:
+    if memory.gauge.shortfall(nbytes):
+        wait()  # steps that are running hold their temporaries
+        if why := memory.gauge.shortfall(nbytes):
+            raise executables.RefusedError(why)
 
 
 def finish_all() -> None:

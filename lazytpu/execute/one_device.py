@@ -8,7 +8,7 @@ import numpy as np
 
 from lazytpu import interrupts, progress
 from lazytpu.diagnostics import journal
-from lazytpu.execute import in_flight, programs
+from lazytpu.execute import in_flight, programs, promotion
 from lazytpu.execute.executor import Executor, Peeked
 from lazytpu.execute.flights import Flight
 from lazytpu.execute.program import Program
@@ -137,8 +137,11 @@ class OneDevice(Executor):
             state.commit(step, ())
             return
         start = time.perf_counter()
-        program, positions = programs.find(step, self.target)
-        self.start(prepare(step, program), positions, cause, start)
+        chosen = promotion.choose(step, self.target)
+        if isinstance(chosen, tuple):
+            self.start(prepare(step, chosen[0]), chosen[1], cause, start)
+        else:
+            chosen.launch(prepare, cause, start)
 
     def start(self, run: Run, positions: Sequence[int], cause: str, start: float) -> None:
         """`positions` has each of the step's outputs among the program's."""
@@ -170,19 +173,12 @@ def _executable_with_room(step: Step, program: Program) -> tuple[executables.Exe
     artifact = program.artifact
     try:
         if artifact.footprint is None:  # a step whose results alone are too large needs no compile
-            _require_room(program.least_new_bytes())
+            in_flight.require_room(program.least_new_bytes())
         with progress.for_step(step.recording):
             executable, was_loaded = executables.get(artifact.key, artifact.code)
         artifact.footprint = artifact.footprint or memory.Footprint.of(executable)
-        _require_room(sum(artifact.footprint))
+        in_flight.require_room(sum(artifact.footprint))
     except executables.RefusedError as refusal:
         raise programs.StepRefusedError(step, program, refusal) from None
     memory.gauge.allocate(artifact.footprint.results)
     return executable, was_loaded
-
-
-def _require_room(nbytes: int) -> None:
-    if memory.gauge.shortfall(nbytes):
-        in_flight.wait()  # steps that are running hold their temporaries
-        if why := memory.gauge.shortfall(nbytes):
-            raise executables.RefusedError(why)

@@ -29,6 +29,8 @@ class Artifact:
     wrappers: list[Any] = field(default_factory=list)
     flags: dict[bool, buffers.Buffer] = field(default_factory=dict)
     """For a gated program's argument, when the host knows its value."""
+    runs_waited: int = 0
+    """How often a step that it could serve has run in pieces."""
 
     @functools.cached_property
     def key(self) -> str:

@@ -1,13 +1,15 @@
 """Finds the program for a step: the cache in front of lowering."""
 
+import dataclasses
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from lazytpu import collector, counters, settings
 from lazytpu.execute.program import Artifact, Program
-from lazytpu.ir import Recording
+from lazytpu.ir import Node, Recording
+from lazytpu.ir.collectives import COLLECTIVE
 from lazytpu.ir.function import Updates
 from lazytpu.ir.instructions import Module
 from lazytpu.ir.numbers import Slot
@@ -17,6 +19,8 @@ from lazytpu.lru import LRU
 from lazytpu.padding import loops, resizing
 from lazytpu.padding.buckets import Bucket, Padding
 from lazytpu.passes import pipeline
+from lazytpu.pieces import schedules
+from lazytpu.pieces.schedules import Schedule
 from lazytpu.runtime import buffers, executables
 from lazytpu.tape.step import Demand, Output, Step
 
@@ -31,16 +35,20 @@ class StepRefusedError(Exception):
         super().__init__(str(refusal))
         self.recording, self.program = step.recording, program
         self.out_of_memory = refusal.out_of_memory
+        #: For the program of a piece, the step's node behind each of its own.
+        self.origin: Callable[[Node], Node] = lambda node: node
 
 
-@dataclass
-class _Entry:
+@dataclass(eq=False)
+class Entry:
     """The programs for one recording. They differ in their outputs or in what they assume."""
 
     programs: list[Program] = field(default_factory=list)
     moving: frozenset[Slot] = frozenset()
     stays_exact: bool = False
     """Whether its exact programs stay, even for inputs that have padding."""
+    schedule: Schedule | None = None
+    """For a whole step, once a barrier has launched it."""
 
     def moving_after(self, recording: Recording) -> frozenset[Slot]:
         moved = (
@@ -49,20 +57,26 @@ class _Entry:
         return self.moving.union(*moved)
 
 
-_cache: LRU[_Entry] = LRU(capacity=256)
+_cache: LRU[Entry] = LRU(capacity=256)
 _artifacts: weakref.WeakKeyDictionary[Bucket, Artifact] = weakref.WeakKeyDictionary()
 #: Whether each of the last steps was padded. After one, a new size is no last short batch.
 _were_padded: deque[bool] = deque(maxlen=8)
 
 
-def find(step: Step, target: Target, may_pad: bool = True) -> tuple[Program, Sequence[int]]:
-    """The program, and the position among its results of each output asked for."""
-    recording, demand = step.recording, step.demand
+def entry_of(step: Step, target: Target) -> Entry:
     entry = step.memo.get(target) if step.memo else None
-    if entry is None and (entry := _cache.get(key := (target, *recording.entries))) is None:
-        _cache.put(key, entry := _Entry())
+    if entry is None and (entry := _cache.get(key := (target, *step.recording.entries))) is None:
+        _cache.put(key, entry := Entry())
     if step.memo is not None:
         step.memo[target] = entry
+    return entry
+
+
+def find(
+    step: Step, target: Target, entry: Entry, may_pad: bool = True
+) -> tuple[Program, Sequence[int]]:
+    """The program, and the position among its results of each output asked for."""
+    recording, demand = step.recording, step.demand
     found = _best(entry.programs, recording, demand)
     program = None
     if found is not None:
@@ -80,7 +94,7 @@ def find(step: Step, target: Target, may_pad: bool = True) -> tuple[Program, Seq
     return program, range(len(demand.outputs))
 
 
-def _reviewed(cached: Program, entry: _Entry, step: Step, target: Target) -> Program | None:
+def _reviewed(cached: Program, entry: Entry, step: Step, target: Target) -> Program | None:
     """The cached program, a better one, or None if the choice must be made again."""
     if cached.padding is None:
         held = (
@@ -107,8 +121,9 @@ def _reviewed(cached: Program, entry: _Entry, step: Step, target: Target) -> Pro
     return cached
 
 
-def _new_program(entry: _Entry, step: Step, target: Target, may_pad: bool) -> Program:
+def _new_program(entry: Entry, step: Step, target: Target, may_pad: bool) -> Program:
     entry.moving = entry.moving_after(step.recording)
+    may_pad = may_pad and not target.ranks
     padded = loops.program_for(step, target, any(_were_padded)) if may_pad else None
     if isinstance(padded, Padding):
         return _padded(step, padded)
@@ -150,7 +165,7 @@ def _lower_again(cached: Program, step: Step, target: Target) -> None:
 
 def discard(program: Program, target: Target) -> None:
     """For one that was refused, lest a smaller step reuse it."""
-    entry = _cache.entries.get((target, *program.entries), _Entry())
+    entry = _cache.entries.get((target, *program.entries), Entry())
     entry.programs = [known for known in entry.programs if known is not program]
 
 
@@ -158,11 +173,12 @@ def forget() -> None:
     _were_padded.clear()
     _cache.entries.clear()
     loops.forget()
+    schedules.forget()
 
 
 def moving_slots(recording: Recording, target: Target) -> frozenset[Slot]:
     """The numbers that `find` would treat as changing. It leaves the cache as it is."""
-    return _cache.entries.get((target, *recording.entries), _Entry()).moving_after(recording)
+    return _cache.entries.get((target, *recording.entries), Entry()).moving_after(recording)
 
 
 def build(
@@ -171,9 +187,15 @@ def build(
     # Instructions live until they are printed, and scanning them takes a fifth of the time.
     with counters.timed("lowering"), collector.paused():
         module, interface = lower_step(recording, demand, target, moving)
-        return Program(
-            list(recording.entries), demand, interface, Artifact(pipeline.to_code(module))
-        )
+        artifact = Artifact(pipeline.to_code(module))
+    if target.ranks and has_collectives(recording, demand):
+        code = dataclasses.replace(artifact.code, ranks=target.ranks)
+        artifact = Artifact(code, wrappers=[buffers.own_replica] * len(interface.results))
+    return Program(list(recording.entries), demand, interface, artifact)
+
+
+def has_collectives(recording: Recording, demand: Demand) -> bool:
+    return any(recording.entries[x][0].target == COLLECTIVE for x in demand.checks)
 
 
 def lower_step(

@@ -35,7 +35,7 @@ def drop_failed_work(tape: Tape, refusal: Refusal, target: Target) -> CompileErr
             series.withdraw(bucket, str(refusal)[:200], refusal.out_of_memory)
             return None
         find = _hungriest if refusal.out_of_memory else _refused_op
-        culprit, reason = find(refusal, target), str(refusal)
+        culprit, reason = refusal.origin(find(refusal, target)), str(refusal)
     else:
         is_fault = isinstance(refusal, LoweringError)
         culprit, reason = refusal.node, repr(refusal.__cause__) if is_fault else str(refusal)

@@ -24,6 +24,7 @@ _LINES_ON_A_SCREEN = 36
 _WIDTH = 100
 #: This many of the costliest findings get a line each, before any is told in full.
 _MOST_LISTED = 12
+_MOST_PIECES = 4
 _INDENT = " " * 11
 _TIME_HUES = {
     "recording": styles.HUES["forward"],
@@ -51,7 +52,7 @@ class Finding:
     """All the events of one kind and cause at one line of the user's."""
 
     kind: str
-    """`recompile`, `host read`, `fallback`, `padded step`, or `compile` for a program's first.
+    """`recompile`, `host read`, `fallback`, `padded step`, `cut step`, or `compile`.
 
     Of `jit`, there are `plain call` and `skipped side effect`. Of `scan_layers`, there is
     `plain loop`.
@@ -197,6 +198,10 @@ def _inner_place(tally: journal.Tally) -> str:
 
 def _diagnosis(tally: journal.Tally) -> tuple[list[str], str]:
     """What happened, and what to do. There is no advice where nothing needs doing."""
+    if tally.pieces is not None:
+        return _of_pieces(tally.pieces), ""
+    if tally.kind == journal.COMPILE and tally.detail == journal.PROMOTED:
+        return ["a step that had run in pieces took over what was compiled in the background"], ""
     if tally.kind == journal.COMPILE:
         return [
             f"the first run of a new graph, launched by {locations.printable(tally.detail)}"
@@ -221,6 +226,19 @@ def _diagnosis(tally: journal.Tally) -> tuple[list[str], str]:
     if not fix:
         causes[-1] += f". {ADVICE[tally.detail] if tally.detail in HARMLESS else _FEW_PATHS}"
     return causes, locations.printable(fix)
+
+
+def _of_pieces(pieces: journal.Pieces) -> list[str]:
+    patterns = sorted(pieces.patterns, key=lambda x: -x[0] * x[1])
+    total = counted(sum(uses for uses, _, _ in patterns), "piece")
+    lines = [f"the last ran as {total}, of which {len(patterns):,} differ. {pieces.outlook}"]
+    for uses, ops, site in patterns[:_MOST_PIECES]:
+        place = f" from {locations.innermost(site)}" if site else ""
+        phase = f", {site[-1]}" if site and site[-1] is not source.FORWARD else ""
+        lines.append(f"{uses:,} x {counted(ops, 'op')}{place}{phase}")
+    return lines + [f"and {len(patterns) - _MOST_PIECES:,} smaller"] * (
+        len(patterns) > _MOST_PIECES
+    )
 
 
 def _of_reads(tally: journal.Tally) -> tuple[list[str], str]:
@@ -256,7 +274,7 @@ def _cost(finding: Finding) -> str:
     """What padding costs is spent on the device, and is not timed."""
     return (
         ""
-        if finding.kind in (journal.PADDED, journal.UNSCANNED)
+        if finding.kind in (journal.PADDED, journal.UNSCANNED, journal.CUT)
         else units.duration(finding.seconds)
     )
 

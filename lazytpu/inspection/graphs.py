@@ -124,7 +124,7 @@ def graph(*tensors: torch.Tensor) -> Graph:
         graph_ = step.function()
         holders = _inputs(tape.owners) | {storage.value: storage for storage in pending[::-1]}
         labels = naming.label(graph_, holders)
-        program = _lower(step, executor.target, moving)
+        program = _lower(step.recording, step.demand, executor.target, moving)
         if not isinstance(program, str):
             _add_shardings(labels, graph_, program.interface)
         code = program if isinstance(program, str) else program.artifact.code
@@ -134,7 +134,7 @@ def graph(*tensors: torch.Tensor) -> Graph:
 
 def last_graph() -> Graph:
     """The graph that was launched last, by `mark_step()` or by a read of a tensor's values."""
-    with state.lock:
+    with _uncounted():
         if not journal.last_launch:
             raise LazyTPUError("no graph has been launched yet. graph() shows the pending work.")
         launch = journal.last_launch[-1]
@@ -147,16 +147,23 @@ def last_graph() -> Graph:
             if donor in holders:
                 holders[output] = holders[donor]
         launched, moving = launch.function(), launch.interface.assumptions.dynamic
-        labels = naming.label(launched, holders)
-        _add_shardings(labels, launched, launch.interface, launch.shardings)
-        lowered = _Lowered(launch.recording, demand, moving, launched, launch.code)
+        labels, interface = naming.label(launched, holders), launch.interface
+        code: Code | str | None = launch.code
+        if code is None:  # it ran in pieces, and this is the one program that they stand for
+            program = _lower(launch.recording, demand, barrier.executor.target, moving)
+            code = program if isinstance(program, str) else program.artifact.code
+            interface = interface if isinstance(program, str) else program.interface
+        _add_shardings(labels, launched, interface, launch.shardings)
+        lowered = _Lowered(launch.recording, demand, moving, launched, code)
         return Graph("Last graph", lowered, labels)
 
 
-def _lower(step: Step, target: Target, moving: frozenset[Slot]) -> Program | str:
+def _lower(
+    recording: ir.Recording, demand: Demand, target: Target, moving: frozenset[Slot]
+) -> Program | str:
     """A graph that cannot be lowered can still be read."""
     try:
-        return programs.build(step.recording, step.demand, target, moving)
+        return programs.build(recording, demand, target, moving)
     except (LoweringError, MeshConflictError) as error:
         place = describe(error.node.source)
         return f"cannot lower {error.node.op!r}, at {place}: {error.__cause__ or error}"

@@ -50,5 +50,6 @@ def call_of(op: Op) -> Call:
     return op.kwargs["call"]
 
 
+@functools.lru_cache(maxsize=4096)
 def among(op: Op, groups: Groups) -> Op:
     return dataclasses.replace(op, args=(*op.args[:3], groups))

@@ -173,7 +173,7 @@ class Number:
     __mul__, __rmul__ = _method(operator.mul), _method(operator.mul, True)
     __truediv__, __rtruediv__ = _method(_divide), _method(_divide, True)
     __floordiv__, __mod__ = _method(operator.floordiv), _method(operator.mod)
-    __and__, __or__ = _method(operator.and_), _method(operator.or_)
+    __and__, __or__, __xor__ = _method(operator.and_), _method(operator.or_), _method(operator.xor)
     __lt__, __le__ = _method(operator.lt), _method(operator.le)
     __gt__, __ge__ = _method(operator.gt), _method(operator.ge)
     __eq__, __ne__ = _method(operator.eq), _method(operator.ne)

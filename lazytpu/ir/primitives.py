@@ -19,7 +19,7 @@ INPUT, CONSTANT, VIEW, WRITE, CAST, GROW, UNSET, SHARD = (
     "unset",
     "shard",
 )
-FENCE = "fence"
+FENCE, PUT = "fence", "put"
 
 _signature = functools.lru_cache(maxsize=4096)
 
@@ -74,6 +74,17 @@ def overwrite_op(layout: Layout) -> Op:
 def grow_op(base: Layout, length: int) -> Op:
     """A storage's value, flat and made longer."""
     return _primitive(GROW, (base.type,), Layout.contiguous((length,), base.dtype), base)
+
+
+@_signature
+def put_op(buffer: Layout, parts: tuple[TensorType, ...], dim: int) -> Op:
+    """The buffer with the parts joined along `dim`, and written at the offset that is its number.
+
+    Parts that have a dimension less than the buffer are stacked.
+    """
+    refs = [OperandRef(index) for index in range(1, 1 + len(parts))]
+    args = OperandRef(0), refs, dim, NumberRef(0)
+    return Op(PUT, PUT, (buffer.type, *parts), (buffer,), args)
 
 
 @_signature

@@ -45,6 +45,16 @@ class SeveralMeshesError(Exception):
         self.positions, self.values = positions, values
 
 
+def donations_of(function: Function, donors: Sequence[int | None]) -> dict[int, int]:
+    """For an input, the position of the output that takes its memory."""
+    types = function.types
+    return {
+        donor: position
+        for position, (donor, output) in enumerate(zip(donors, function.outputs, strict=False))
+        if donor is not None and types.get(donor) == types[output]
+    }
+
+
 def partition(
     graph: Function, placement: Placement | None, donations: Mapping[int, int], hosts: int = 1
 ) -> Partitioning | None:
@@ -75,6 +85,26 @@ def partition(
     is_split = any(sharding.is_split for sharding in known)
     own = mesh if is_split or hosts == 1 else (("local", device_count(mesh) // hosts),)
     return Partitioning(mesh, inputs, outputs, is_split, own)
+
+
+def shardings_of_values(function: Function, partitioning: Partitioning) -> dict[int, Sharding]:
+    """For a function that is to be cut, where the compiler will not see what reads a value.
+
+    A gradient must lie as the weight that it updates does, or each device would hold all of it.
+    """
+    found = _pins(function, partitioning.inputs, Sharding(partitioning.mesh))
+    found.update(
+        (x, how) for x, how in zip(function.outputs, partitioning.outputs, strict=True) if how
+    )
+    for node in reversed(function.nodes):
+        op, pin = node.op, found.get(node.value)
+        if pin and pin.is_split and op.body is None:
+            shape = op.results[0].shape
+            if _followed(op, shape, [pin] * len(op.operands)):
+                for value, type_ in zip(node.operands, op.operands, strict=True):
+                    if type_.shape == shape:
+                        found.setdefault(value, pin)
+    return found
 
 
 def _pins(

@@ -18,7 +18,7 @@ from lazytpu.ir.sharding import Placement, Sharding, split_alike
 from lazytpu.lowering.context import Check, Context
 from lazytpu.lowering.gates import Gates
 from lazytpu.lowering.nodes import lower_function, lower_op
-from lazytpu.lowering.partitioning import Partitioning, partition
+from lazytpu.lowering.partitioning import Partitioning, donations_of, partition
 from lazytpu.lowering.target import Target
 
 
@@ -108,7 +108,7 @@ class Lowering:
     def run(
         self, donors: Sequence[int | None], placement: Placement | None
     ) -> tuple[Module, Interface]:
-        b, function, donations = self.b, self.function, _donations(self.function, donors)
+        b, function, donations = self.b, self.function, donations_of(self.function, donors)
         partitioning = partition(function, placement, donations, b.target.hosts)
         partitioning = partitioning and self.partitioned(partitioning)
         inputs: dict[int, Value] = {}
@@ -153,16 +153,6 @@ class Lowering:
             is_gated=gates is not None,
             sources=function.slice(updated).inputs if updated else function.inputs,
         )
-
-
-def _donations(function: Function, donors: Sequence[int | None]) -> dict[int, int]:
-    """For an input, the position of the output that takes its memory."""
-    types = function.types
-    return {
-        donor: position
-        for position, (donor, output) in enumerate(zip(donors, function.outputs, strict=False))
-        if donor is not None and types.get(donor) == types[output]
-    }
 
 
 def lower_node(b: Context, guards: GuardSet, node: Node, operands: list[Value]) -> list[Value]:

@@ -9,6 +9,8 @@ class Target(NamedTuple):
     chip: str = ""
     """As XLA names it, such as `TPU v5 lite`."""
     hosts: int = 1
+    ranks: tuple[int, ...] = ()
+    """Those that run a program together if it has collectives."""
 
 
 ANY_PLATFORM = Target("")

@@ -87,7 +87,7 @@ def _key(step: Step, target: Target) -> Hashable:
     ops = [entry and (entry[0].name, *entry[1:]) for entry in entries]
     sources = step.recording.sources.items()
     updated = [entries[value][0].operands for value, raw in sources if raw and raw[-1] is OPTIMIZER]
-    return target, step.demand, *ops, *updated
+    return target, step.demand, step.variant, *ops, *updated
 
 
 def _copy(recording: Recording) -> Recording:

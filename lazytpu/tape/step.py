@@ -91,6 +91,8 @@ class Step:
     """Whether another piece of that step has just been launched."""
     on_results: Callable[[Iterable[Any]], None] | None = None
     """For a piece, what takes its results in place of `destinations`."""
+    variant: int = 0
+    """For a piece, tells it from others of its step that must not be padded to its sizes."""
     memo: dict[Any, Any] | None = None
     """Shared by steps with the same entries, which then find their program with no hashing."""
 

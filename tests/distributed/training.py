@@ -1,6 +1,7 @@
 """Checks of PyTorch's wrappers. Each runs in every rank, on the device and then on the CPU."""
 
 import copy
+import functools
 from unittest import mock
 
 import torch
@@ -15,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import lazytpu
+from lazytpu.pieces.policy import POLICY
 from lazytpu.runtime.rendezvous import Rendezvous
 from tests.distributed.collectives import own
 from tests.support import DEVICE, assert_same
@@ -78,6 +80,38 @@ def ddp(rank, folder):
         lambda device: run(device, device_ids=[rank] if device == DEVICE else None), (1, 0, 0, 1)
     )
     compare(lambda device: run(device, gradient_as_bucket_view=True), (1, 0, 0, 1))
+
+
+def long_steps_in_pieces(rank, folder):
+    """They are promoted at their seventh run."""
+
+    def layers(device):
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(8))).to(
+            device
+        )
+
+    def with_fsdp(device):
+        model, mesh = layers(device), init_device_mesh(device, (2,))
+        for part in (*model, model):
+            fully_shard(part, mesh=mesh)
+        return model
+
+    def run(device, wrap):
+        model, counts = wrap(device), executions.setdefault((device, wrap), [])
+
+        def step(i):
+            counts.append(lazytpu.metrics().executions)
+            return backward(model, 2 * i + rank, device)
+
+        return train(model, step, 11)
+
+    executions = {}
+    with mock.patch.dict(vars(POLICY), least_saving=32, runs_to_compile=3, runs_to_switch=5):
+        for wrap in (lambda device: DistributedDataParallel(layers(device)), with_fsdp):
+            compare(functools.partial(run, wrap=wrap), (1, 0, 0, 1), atol=1e-3, rtol=1e-3)
+            counts = executions[DEVICE, wrap]
+            assert counts[5] - counts[4] > 16, counts
 
 
 def ddp_with_ranks_that_differ(rank, folder):

@@ -83,7 +83,7 @@ def test_results_that_do_not_fit_cost_no_compile_and_spare_the_earlier_ones(room
 
 
 @pytest.mark.parametrize("located", [True, False])
-def test_a_refused_op_is_found_without_compiling_the_step_again(located, monkeypatch):
+def test_a_refused_op_is_found_without_compiling_the_step_again(located, monkeypatch, whole):
     lengths, compile_code = [], executables._compile
 
     def refuse_erfc(code, placement):

@@ -26,6 +26,8 @@ class Loop:
     for_shapes: str
     for_reads: str
     """Empty if no setting spares them."""
+    readers: tuple[str, ...] = ()
+    """If given, that advice holds only for reads inside these functions."""
 
 
 _PAD_PROMPTS = (
@@ -45,6 +47,7 @@ _TRAINER = Loop(
     'tokenize with padding="max_length", and set TrainingArguments(dataloader_drop_last=True).',
     "Trainer reads each time that it logs or evaluates. Raise logging_steps and eval_steps in "
     "TrainingArguments.",
+    ("_maybe_log_save_evaluate", "log", "evaluate", "predict"),
 )
 _LIGHTNING = Loop(
     "Lightning",
@@ -84,9 +87,11 @@ def running_loop() -> Loop | None:
 def reading_loop() -> Loop | None:
     """The loop whose own code is reading, as opposed to a model or a callback that it runs."""
     frame: FrameType | None = sys._getframe()
+    functions = set[str]()
     while frame and frame.f_code is not _MODULE_CALL and not source.is_users(frame.f_code):
-        if loop := _loop_of(frame):
-            return loop
+        functions.add(frame.f_code.co_name)
+        if loop := _loop_of(frame):  # a subclass from another package may read at each step
+            return None if loop.readers and functions.isdisjoint(loop.readers) else loop
         frame = frame.f_back
     return None
 
@@ -115,6 +120,8 @@ def for_recompiles(kind: str, count: int, library: str | None, loop: Loop | None
     """Empty if nothing needs doing. `library` is the package that holds the op that changed."""
     if kind == "new size" and count > _MOST_PADDED_PROGRAMS:
         return "These sizes are spread too widely to share programs. Round them to a few values."
+    if kind in ("new length", "new piece") and count > _MOST_PADDED_PROGRAMS:
+        return "These steps keep joining ops in new ways. Call mark_step() where their paths part."
     if kind in HARMLESS:
         return ""
     if loop and kind in ("shape", "growth"):

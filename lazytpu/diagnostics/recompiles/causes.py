@@ -15,7 +15,7 @@ ADVICE = {
         "This step is not padded, so a tensor that grows needs a new program at each size. "
         "Allocate it once at its full size and write into it, as a static cache does."
     ),
-    "new size": "A size that keeps changing is padded, and then stops costing compiles.",
+    "new size": "If the size keeps changing and the ops stay the same, the step is padded.",
     "dtype": "Convert to one dtype before the step, and use the same autocast on each step.",
     "layout": "The same values lie in memory in another order. Call .contiguous() on the source.",
     "argument": "It is built into the program. Keep it fixed, or use only a few values.",
@@ -27,6 +27,8 @@ ADVICE = {
         "for many, compute both sides and choose with torch.where."
     ),
     "loop": "Each length needs its own program. Fix the count, or call mark_step() in the loop.",
+    "new length": "If the count keeps changing, the step is cut into pieces that lengths share.",
+    "new piece": "The step ran in pieces, and only those not seen before were compiled.",
     "warm-up": "This happens once, and needs no fix.",
     "wiring": "Pass tensors in the same roles on each step.",
     "outputs": (
@@ -38,7 +40,7 @@ ADVICE = {
     "evicted": "Too many programs are in use. Remove the other causes of recompiles.",
 }
 #: These happen once, and need no action.
-HARMLESS = ("warm-up", "moving number", "new size")
+HARMLESS = ("warm-up", "moving number", "new size", "new length", "new piece")
 
 
 @dataclass(frozen=True)

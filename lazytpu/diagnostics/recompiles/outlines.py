@@ -28,7 +28,7 @@ class Outline:
         recording: Recording,
         demand: Demand,
         interface: Interface,
-        code: Code,
+        code: Code | None,
         site: RawSource | None,
     ) -> None:
         self.recording, self.demand, self.interface, self.code = recording, demand, interface, code

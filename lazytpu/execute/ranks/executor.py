@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from lazytpu import settings
 from lazytpu.diagnostics import journal
 from lazytpu.errors import CompileError, LazyTPUError
 from lazytpu.execute import in_flight, recovery
@@ -19,6 +20,7 @@ from lazytpu.execute.ranks.pieces import Pending
 from lazytpu.execute.ranks.sharing import SharedPiece
 from lazytpu.ir import source
 from lazytpu.ir.collectives import COLLECTIVE, Call, call_of
+from lazytpu.pieces import schedules
 from lazytpu.runtime import buffers, client, executables
 from lazytpu.runtime.rendezvous import PeerLostError, Rendezvous
 from lazytpu.tape.pieces import Piece, Progress
@@ -95,10 +97,13 @@ class _StepAmongRanks:
         try:
             if repeated := self._repeat(pending):
                 return repeated
-            terms, _ = offers.negotiate(self.rendezvous, pending, None)
+            terms, notes = offers.negotiate(self.rendezvous, pending, self._is_long(pending))
         except _ChangedError as changed:
-            (terms,) = changed.args
+            (terms,), notes = changed.args, [False]
         pending.last_shared = None
+        is_long = terms.is_all_alike and all(note is True for note in notes)
+        if is_long and self._share_in_pieces(pending, terms):
+            return pending.everything
         if terms.is_all_alike and self._share(pending, pending.everything, terms):
             return pending.everything
         for count in filter(None, (terms.alike, int(terms.are_ready))):
@@ -125,6 +130,30 @@ class _StepAmongRanks:
 
         self._launch_shared(part, program, confirm)
         return shared.piece
+
+    def _is_long(self, pending: Pending) -> bool:
+        """Whether the whole step is still to run, and is one that a single process would cut."""
+        if not (pending.may_fuse and pending.is_whole and settings.cuts_steps()):
+            return False
+        return schedules.schedule_of(self.step).cuts.is_long
+
+    def _share_in_pieces(self, pending: Pending, terms: Terms) -> bool:
+        piece, executor, start = pending.everything, self.executor, time.perf_counter()
+        timeout = pending.calls[0].timeout
+        exchange = functools.partial(self.rendezvous.exchange, terms.ranks, timeout=timeout)
+        shared = pending.cache.memoized(SharedPiece, piece, piece.demand, terms)
+
+        def prepare(step: Step, program: Program) -> Run:
+            return _SharedRun(step, program, executor.running, lambda: None)
+
+        try:
+            part = self.progress.step_for(piece, piece.demand)
+            if chosen := shared.common_pieces(part, executor.target, exchange):
+                chosen.launch(prepare, self.cause, start)
+                executor.running = in_flight.latest()
+        except recovery.REFUSALS as refusal:
+            self._raise_unless_padded(refusal)
+        return chosen is not None
 
     def _share(self, pending: Pending, piece: Piece[Pending], terms: Terms) -> bool:
         """Runs the piece as one program in all the ranks, if that can be done."""

@@ -33,6 +33,10 @@ class Pending(Remainder):
         self.collectives = [node for node in self.nodes if _is_collective(node)]
         self.calls = [call_of(node.op) for node in self.collectives]
 
+    @property
+    def is_whole(self) -> bool:
+        return len(self.nodes) + len(self.whole.inputs) == len(self.whole.nodes)
+
     @functools.cached_property
     def everything(self) -> Piece[Pending]:
         """In the order in which the collectives need the nodes, whatever else a rank recorded."""

@@ -1,17 +1,18 @@
 """Lowers a piece to the same text in every rank, if that can be done."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from lazytpu.execute import programs
-from lazytpu.execute.program import Artifact, Program
+from lazytpu.execute import programs, promotion
+from lazytpu.execute.pieces import InPieces
+from lazytpu.execute.program import Program
 from lazytpu.execute.ranks.offers import Terms
 from lazytpu.execute.ranks.pieces import Pending
 from lazytpu.ir import Recording, collectives
 from lazytpu.ir.numbers import Slot
 from lazytpu.lowering.target import Target
-from lazytpu.runtime import buffers
 from lazytpu.tape.pieces import Piece
 from lazytpu.tape.step import Demand, Step
 
@@ -25,6 +26,40 @@ class SharedPiece:
     terms: Terms
     _programs: list[Program] = dataclasses.field(default_factory=list)
     _moving: frozenset[Slot] = frozenset()
+    _memo: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def _entries(self) -> list[Any]:
+        """The piece's, with the groups of ranks in each collective."""
+        entries = list(self.piece.entries)
+        calls = [i for i, x in enumerate(entries) if x and x[0].target == collectives.COLLECTIVE]
+        for value, groups in zip(calls, self.terms.groups, strict=False):
+            entries[value] = collectives.among(entries[value][0], groups), entries[value][1]
+        return entries
+
+    def common_pieces(
+        self, step: Step, target: Target, exchange: Callable[[Any], list[Any]]
+    ) -> InPieces | None:
+        """For a long step, if it is still cut, and alike in every rank where it has collectives."""
+        numbers, target = step.recording.numbers, target._replace(ranks=self.terms.ranks)
+        recording = Recording(self._entries, numbers, step.recording.sources)
+        step = dataclasses.replace(step, recording=recording, memo=self._memo)
+        if any(exchange(not self._memo)):  # a number that differs must be an input of its piece
+            heard = exchange([[repr(x) for x in row] for _, row in sorted(numbers.items())])
+            rows = zip(sorted(numbers), *heard, strict=True)
+            programs.entry_of(step, target).moving |= {
+                (value, index)
+                for value, *row in rows
+                for index, column in enumerate(zip(*row, strict=True))
+                if len({*column}) > 1
+            }
+        chosen = promotion.choose(step, target)
+        if not isinstance(chosen, InPieces):
+            exchange(None)
+            return None
+        codes = (program.artifact.code for program in chosen.programs)
+        digest = hash(tuple(int(code.digest, 16) for code in codes if code.ranks))
+        return chosen if exchange(digest) == [digest] * len(target.ranks) else None
 
     def cached_program(self, step: Step) -> Program | None:
         for program in self._programs:
@@ -53,16 +88,11 @@ class SharedPiece:
                 return None
 
     def _lower(self, step: Step, target: Target) -> Program:
-        numbers, entries = step.recording.numbers, list(self.piece.entries)
+        numbers = step.recording.numbers
         moved = (program.interface.assumptions.moved(numbers) for program in self._programs)
         self._moving = self._moving.union(*moved)
-        calls = [i for i, x in enumerate(entries) if x and x[0].target == collectives.COLLECTIVE]
-        for value, groups in zip(calls, self.terms.groups, strict=False):
-            entries[value] = collectives.among(entries[value][0], groups), entries[value][1]
-        recording = Recording(entries, numbers, step.recording.sources)
+        recording = Recording(self._entries, numbers, step.recording.sources)
+        target = target._replace(ranks=self.terms.ranks)
         program = programs.build(recording, self.demand, target, self._moving)
-        code = dataclasses.replace(program.artifact.code, ranks=self.terms.ranks)
-        wrappers = [buffers.own_replica] * len(program.interface.results)
-        program.artifact = Artifact(code, wrappers=wrappers)
         self._programs = [program, *self._programs[: _MOST_PROGRAMS - 1]]
         return program

@@ -44,6 +44,13 @@ def grow(b: Context, value: Value, base: Layout) -> Value:
     return hlo.pad_dim(strided.in_memory_order(value, base), 0, 0, b.result.numel - value.numel)
 
 
+@rule(primitives.PUT)
+def put(b: Context, buffer: Value, parts: list[Value], dim: int, offset: Number) -> Value:
+    rows = [x if x.rank == buffer.rank else hlo.unsqueeze(x, dim) for x in parts]
+    starts = [b.value(offset, torch.int32) if axis == dim else 0 for axis in range(buffer.rank)]
+    return hlo.update_at(buffer, hlo.concatenate([x.to(buffer.dtype) for x in rows], dim), starts)
+
+
 @rule(primitives.SHARD)
 def shard(b: Context, value: Value, sharding: Sharding) -> Value:
     return hlo.constrain(value, sharding)

@@ -145,6 +145,10 @@ class Region:
 
         with torch.no_grad():
             op = trace(self.name, body, [ref[1] for ref in refs])
+        assert op.body is not None
+        for label, node in enumerate(op.body.nodes, 1):
+            if node.op.random:  # it then draws the same bits if the region is cut into pieces
+                node.numbers = (*node.numbers[:-2], 0, label)
         lower_on_trial(op, [])
         return _Traced(op, tuple(outputs), self._saved(outputs, len(refs)))
 
