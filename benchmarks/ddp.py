@@ -93,6 +93,7 @@ def measure(options):
         def start(devices, *arguments):
             settings = {"JAX_NUM_CPU_DEVICES": devices, "LAZYTPU_CACHE_DIR": folder}
             environment = {"LAZYTPU_PLATFORM": "cpu", "OMP_NUM_THREADS": "1", **os.environ}
+            environment["LAZYTPU_COMPILE"] = "whole"  # the steady state, with no wait for it
             command = [sys.executable, "-m", "benchmarks.ddp", *sys.argv[1:], "--worker", folder]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             worker = subprocess.Popen([*command, *arguments], env=environment | settings, **pipes)

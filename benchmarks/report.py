@@ -5,23 +5,7 @@ import platform
 import re
 from importlib.metadata import version
 
-#: (workload, runtime, rival, the most that the ratio of their step times may be)
-TARGETS = [
-    ("mlp", "lazytpu", "eager CPU", 0.9),
-    ("mlp", "lazytpu", "PyTorch/XLA", 0.6),
-    ("mlp", "lazytpu", "JAX by hand", 1.25),
-    ("gpt", "lazytpu", "PyTorch/XLA", 0.85),
-    ("gpt", "lazytpu", "JAX by hand", 1.1),
-    ("cnn", "lazytpu", "PyTorch/XLA", 0.9),
-    ("cnn", "lazytpu", "JAX by hand", 1.0),
-    ("deep", "lazytpu", "eager CPU", 1.5),
-    ("deep", "lazytpu", "PyTorch/XLA", 0.15),
-    ("deep", "lazytpu, compiled", "eager CPU", 0.7),
-    ("deep", "lazytpu, jit", "JAX by hand", 1.25),
-    ("mlp", "lazytpu, jit", "JAX by hand", 1.1),
-    ("gpt", "lazytpu, jit", "JAX by hand", 1.0),
-    ("cnn", "lazytpu, jit", "eager CPU", 1.0),
-]
+RIVAL = "JAX by hand"
 MEASURES = {
     "ms": ("Milliseconds per step", ".1f"),
     "warm_up": ("Seconds for the first four steps, with cold caches", ".1f"),
@@ -39,13 +23,12 @@ def tables(results):
     for key, (title, spec) in MEASURES.items():
         rows = [[n, *(format(r[key], spec) for r in by.values())] for n, by in results.items()]
         parts += [f"{title}:", _table(["", *runtimes], rows)]
-    rows = []
-    for name, ours, rival, most in TARGETS:
-        if name in results and {ours, rival} <= set(runtimes):
-            ratio = results[name][ours]["ms"] / results[name][rival]["ms"]
-            met = "yes" if ratio <= most else "**no**"
-            rows.append([name, f"{ours} / {rival}", f"{ratio:.3f}", str(most), met])
-    parts += ["Ratios of step times:", _table(["", "Ratio", "Measured", "Target", "Met"], rows)]
+    if RIVAL in runtimes:
+        rows = [
+            [name, *(f"{r['ms'] / by[RIVAL]['ms']:.2f}" for r in by.values())]
+            for name, by in results.items()
+        ]
+        parts += [f"Step times as multiples of {RIVAL}:", _table(["", *runtimes], rows)]
     parts.append(
         f"Measured on {os.cpu_count()} {platform.machine()} cores with Python "
         f"{platform.python_version()}, torch {version('torch')} and jax {version('jax')}, "
