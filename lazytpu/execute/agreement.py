@@ -4,8 +4,6 @@ Without this, different programs would wait on each other for ever, and differen
 give wrong numbers silently.
 """
 
-import functools
-import hashlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -57,12 +55,12 @@ NO_RECOURSE = Recourse()
 
 
 def check(
-    text: str,
+    digest: str,
     inputs: Sequence[ShardedBuffer],
     numbers: Sequence[np.ndarray],
     recourse: Recourse = NO_RECOURSE,
 ) -> None:
-    claims: dict[str, object] = {_PROGRAM: _digest(text), _NUMBERS: list(map(checksum, numbers))}
+    claims: dict[str, object] = {_PROGRAM: digest, _NUMBERS: list(map(checksum, numbers))}
     for position, held in enumerate(inputs):
         if not held.is_shared:
             held.claim, held.is_shared = ("", _checksum_on_device(held.parts[0])), True
@@ -111,11 +109,6 @@ def _checksum_on_device(part: buffers.Buffer) -> int:
     values = np.empty(part.shape, part.dtype)
     buffers.download(part, values)
     return checksum(values)
-
-
-@functools.lru_cache(maxsize=32)
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _advice(name: str) -> str:

@@ -123,7 +123,7 @@ class _MeshRun(Run):
             specs += [()] * (len(program.interface.results) - len(specs))
             program.prepare_results([grid.place(spec) for spec in specs])
         if client.host_count() > 1 and self.partitioning.is_split:
-            agreement.check(program.artifact.code.text, self.held, self.arrays, self.recourse)
+            agreement.check(program.artifact.code.digest, self.held, self.arrays, self.recourse)
         inputs = [grid.adopt(held.array) for held in self.held]
         return [*inputs, *self.gate(), *map(self.put, self.arrays)]
 

@@ -1,7 +1,8 @@
 """Shows `torch.distributed.checkpoint` the parts of a tensor that this process holds."""
 
+import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -138,15 +139,15 @@ def outgoing(value: Any) -> Any:
     return leaving
 
 
-def pieces_of(tensor: torch.Tensor) -> Iterator[tuple[meshes.Corner, torch.Tensor]]:
-    if isinstance(tensor, _Chunked):
-        yield from ((corner, tensor.part(corner)) for corner in tensor.chunks)
-    else:
-        yield (), tensor
-
-
-def bytes_of(values: torch.Tensor) -> torch.Tensor:
-    return values.contiguous().as_strided([values.numel()], [1]).view(torch.uint8)
+def digest_of(leaf: torch.Tensor | bytes) -> str:
+    """Of the parts that this process holds."""
+    if isinstance(leaf, bytes):
+        return hashlib.sha256(leaf).hexdigest()
+    digest = hashlib.sha256(f"{leaf.shape} {leaf.dtype} {getattr(leaf, 'chunks', '')}".encode())
+    for part in map(leaf.part, leaf.chunks) if isinstance(leaf, _Chunked) else [leaf]:
+        flat = part.contiguous().as_strided([part.numel()], [1])
+        digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def _corners(shape: Shape, sharding: Sharding) -> list[meshes.Corner]:

@@ -69,7 +69,7 @@ class Rendezvous:
         A member is absent if it is lost or late, or waits for one of the others in another round.
         """
         with contextlib.suppress(PeerLostError):
-            return self._round(topic, ranks, message, timeout)
+            return None if self.failure else self._round(topic, ranks, message, timeout)
         return None
 
     def announce(self, topic: str, ranks: Ranks, message: Any) -> tuple[str, int]:

@@ -130,13 +130,14 @@ def _modules(value: Any, path: KeyPath) -> Iterator[tuple[str, nn.Module]]:
             yield from _modules(child, (*path, key))
 
 
-def leaves_of(node: Node) -> Iterator[Node]:
-    if "name" in node:
-        yield node
-        return
-    children = node["children"]
-    for child in children.values() if isinstance(children, dict) else children:
-        yield from leaves_of(child)
+def children_of(node: Node) -> dict[Any, Node]:
+    children = node.get("children", {})
+    return children if isinstance(children, dict) else dict(enumerate(children))
+
+
+def leaves_of(node: Node) -> list[Node]:
+    below = [leaf for child in children_of(node).values() for leaf in leaves_of(child)]
+    return [node] if "name" in node else below
 
 
 def _is_dense(value: Any) -> bool:

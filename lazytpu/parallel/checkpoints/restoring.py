@@ -12,14 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.parallel.checkpoints import staging
-from lazytpu.parallel.checkpoints.outlines import (
-    KeyPath,
-    Node,
-    dotted,
-    is_stateful,
-    parameter_names,
-)
+from lazytpu.parallel.checkpoints import outlines, staging
+from lazytpu.parallel.checkpoints.outlines import KeyPath, Node, children_of, dotted, is_stateful
 from lazytpu.parallel.checkpoints.reading import Reader, guessed
 
 Action = Callable[[], Any]
@@ -39,7 +33,7 @@ class _Role(enum.Enum):
 
 class Restoration:
     def __init__(self, state: MutableMapping[str, Any], reader: Reader) -> None:
-        self._state, self._reader, self._names = state, reader, parameter_names(state)
+        self._state, self._reader, self._names = state, reader, outlines.parameter_names(state)
         self._staged: dict[str, staging.StagedTensor] = {}
         self._objects: dict[str, Any] = {}
         #: The containers that are to be filled in place. It keeps them, and so their ids, alive.
@@ -192,14 +186,14 @@ class Restoration:
         if "name" in node:
             return lambda: self._objects[node["name"]]
         actions = {
-            k: self._optimizer_state(x, parameter, (*path, k)) for k, x in _children(node).items()
+            k: self._optimizer_state(x, parameter, (*path, k)) for k, x in children_of(node).items()
         }
         return lambda: _built(node, None, {key: action() for key, action in actions.items()})
 
     def _container(
         self, node: Node, fresh: Any, path: KeyPath, role: _Role, in_place: bool
     ) -> Action:
-        is_mapping, saved = isinstance(node["children"], dict), _children(node)
+        is_mapping, saved = isinstance(node["children"], dict), children_of(node)
         if not isinstance(fresh, Mapping if is_mapping else Sequence) or isinstance(fresh, str):
             fresh = None
         current = dict(fresh if is_mapping else enumerate(fresh)) if fresh is not None else {}
@@ -210,11 +204,9 @@ class Restoration:
         elif not is_mapping:
             role = _Role.LOOSE
         # Without an outline, a tensor that is new goes where the others in its container are.
-        sibling_device = next(
-            (x.device for x in current.values() if isinstance(x, torch.Tensor)), "cpu"
-        )
+        device = next((x.device for x in current.values() if isinstance(x, torch.Tensor)), "cpu")
         for child in saved.values():
-            child.setdefault("device", str(sibling_device))
+            child.setdefault("device", str(device))
         actions = {
             key: self._plan(child, current.get(key), (*path, key), role, in_place)
             for key, child in saved.items()
@@ -279,11 +271,6 @@ def _misfit(stored: Any, fresh: torch.Tensor, name: str, may_round: bool) -> str
     return f"Type mismatch for {name!r}: {saved} is saved, which {current} cannot hold"
 
 
-def _children(node: Node) -> dict[Any, Node]:
-    children = node["children"]
-    return children if isinstance(children, dict) else dict(enumerate(children))
-
-
 def _keyed(node: Node, path: KeyPath) -> dict[Any, Node]:
     if not isinstance(children := node.get("children"), dict):
         raise LazyTPUError(f"{dotted(path)!r} is not a state dict")
@@ -295,8 +282,7 @@ def _unwrapped(name: str) -> str:
 
 
 def _has_owner(node: Node) -> bool:
-    children = _children(node).values() if "children" in node else ()
-    return "owner" in node or any(map(_has_owner, children))
+    return "owner" in node or any(map(_has_owner, children_of(node).values()))
 
 
 def _has_no_leaves(value: Any) -> bool:

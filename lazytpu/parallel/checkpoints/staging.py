@@ -52,7 +52,7 @@ class StagedTensor:
         like, target = self._like, self.target
         if self._sharding is not None:
             return self.parts.upload(self._sharding, target)
-        ((_, values),) = chunks.pieces_of(self.parts)
+        (values,) = map(self.parts.part, self.parts.chunks)
         if target is not None:
             return _local(target).copy_(values)
         values = values.to(self._node.get("device", "cpu") if like is None else like.device)
@@ -71,7 +71,8 @@ def unalias(tensors: Iterable[StagedTensor]) -> None:
     for staged in sorted(tensors, key=lambda staged: staged.may_be_replaced):
         if staged.target is not None:
             other = first.setdefault(_address(_local(staged.target)), staged)
-            if staged.may_be_replaced and other is not staged and not _hold_the_same(staged, other):
+            is_alias = staged.may_be_replaced and other is not staged
+            if is_alias and chunks.digest_of(staged.parts) != chunks.digest_of(other.parts):
                 staged.target = None
 
 
@@ -83,10 +84,3 @@ def _address(tensor: torch.Tensor) -> Hashable:
     if isinstance(tensor, LazyTPUTensor):
         return id(ref_of(tensor)[0]), tensor.storage_offset()
     return tensor.data_ptr()
-
-
-def _hold_the_same(a: StagedTensor, b: StagedTensor) -> bool:
-    if (a.parts.shape, a.parts.chunks) != (b.parts.shape, b.parts.chunks):
-        return False
-    pairs = zip(chunks.pieces_of(a.parts), chunks.pieces_of(b.parts), strict=True)
-    return all(chunks.bytes_of(x).equal(chunks.bytes_of(y)) for (_, x), (_, y) in pairs)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import io
 import pickle
 import warnings
@@ -10,7 +9,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor, Replicate
 
@@ -51,7 +49,7 @@ class _LocalState:
             holders = _holders(self._values[name])
             is_global = isinstance(part, chunks.Outgoing) and barrier.executor.host_count > 1
             if not (is_global or len(holders) == size):
-                found[name] = _Fingerprint(_digest(part), holders)
+                found[name] = _Fingerprint(chunks.digest_of(part), holders)
         return found
 
 
@@ -162,13 +160,3 @@ def _holders(value: Any) -> tuple[int, ...]:
     if not isinstance(value, DTensor) or all(x.is_replicate() for x in value.placements):
         return ()
     return tuple(sorted(value.device_mesh.mesh.flatten().tolist()))
-
-
-def _digest(part: torch.Tensor | bytes) -> str:
-    if isinstance(part, bytes):
-        return hashlib.sha256(part).hexdigest()
-    digest = hashlib.sha256(f"{part.shape} {part.dtype}".encode())
-    for corner, values in chunks.pieces_of(part):
-        digest.update(str(corner).encode())
-        digest.update(chunks.bytes_of(values).numpy().data)
-    return digest.hexdigest()
