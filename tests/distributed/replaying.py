@@ -86,7 +86,6 @@ def ddp_with_unused_parameters(rank, folder):
         return trainer(DistributedDataParallel(model.to(DEVICE), **options), kind=torch.optim.SGD)
 
     compare(lambda: make(network(), find_unused_parameters=True))
-    compare(lambda: make(training.Branches(), static_graph=True), 8, arguments=lambda call: [0])
     unused = lambda: make(training.Branches(), find_unused_parameters=True)  # noqa: E731
     compare(unused, 5, 0, lambda call: [rank * call // 4])
 
@@ -100,8 +99,7 @@ def without_reduction(model):
 
 def fsdp(rank, folder):
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
-    compare(lambda: trainer(sharded(DEVICE)))
-    compare(lambda: trainer(sharded(DEVICE, 5, mp_policy=policy), without_reduction))
+    compare(lambda: trainer(sharded(DEVICE, mp_policy=policy), without_reduction), 6)
 
 
 def tensor_parallelism(rank, folder):

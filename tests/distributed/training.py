@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 from unittest import mock
 
 import torch
@@ -125,7 +126,7 @@ def ddp_with_ranks_that_differ(rank, folder):
                     assert (loss + model.module(own(9, 2, 4).to(device)).sum()).isfinite()
             return loss
 
-        return train(model, step_and_log, 4)
+        return train(model, step_and_log, 7)  # at first it runs in pieces
 
     compare(lambda device: run(device, rows=3 + rank), (2, 0, 0, 2))
     compare(lambda device: run(device, logs=True), (3, 1, 0, 0) if rank == 0 else (2, 0, 0, 1))
@@ -177,7 +178,9 @@ def fsdp(rank, folder):
         return train(model, lambda step: backward(model, 2 * step + rank, device))
 
     compare(run, (1, 0, 0, 1))
-    compare(lambda device: run(device, 5), (4, 0, 0, 3))  # the shards are uneven
+    compare(lambda device: run(device, 5))  # the shards are uneven, and it starts in pieces
+    with mock.patch.dict(os.environ, LAZYTPU_COMPILE="whole"):
+        compare(lambda device: run(device, 7), (4, 0, 0, 3))
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
     compare(lambda device: run(device, mp_policy=policy), (1, 0, 0, 1), atol=0.02, rtol=0.02)
 
