@@ -25,10 +25,12 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     result = []
     for size, *others in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         for other in others:
-            if other is not size and other != 1:
-                if size != 1 and size != other:
-                    raise TypeError(f"shapes {shapes} do not broadcast")
+            if other is size or sizes.is_one(other):
+                continue
+            if sizes.is_one(size) or size == other or size == 1:
                 size = other
+            elif other != 1:
+                raise TypeError(f"shapes {shapes} do not broadcast")
         result.append(size)
     return tuple(reversed(result))
 

@@ -10,7 +10,7 @@ from lazytpu.hlo.elementwise import bitcast, imag, make_complex, real
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import TensorType
 from lazytpu.ir.numbers import Number
-from lazytpu.ir.sizes import lift
+from lazytpu.ir.sizes import is_one, lift
 
 
 def index_dtype(*limits: int) -> torch.dtype:
@@ -42,7 +42,7 @@ def transpose(x: Value, permutation: Iterable[int]) -> Value:
         _, x, inner = x.made_by
         dims = tuple(inner[dim] for dim in dims)
     shape = tuple(x.shape[dim] for dim in dims)
-    moved = [dim for dim in dims if x.shape[dim] != 1]
+    moved = [dim for dim in dims if not is_one(x.shape[dim])]
     if moved == sorted(moved):
         return reshape(x, shape)
     result = x.builder.emit("stablehlo.transpose", [x], TensorType(shape, x.dtype), dims=dims)
@@ -174,7 +174,7 @@ def pad_dim(x: Value, dim: int, low: int, high: int, between: int = 0, fill: Ope
 
 
 def reverse(x: Value, dims: Iterable[int]) -> Value:
-    dims = [dim for dim in dims if x.shape[dim] > 1]
+    dims = [dim for dim in dims if x.shape[dim] and not is_one(x.shape[dim])]
     if not dims:
         return x
     return x.builder.emit("stablehlo.reverse", [x], x.type, dims=tuple(dims))

@@ -282,3 +282,8 @@ def same(a: Any, b: Any) -> bool:
         if x is not y and columns[0] != columns[1] and len({*columns[0], *columns[1]}) > 1:
             return False
     return bool(a == b)
+
+
+def is_one(size: Any) -> bool:
+    """`same(size, 1)`. A size that is only sometimes 1 then takes the way of all the others."""
+    return same(size, 1) if type(size) is Size else bool(size == 1)

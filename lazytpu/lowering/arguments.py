@@ -10,6 +10,7 @@ from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import dtypes
 from lazytpu.ir.numbers import Number, apply
+from lazytpu.ir.sizes import is_one
 from lazytpu.lowering.context import Context
 
 
@@ -54,7 +55,8 @@ def _fits(number: Any, dtype: torch.dtype) -> bool:
 
 def check_values_fit(values: Sequence[int], selection: Sequence[int]) -> None:
     pairs = zip(reversed(values), reversed(selection), strict=False)
-    if len(values) > len(selection) or any(size not in (1, wanted) for size, wanted in pairs):
+    fit = all(is_one(size) or size in (wanted, 1) for size, wanted in pairs)
+    if len(values) > len(selection) or not fit:
         raise RuntimeError(
             f"shape mismatch: value tensor of shape {list(values)} cannot be broadcast to "
             f"indexing result of shape {list(selection)}"

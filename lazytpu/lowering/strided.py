@@ -35,7 +35,7 @@ def _apply_flags(value: Value, view: Layout) -> Value:
 
 def _spread_dims(view: Layout) -> list[int]:
     """The dimensions along which the address changes, outermost first."""
-    return [dim for dim in view.order if view.shape[dim] > 1 and view.strides[dim] > 0]
+    return [x for x in view.order if not sizes.is_one(view.shape[x]) and view.strides[x] > 0]
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class _GridSlice:
         rows, outer = [], length
         for size, stride in [*axes, (1, 1)]:
             pitch = sizes.lift(math.gcd, outer, stride)
-            if size > 1 or outer > pitch:
+            if not (sizes.is_one(size) and sizes.same(outer, pitch)):
                 rows.append((outer // pitch, pitch, size, stride // pitch))
             outer = pitch
         return cls(*(tuple(row[column] for row in rows) for column in range(4)))
@@ -79,17 +79,21 @@ class _GridSlice:
         ]
 
 
-def _window(length: int, base: Layout, view: Layout, offset: Number) -> _GridSlice | None:
-    axes = [(view.shape[dim], view.strides[dim]) for dim in _spread_dims(view)]
+def _merged(axes: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
     merged: list[tuple[int, int]] = []
     for size, stride in axes:
-        if merged and merged[-1][1] == size * stride:
+        if merged and sizes.same(merged[-1][1], size * stride):
             size *= merged.pop()[0]
         merged.append((size, stride))
+    return merged
+
+
+def _window(length: int, base: Layout, view: Layout, offset: Number) -> _GridSlice | None:
+    axes = [(view.shape[dim], view.strides[dim]) for dim in _spread_dims(view)]
     # Unmerged keeps the user's dimensions, and with them their sharding. A flat storage, such as a
     # bucket of DDP, stays flat, because XLA copies all of it for an update in another shape.
-    for candidate in (merged, axes) if len(base.shape) == 1 else (axes, merged):
-        window = _GridSlice.over(length, candidate)
+    for merges in (True, False) if len(base.shape) == 1 else (False, True):
+        window = _GridSlice.over(length, _merged(axes) if merges else axes)
         if window.holds(offset.peek()) if offset.is_constant else apply(window.holds, offset):
             return window
     return None
@@ -143,7 +147,7 @@ def write(value: Value, update: Value, base: Layout, view: Layout, offset: Numbe
 
 def _spread(update: Value, window: _GridSlice, grid: Value, starts: list[Number]) -> Value:
     """The update, with the grid's old values in the gaps between its elements."""
-    if window.spans == window.sizes:
+    if sizes.same(window.spans, window.sizes):
         return update
     gaps = [(0, 0, step - 1) for step in window.steps]
     written = hlo.pad(update.builder.full(update.shape, True, torch.bool), gaps, False)

@@ -71,7 +71,7 @@ def _windows(shape: tuple[int, ...], given: Mapping[str, Any]) -> dict[str, Any]
     def normal(
         size: int, window: int, padding: tuple[int, int], stride: int, dilation: int
     ) -> tuple[int, int, int]:
-        if sizes.same(size, window) and size > 1 and dilation == 1:
+        if sizes.same(size, window) and size and not sizes.is_one(size) and dilation == 1:
             if sizes.same(padding, (0, 0)):
                 return WHOLE, 0, 1
             if sizes.same(padding, (size - 1, 0)) and stride == 1:

@@ -79,6 +79,44 @@ def test_a_scale_that_changes_with_the_size_is_padded():
     assert lazytpu.metrics().compiles <= 4
 
 
+def written(x):
+    y = x.clone()
+    y[::2, 1::2] += x[::2, ::2]
+    return y
+
+
+def shuffled(x):
+    return x[torch.randperm(len(x), device=x.device)].sum(0)
+
+
+OF_ROWS = {
+    "broadcast": lambda x: (x[:, None, :2] * x.new_ones(7, 2)).sum(2) + x[:, :1],
+    "columns": lambda x: torch.stack(x.unbind(1)[::-1], 1),
+    "transpose": lambda x: x @ x.t(),
+    "scan": lambda x: x.flip(0).cumsum(0),
+    "write": written,
+    "randperm": shuffled,
+}
+
+
+@pytest.mark.parametrize("name", OF_ROWS)
+@pytest.mark.parametrize("lengths", [(7, 9, 5, 1, 3), (1, 9, 5, 7, 1)])
+def test_a_size_of_one_shares_the_program_of_the_others(name, lengths):
+    for length in lengths:
+        assert_matches_cpu(OF_ROWS[name], torch.randn(length, 6))
+    assert lazytpu.metrics().compiles == 3
+
+
+def test_a_crop_that_spans_its_image_or_needs_no_resizing_shares_the_program():
+    def crop(x, top, height, width):
+        return F.interpolate(x[..., top : top + height, :width], (8, 8), mode="bilinear")
+
+    for box in [(1, 5, 7), (2, 9, 6), (3, 7, 10), (0, 12, 5), (2, 6, 12), (1, 8, 9), (3, 6, 8)]:
+        x = torch.randn(2, 3, 12, 12)
+        assert_same(crop(x.to(DEVICE), *box), crop(x, *box), rtol=1e-4, atol=1e-5)
+    assert lazytpu.metrics().compiles == 3
+
+
 def test_a_new_length_within_the_bounds_runs_no_rule(monkeypatch):
     def step(x):
         return x[1:].softmax(0).t() @ x[:-1] + x[-1].mean()

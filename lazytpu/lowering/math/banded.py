@@ -73,7 +73,7 @@ def apply_band(x: Value, band: Band, dim: int) -> Value:
     if x.numel == 0 or lift(lambda band: len(band.rows) == 0, band):
         outputs = lift(getattr, band, "outputs")
         return x.builder.full((*x.shape[:dim], outputs, *x.shape[dim + 1 :]), 0, x.dtype)
-    if lift(Band.selects, band):
+    if x.builder.same(lift(Band.selects, band), True):
         return take_fixed(x, lift(getattr, band, "columns"), dim)
     if not x.builder.any_size:
         if band.inputs % band.outputs == 0 or band.outputs % band.inputs == 0:

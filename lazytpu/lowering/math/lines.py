@@ -7,7 +7,7 @@ import torch
 from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import dtypes
-from lazytpu.ir.sizes import lift
+from lazytpu.ir.sizes import is_one, lift
 
 
 def flat(x: Value) -> Value:
@@ -29,7 +29,7 @@ def scan(x: Value, init: Operand, dim: int, combine: hlo.Combine) -> Value:
     It takes one value only: with several, that rewrite crashes XLA's CPU compiler.
     """
     size = x.shape[dim]
-    if size == 1 or x.numel == 0:
+    if is_one(size) or x.numel == 0:
         return x
     window = [size if d == dim else 1 for d in range(x.rank)]
     padding = [(length - 1, 0) for length in window]

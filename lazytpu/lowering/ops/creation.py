@@ -15,7 +15,7 @@ from lazytpu.lowering.registry import aten, rule
 def filled(b: Context, fill: Operand) -> Value:
     dtype = b.result.dtype
     # PyTorch lets a single element of a narrow float overflow, as in `where(mask, half, -1e9)`.
-    overflows = b.result.numel == 1 and dtype.is_floating_point and dtype.itemsize < 4
+    overflows = dtype.is_floating_point and dtype.itemsize < 4 and b.result.numel == 1
     value = b.value(fill, dtype) if overflows else fill_value(b, fill, dtype)
     return b.broadcast(value, b.result.shape)
 

@@ -86,7 +86,7 @@ def _resize(
     growth = [0 if b.any_size else b.result.shape[d + 2] / x.shape[d + 2] for d in range(rank)]
     for dim in sorted(range(rank), key=growth.__getitem__):
         band = lift(_band_along, b.op.target, dim, options, dtype, *befores, *afters, *scales)
-        x = apply_band(x if lift(Band.selects, band) else wide(x), band, dim + 2)
+        x = apply_band(x if b.same(lift(Band.selects, band), True) else wide(x), band, dim + 2)
     return x
 
 

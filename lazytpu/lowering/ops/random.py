@@ -9,6 +9,7 @@ from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Scalar, Value
 from lazytpu.ir import dtypes
 from lazytpu.ir.numbers import Number, apply
+from lazytpu.ir.sizes import is_one
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import lines
 from lazytpu.lowering.promotion import wide
@@ -167,7 +168,7 @@ def random_like(b: Context, _x: Value, *bounds: Number | None) -> Value:
 def randperm(b: Context, length: int) -> Value:
     high, low = b.random_bits((length,))
     order = lines.positions(high, 0)
-    if length < 2:
+    if length == 0 or is_one(length):
         return order
     keyed = [high, low, order]
     return hlo.sort(keyed, 0, lambda a, c, d, e, *_: hlo.where(a == c, d < e, a < c))[2]
