@@ -1,5 +1,6 @@
 """Chooses how far to pad: generously while that costs little, since each new bound is a compile."""
 
+import itertools
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,10 @@ _BISECTIONS = 12
 
 def power_of_two(size: float) -> int:
     return 1 << (int(size) - 1).bit_length()
+
+
+def _generous(size: int, floor: int) -> int:
+    return max(floor, power_of_two(POLICY.headroom * size))
 
 
 def rounded(size: int, parts: int, lanes: int) -> int:
@@ -76,24 +81,32 @@ class Chooser:
         self, sizes: Bounds, seen: Bounds, given: Bounds, fits: Fits
     ) -> Iterator[Bounds]:
         """Bounds to try, from roomy to tight. The roomy ones hold all the sizes `seen`."""
-        roomy = [
-            {x: max(floor, power_of_two(POLICY.headroom * n)) for x, n in seen.items()}
-            for floor in POLICY.floors
-        ]
+        roomy = [{x: _generous(n, floor) for x, n in seen.items()} for floor in POLICY.floors]
         most = self._work.seconds(seen) + POLICY.waste_per_compile * self._work.compile_seconds
         for bounds in map(self._shared, [*roomy, {x: power_of_two(n) for x, n in seen.items()}]):
             bounds = self._following(bounds, sizes, given)
             if self._work.seconds(bounds) <= most and fits(bounds):
-                yield bounds
+                yield self.loosened(bounds, sizes, given, fits)
         widest = self._following(self._rounded(seen), sizes, given)
         # The longest batch and the widest may be far apart, as under a budget of tokens.
         least = self._following(self._shared(seen), sizes, given)
         least = least if fits(least) else self._shared(sizes)
         if fits(least):
+            least = self.loosened(least, sizes, given, fits)
             rising = {x for x, (now, *old) in self._history.items() if _is_rising([*old[-2:], now])}
             yield self._grown(self._grown(least, widest, rising, fits), widest, widest, fits)
         if fits(tight := self._rounded(sizes)):
             yield tight
+
+    def loosened(self, bounds: Bounds, sizes: Bounds, given: Bounds, fits: Fits) -> Bounds:
+        """Raises each bound that costs next to nothing, as a small size's beside a large one."""
+        most = self._work.seconds(bounds) * (1 + POLICY.negligible_share)
+        for floor, x in itertools.product(reversed(POLICY.floors), bounds):
+            if (wanted := _generous(sizes[x], floor)) > bounds[x]:
+                raised = self._following(self._shared(bounds | {x: wanted}), sizes, given)
+                if self._work.seconds(raised) <= most and fits(raised):
+                    bounds = raised
+        return bounds
 
     def _grown(self, least: Bounds, most: Bounds, which: Container[Variable], fits: Fits) -> Bounds:
         """Scales `which` of the bounds towards `most`, by the largest factor that fits."""

@@ -2,9 +2,9 @@
 
 import functools
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -41,8 +41,11 @@ class Choice:
     """The seconds that the better bounds would save on each run."""
     refits: bool
     """Whether the step's inputs come padded to other bounds."""
-    moves: int = 0
-    """How often its step has come again with inputs that had lost their padding."""
+    moved: float = 0.0
+    """The seconds charged for its step coming again with inputs that had lost their padding."""
+    moved_after: set[tuple[int, ...]] = field(default_factory=set)
+    """The serials of the choices that ran just before each of those moves."""
+    serial: int = field(default_factory=itertools.count().__next__)
 
     @functools.cached_property
     def key(self) -> Hashable:
@@ -60,6 +63,8 @@ class Series:
         self._made = 0
         self._savings = Counter[Hashable]()
         self._streak: tuple[Choice | None, int] = (None, 0)
+        self._streaks = 0
+        self._latest = deque[int](maxlen=POLICY.routine_steps)
         self._patience, self._refits, self._unmoved = POLICY.steady_steps, 0, 0
         self.outputs = Outputs()
         #: The least work of a bucket that had no room.
@@ -89,7 +94,7 @@ class Series:
                 return None
             if self._has_paid(choice):
                 self._savings[choice.key] = self._refits = 0
-                if program := self._compile(step, match, bucket.form, [choice.better]):
+                if program := self._improved(step, match, choice):
                     return program
             return bucket.program(match, choice)
         self.add(sample)
@@ -105,6 +110,12 @@ class Series:
         rows = zip(*(history[x] for x in sizes), strict=True)
         fits = self._limit(form, [dict(zip(sizes, row, strict=True)) for row in rows])
         return self._compile(step, found, form, form.chooser.candidates(sizes, seen, given, fits))
+
+    def _improved(self, step: Step, match: Match, choice: Choice) -> Padding | None:
+        form = choice.bucket.form
+        sizes, given = form.sizes(match), form.given_bounds(form.given_shapes(step, self.outputs))
+        bounds = form.chooser.loosened(choice.better, sizes, given, self._limit(form, [sizes]))
+        return self._compile(step, match, form, [bounds])
 
     def _generalized(self, sample: Sample, exact_shapes: int) -> SymbolicStep | None:
         """From the samples that take this one's path through the rules, if there are enough."""
@@ -195,22 +206,31 @@ class Series:
     def _has_paid(self, choice: Choice) -> bool:
         if choice.refits and self._refits >= POLICY.most_refits:
             return True
-        return self._savings[choice.key] >= POLICY.payback * choice.bucket.form.work.compile_seconds
+        is_minor = choice.saving < POLICY.minor_share * choice.bucket.seconds
+        price = POLICY.payback * choice.bucket.form.work.compile_seconds
+        return self._savings[choice.key] >= max(price, POLICY.minor_payback_seconds * is_minor)
 
     def note_run(self, choice: Choice) -> None:
         self.outputs.note_step()
+        self._latest.append(choice.serial)
         if len(self._savings) > _MOST_SAVINGS:
             self._savings.clear()
         self._savings[choice.key] += choice.saving  # type: ignore[assignment]
         self._refits = (self._refits + 1) * choice.refits
         self._streak = (choice, 1 + self._streak[1] * (self._streak[0] is choice))
+        self._streaks += self._streak[1] == 1
+        if self._streaks > POLICY.restless_changes:
+            self._patience = max(self._patience, POLICY.steady_steps**2)
 
     def gives_up(self, choice: Choice, step: Step) -> bool:
         """Whether a step that has been padded before should now have an exact program."""
         streak, work = self._streak[1] * (self._streak[0] is choice), choice.bucket.form.work
         if seconds := choice.bucket.form.seconds_to_pad(step):
-            choice.moves += 1
-            if choice.moves * max(seconds, POLICY.least_move_seconds) >= work.compile_seconds:
+            is_routine = (latest := tuple(self._latest)) in choice.moved_after
+            choice.moved_after.add(latest)
+            choice.moved += max(seconds, POLICY.least_move_seconds * is_routine)
+            if choice.moved >= work.compile_seconds:
+                self._latest.append(choice.serial)  # the steps that follow keep their routine
                 return True
         lost = streak * (choice.saving + POLICY.masking_share * choice.bucket.seconds)
         if streak < POLICY.steady_steps or (

@@ -23,7 +23,8 @@ def gradients(loss_of, shape, *weights):
     held = torch.autograd.grad(loss_of(x, *(w.requires_grad_() for w in weights)), weights)
     step = state.tape.take(False)
     assert len(step.demand.outputs) >= len(held)
-    return step, programs.find(step, barrier.executor.target)[0]
+    target = barrier.executor.target
+    return step, programs.find(step, target, programs.entry_of(step, target))[0]
 
 
 def layers(shape):

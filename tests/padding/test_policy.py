@@ -1,5 +1,7 @@
 """When a step is padded, to what, and what explain() says of it."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -29,6 +31,11 @@ def run(fn, lengths):
     return padded
 
 
+def program_for(step):
+    target = barrier.executor.target
+    return programs.find(step, target, programs.entry_of(step, target))[0]
+
+
 def centred(x):
     return x - x.mean(0)
 
@@ -56,6 +63,11 @@ def test_the_poisoning_mode_keeps_a_steady_size_padded(poisoning):
     assert all(run(centred, [7] * 8))
 
 
+def test_a_few_equal_sizes_among_many_changes_are_chance():
+    assert all(run(centred, [5, 6, 7, 8, 5, 9, 6, 7, *[8] * 16])[-16:])
+    assert run(centred, [8]) == [False]
+
+
 def test_sorted_batches_cost_few_compiles():
     run(centred, [length for length in range(10, 40) for _ in range(6)])
     assert lazytpu.metrics().compiles <= 5
@@ -81,6 +93,15 @@ def test_a_fixed_loop_that_reads_tensors_of_many_sizes_settles():
     assert (lazytpu.metrics().compiles, lazytpu.metrics().bytes["upload"]) == (0, 0)
 
 
+def test_a_few_sizes_in_any_order_are_moved_rather_than_compiled_for():
+    tensors = {size: torch.ones(size, 2).to(DEVICE) for size in range(2, 9)}
+    for size in [*tensors, *random.Random(0).choices([*tensors], k=30)]:
+        torch._foreach_mul_([*tensors.values()], 1)
+        lazytpu.mark_step()
+        assert tensors[size].sum().item() == 2 * size
+    assert lazytpu.metrics().compiles == 4
+
+
 def test_large_tensors_are_not_moved_to_save_a_small_compile(monkeypatch):
     monkeypatch.setattr(resizing, "seconds", lambda nbytes: 1.0)
     tensors = [torch.ones(size, 5, 2).to(DEVICE) * 1 for size in range(2, 7)]
@@ -95,7 +116,7 @@ def test_a_dimension_too_long_for_int32_stays_exact(monkeypatch):
     for extra in range(4):
         state.tape = Tape()
         held = torch.ones(2**31 + extra, dtype=torch.int8, device=DEVICE).amax()
-        program, _ = programs.find(state.tape.take(False), barrier.executor.target)
+        program = program_for(state.tape.take(False))
     monkeypatch.undo()
     assert held.shape == () and program.padding is None and "2³¹" in program.note.obstacle
 
@@ -124,6 +145,28 @@ def test_waste_pays_for_a_tighter_program():
     assert result.shape == (39, 512)
     assert journal.last_launch[-1].note.values[0].padded_to[0] <= 48
     assert lazytpu.metrics().compiles <= 7
+
+
+def planned(monkeypatch, shapes):
+    """The padding of each step, which has a costly size and a cheap one. Nothing runs."""
+    with monkeypatch.context() as patch:
+        for rows, few in shapes:
+            patch.setattr(state, "tape", Tape())
+            x, weight, small = (torch.ones(n, 1024, device=DEVICE) for n in (rows, 1024, few))
+            held = (x @ weight).sum() + small[:, 0].sum()
+            yield program_for(state.tape.take(False)).padding
+            del held
+
+
+def test_a_cheap_size_has_room_beside_a_tight_one(monkeypatch):
+    shapes = [(1100, 2), (1090, 5), (1080, 3), (1085, 14), (1070, 30)]
+    assert len({x.choice.bucket for x in planned(monkeypatch, shapes) if x}) == 1
+
+
+def test_a_minor_saving_takes_long_to_pay_for_a_program(monkeypatch):
+    shapes = [(700, 2), (690, 2), (680, 2), *[(580 + i % 9, 2) for i in range(400)]]
+    bounds = [max(x.choice.bucket.bounds.values()) for x in planned(monkeypatch, shapes) if x]
+    assert bounds[0] == bounds[100] > bounds[-1] == 640
 
 
 @pytest.mark.parametrize("out_of_memory", [True, False])
