@@ -210,7 +210,8 @@ def test_explain_names_the_op_that_prevents_it():
     assert "torch.fft.fft(x, dim=0)" in finding.causes[-1]
 
 
-def test_explain_blames_a_loop_over_the_length():
+def test_explain_blames_a_loop_over_the_length(monkeypatch):
+    monkeypatch.setenv("LAZYTPU_COMPILE", "whole")
     run(lambda x: sum((x * 2).unbind()), range(5, 8))
     (finding,) = (x for x in lazytpu.explain().findings if x.kind == "recompile")
     assert "add ran 6 times and now runs 7 times" in finding.causes[-1]
