@@ -79,6 +79,7 @@ def time_by_graph_size():
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("LAZYTPU_COMPILE", "whole")  # the steady state, with no wait for it
     os.environ["LAZYTPU_CACHE_MB"] = "0"
     memory_of_uploads_with_no_barrier()  # first, because the peak is the whole process's
     memory_over_a_long_run()

@@ -2,6 +2,7 @@
 a new length, and whether replays leak memory."""
 
 import argparse
+import os
 import resource
 import statistics
 import time
@@ -128,6 +129,7 @@ def memory(steps):
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("LAZYTPU_COMPILE", "whole")  # the steady state, with no wait for it
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--steps", type=int, default=20_000)

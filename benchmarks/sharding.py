@@ -3,6 +3,7 @@
 JAX_NUM_CPU_DEVICES=4 python -m benchmarks.sharding [deep] [gpt]
 """
 
+import os
 import sys
 from collections import Counter
 from dataclasses import dataclass
@@ -96,4 +97,5 @@ def main(names):
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("LAZYTPU_COMPILE", "whole")  # the steady state, with no wait for it
     sys.exit(main(sys.argv[1:] or ["deep", "gpt"]))

@@ -182,7 +182,8 @@ class _Finder:
         cuts, gain = set[int](), 0
         for loop in loops:
             end = loop.start + loop.period
-            inner = sorted(self.loops(loop.start, end, POLICY.least_inner_gain))
+            has_room = self.size(loop.start, end) > POLICY.least_inner_gain
+            inner = sorted(self.loops(loop.start, end, POLICY.least_inner_gain)) if has_room else []
             found, inner_gain = self.cuts(inner, loop.start, end)
             # The parts of a turn on either side are cut alike, and so share the turns' pieces.
             first, last, period = loop.repeat

@@ -90,7 +90,7 @@ def _spawn(target: Callable[[], None]) -> bool:
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # jaxlib compiles on eight threads, which must not all be taken by the background.
-_foreground, _background = _Lane(min(_CORES, 8), kept=256), _Lane(1 + (_CORES >= 8), kept=32)
+_foreground, _background = _Lane(min(_CORES, 8), kept=1024), _Lane(1 + (_CORES >= 8), kept=32)
 
 #: The jobs whose results nobody has taken yet, oldest first.
 _jobs: dict[Hashable, _Job] = {}

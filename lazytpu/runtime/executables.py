@@ -20,7 +20,7 @@ from lazytpu.runtime.code import Code
 Executable = Any
 """A `jaxlib.xla_client.LoadedExecutable`."""
 
-_loaded: LRU[Executable] = LRU(capacity=256)
+_loaded: LRU[Executable] = LRU(capacity=1024)
 
 
 class RefusedError(Exception):
