@@ -65,7 +65,7 @@ def check(name: str, mode_name: str) -> Result:
     result.padded = sum(bool(note.values) for note in notes)
     result.obstacles = sorted({note.obstacle for note in notes if note.obstacle})
     if mode_name in COMPILED_FOR_TPU:
-        texts = dict.fromkeys(launch.code.text for launch in launches)
+        texts = dict.fromkeys(launch.code.text for launch in launches if launch.code)
         result.programs = [results.save_program(text) for text in texts]
     return result
 

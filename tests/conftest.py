@@ -51,7 +51,9 @@ def clean_device(machine_code):
     import torch
 
     import lazytpu
+    from lazytpu.padding import resizing
 
+    resizing._expected.clear()  # or an upload would wait on the host for an earlier test's padding
     lazytpu.reset_metrics()
     torch.manual_seed(0)
     yield

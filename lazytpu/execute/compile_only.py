@@ -80,8 +80,7 @@ class CompileOnly(Executor):
             state.commit(step, ())
             return None
         try:
-            entry = programs.entry_of(step, self.target)
-            program, positions = programs.find(step, self.target, entry, may_pad=False)
+            program, positions = programs.find(step, self.target, may_pad=False)
         except SeveralMeshesError as one_mesh:
             return self.run(step.part(one_mesh.positions, one_mesh.values), cause)
         for storage in state.tape.live_storages():

@@ -73,10 +73,10 @@ def entry_of(step: Step, target: Target) -> Entry:
 
 
 def find(
-    step: Step, target: Target, entry: Entry, may_pad: bool = True
+    step: Step, target: Target, entry: Entry | None = None, may_pad: bool = True
 ) -> tuple[Program, Sequence[int]]:
     """The program, and the position among its results of each output asked for."""
-    recording, demand = step.recording, step.demand
+    recording, demand, entry = step.recording, step.demand, entry or entry_of(step, target)
     found = _best(entry.programs, recording, demand)
     program = None
     if found is not None:

@@ -35,7 +35,7 @@ def choose(step: Step, target: Target) -> tuple[Program, Sequence[int]] | InPiec
     cuts = schedule.cuts
     if not (cuts.at_first and settings.cuts_steps()) or target.hosts > 1:
         return programs.find(step, target, entry)
-    if schedule.may_promote and not cuts.is_long and schedule.runs >= _RUNS_TO_PREFETCH:
+    if schedule.may_promote and not cuts.is_long and schedule.runs >= POLICY.settled_runs:
         schedule.cuts = cuts._replace(at_first=())  # it is small, and has stopped differing
         return programs.find(step, target, entry)
     with progress.for_step(step.recording):
@@ -76,7 +76,7 @@ def _outlook(schedule: Schedule) -> str:
     if schedule.cuts.promoted:
         return _LOOP_STAYS
     runs = POLICY.runs_to_compile + POLICY.runs_to_switch - 1
-    runs = runs if schedule.cuts.is_long else _RUNS_TO_PREFETCH
+    runs = runs if schedule.cuts.is_long else POLICY.settled_runs
     return f"It becomes one program once the same step has come {runs} times."
 
 

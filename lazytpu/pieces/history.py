@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from lazytpu.ir import Function, Node, primitives
 from lazytpu.ir.source import FORWARD, OPTIMIZER
@@ -39,11 +39,14 @@ class History:
         #: They keep the ids in the sites from being used again.
         self._sources: dict[int, object] = {}
         self._forward: list[tuple[Site, int]] = []
+        self._owners: dict[int, object] = {}
         self._differing = self._one_offs = 0
 
-    def add(self, function: Function, came_once: bool) -> None:
-        """For a new step. `came_once` says that the previous new step has not come again."""
-        if len(self._steps) > _MOST_SITES:
+    def add(self, function: Function, owners: Collection[object], earlier_runs: int) -> None:
+        """For a new step, whose inputs have these owners. The last new one had `earlier_runs`."""
+        if len(self._steps) > _MOST_SITES or (
+            self.keeps_differing and earlier_runs >= POLICY.settled_runs
+        ):
             vars(self).update(vars(History()))
         nodes = [node for node in function.nodes if node.op.target != primitives.INPUT]
         sites, arities = list(map(site_of, nodes)), dict[Site, int]()
@@ -60,12 +63,16 @@ class History:
         self._forward = [(site_of(x), len(x.operands)) for x in nodes if _is_forward(x)]
         common = dict(before).keys() & dict(self._forward).keys()
         old, new = ([x for x in side if x[0] in common] for side in (before, self._forward))
-        self._differing = (1 + self._differing * came_once) * (is_like and old != new)
-        is_shuffled = old != new and Counter(old) == Counter(new)
-        self._one_offs = (self._one_offs + came_once) * is_like
+        # Helpers run the same lines for one model after another, and a tiny step gains little.
+        is_same_job = len(owners) <= 2 or not self._owners.keys().isdisjoint(map(id, owners))
+        is_worth = len(nodes) >= POLICY.least_varied or bool(self.variadic.intersection(sites))
+        differs, came_once = is_like and is_same_job and is_worth and old != new, earlier_runs == 1
+        self._owners = {id(owner): owner for owner in owners}
+        self._differing = (1 + self._differing * came_once) * differs
+        self._one_offs = (self._one_offs + 1) * (came_once and is_like)
         self.keeps_differing = is_like and (
             self.keeps_differing
-            or is_shuffled
+            or (differs and Counter(old) == Counter(new))
             or self._differing >= POLICY.varied_steps
             or self._one_offs >= POLICY.one_off_steps
         )

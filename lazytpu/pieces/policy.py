@@ -16,8 +16,12 @@ class Policy:
     varied_steps: int = 2
     """A barrier's steps keep differing once this many new ones in a row have run the lines of the
     one before another number of times. One that runs them in another order is enough."""
+    least_varied: int = 12
+    """That holds for steps of this many ops, which share a tensor."""
     one_off_steps: int = 8
-    """Or once this many like steps have each come only once."""
+    """Any steps keep differing once this many like ones in a row have each come only once."""
+    settled_runs: int = 3
+    """They have stopped once one of them comes this often in a row."""
 
     # Where
     least_gain: int = 24

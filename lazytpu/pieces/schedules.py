@@ -53,12 +53,14 @@ def schedule_of(step: Step) -> Schedule:
     """Call it at the barrier."""
     key = tuple([entry and (entry[0].name, entry[1:]) for entry in step.recording.entries])
     schedule = _schedules.get(key)
-    if schedule is None:
+    if schedule is None and step.whole is not None:  # the parts of one step are bound to differ
+        schedule = _cut(step.function(), History())
+    elif schedule is None:
         if (barrier := _barriers.get(id(line := source.here()))) is None:
             _barriers.put(id(line), barrier := [line, History(), None])
         _, history, previous = barrier
         function = step.function()
-        history.add(function, came_once=previous is not None and previous.runs <= 1)
+        history.add(function, step.owners.values(), previous.runs if previous else 0)
         schedule = barrier[2] = _cut(function, history)
     elif schedule.history.keeps_differing and not (
         schedule.knew_of_differences or schedule.cuts.is_long

@@ -3,7 +3,6 @@
 import contextlib
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from time import perf_counter
 from typing import Any
 
 from lazytpu.diagnostics import replays
@@ -20,8 +19,8 @@ FIRST_AUDIT, LONGEST_AUDIT = 64, 16_384
 _FIRST_SHAPES, _REPEATS = 3, 8
 #: Observing makes a run many times slower, so it is paid for in credit that replays earn.
 _MOST_CREDIT, _OBSERVATION, _REFUSAL, _REPLAY = 1024, 32, 128, 8
-#: Without credit, a function rests for this many times as long as its last observation took.
-_REST = 200
+#: Without credit, a function rests for this many calls, or three times as many as it has had.
+_REST = 2048
 _ADVICE = "If that changes on every call, make it a number or a tensor, or do without it."
 _STALE = (
     "lazytpu.jit ran the function to check its replays, and {}, at {}. It depends on state that no "
@@ -40,13 +39,14 @@ class PlanCache:
         self._plans: list[Plan] = []
         #: Whether the last two runs that should agree did. One trace is then enough for a plan.
         self._is_steady = False
-        self._credit, self._rest_until = _MOST_CREDIT, 0.0
+        self._credit, self._calls, self._rest_until = _MOST_CREDIT, 0, 0
         self._repeats: LRU[int] = LRU(capacity=4096)
         self._registered = self._last_key = ()  # type: Any
 
     def is_idle(self) -> bool:
-        """Whether a call has nothing to do but run the function."""
-        return not self._plans and perf_counter() < self._rest_until
+        """Counts a call, and says whether it has nothing to do but run the function."""
+        self._calls += 1
+        return not self._plans and self._calls < self._rest_until
 
     def is_trusted(self) -> bool:
         return self._is_steady and self._registered == modes.registrations()
@@ -61,15 +61,15 @@ class PlanCache:
         return count >= _REPEATS
 
     def may_observe(self) -> bool:
-        if self._credit <= 0 and perf_counter() >= self._rest_until:
+        if self._credit <= 0 and self._calls >= self._rest_until:
             self._credit = 2 * _OBSERVATION
         return self._credit > 0
 
-    def pay(self, seconds: float) -> None:
+    def pay(self) -> None:
         """For an observation. Rival plans whose guards never hold would slow each call, and go."""
         self._credit -= _OBSERVATION
         if self._credit <= 0:
-            self._rest_until = perf_counter() + _REST * seconds
+            self._rest_until = self._calls + max(_REST, 3 * self._calls)
             rivals = Counter(plan.key for plan in self._plans)
             self._forget(*(x for x in self._plans if rivals[x.key] > 1 and not x.replays))
 

@@ -26,7 +26,7 @@ _STANDARD = sysconfig.get_path("stdlib") + os.sep
 #: What these packages do shows on the tape, or is told to its listener.
 _RUNTIME = (
     *("counters", "diagnostics", "execute", "hlo", "inspection", "interrupts", "ir", "lowering"),
-    *("padding", "passes", "record", "runtime", "settings", "tape"),
+    *("padding", "passes", "pieces", "record", "runtime", "settings", "tape"),
 )
 JAX = ("jax", "jaxlib")
 #: The user's code and libraries are followed, whoever calls them.

@@ -120,7 +120,7 @@ class Replayer:
             if observed:
                 result, seen = observe(given, cache.opened)
                 why = cache.learn(seen, *observed) or why
-                cache.pay(_clock() - start)
+                cache.pay()
             else:
                 result = self._fn(*given[0], **given[1])
         replays.note_run(why, max(0.0, _clock() - start))

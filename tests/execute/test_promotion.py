@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import lazytpu
 from lazytpu.execute import programs
@@ -84,6 +85,6 @@ def test_a_small_step_that_stops_differing_is_soon_one_program():
         y, before = x, lazytpu.metrics().executions
         for index in order:
             y = changes[int(index)](y)
-        y.cpu()
+        F.layer_norm(y.softmax(0).log().neg().sqrt().tanh().erf().atan().square(), (3,)).cpu()
         executions.append(lazytpu.metrics().executions - before)
-    assert executions == [1, 3, 3, 3, 1, 1]
+    assert executions == [1, 4, 4, 4, 1, 1]

@@ -9,7 +9,6 @@ from torch import nn
 
 import lazytpu
 from lazytpu.errors import CompileError
-from lazytpu.padding import resizing
 from lazytpu.runtime import client, executables, memory
 from tests.support import DEVICE, assert_same
 
@@ -25,7 +24,6 @@ OPTIMIZERS = {
 @pytest.fixture
 def room(monkeypatch):
     """Leaves the device this many bytes more than are in use."""
-    monkeypatch.setattr(resizing, "_expected", {})  # a tensor that awaits padding takes no room
 
     def leave(nbytes):
         lazytpu.mark_step(wait=True)

@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lazytpu
 from lazytpu import DeviceLoader, LazyTPUTensor
-from lazytpu.padding import resizing
 from lazytpu.record import tracing
 from lazytpu.runtime import buffers
 from lazytpu.tape.tape import state
@@ -111,7 +110,6 @@ def test_ops_are_recorded_during_an_upload(axes, monkeypatch):
         return uploader(*args)
 
     monkeypatch.setattr(buffers, "_uploader", slow_uploader)
-    monkeypatch.setattr(resizing, "_expected", {})  # a batch that awaits padding is not uploaded
     source, results = [torch.ones(4), torch.arange(4.0)], []
     for x in DeviceLoader(source, mesh=axes and lazytpu.Mesh(axes)):
         assert uploading.wait(20)

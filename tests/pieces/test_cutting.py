@@ -85,6 +85,12 @@ def test_steps_that_only_gain_or_lose_lines_do_not_count_as_differing():
     assert [counts(lambda: step(stage)) for stage in range(4)] == [(1, 1)] * 4  # noqa: B023
 
 
+def test_one_model_after_another_does_not_count_as_differing():
+    for layers in (2, 3, 4, 5):
+        step = trainer(layers, lambda parameters: torch.optim.SGD(parameters, 0.1))
+        assert counts(step) == (1, 1)
+
+
 def test_random_subsets_of_ops_stop_compiling():
     changes = [
         lambda x: x.sin(),
@@ -125,7 +131,7 @@ def test_a_join_of_any_number_of_parts(join):
         parts = [(torch.arange(6.0).view(2, 3) + i).to(device) for i in range(count)]
         return join(parts).cpu()
 
-    for count in [9, 30, 12, 3, 10, 300, 17]:
+    for count in [9, 30, 12, 3, 10, 5, 14, 31, 11, 300, 17, 40, 13]:
         assert_same(joined(DEVICE, count), joined("cpu", count))
     lazytpu.reset_metrics()
     for count in range(18, 29):

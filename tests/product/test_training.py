@@ -44,7 +44,7 @@ def ten_losses(steps):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_workload_matches_cpu(name):
+def test_workload_matches_cpu(name, whole):
     expected = ten_losses(steps_of(name, "cpu"))
     assert ten_losses(steps_of(name, DEVICE)) == pytest.approx(expected, abs=1e-3)
     assert lazytpu.metrics().executions == 10
@@ -62,7 +62,7 @@ def test_tpu_compiler_accepts_the_step(name):
     assert executable.get_compiled_memory_stats().alias_size_in_bytes > 0
 
 
-def test_distilgpt2_example_matches_cpu():
+def test_distilgpt2_example_matches_cpu(whole):
     data = finetune_gpt2.batches(steps=10, batch_size=1, length=16)
     expected = ten_losses(finetune_gpt2.finetune(finetune_gpt2.load("cpu", dropout=False), data))
     model = finetune_gpt2.load(DEVICE, dropout=False)

@@ -63,7 +63,7 @@ def test_a_long_recurrence_inside_one_step_is_not_cut():
     assert lazytpu.metrics().executions == 0
 
 
-def test_a_step_as_long_as_the_users_own_is_not_cut(monkeypatch):
+def test_a_step_as_long_as_the_users_own_is_not_cut(monkeypatch, whole):
     def step(x, turns):
         for _ in range(turns):
             x = x.cos()

@@ -1,10 +1,10 @@
 """What `jit` says of itself, and what it keeps of lazytpu's other promises."""
 
 import gc
-import itertools
 import re
 import signal
 import sys
+import time
 import typing
 
 import pytest
@@ -133,8 +133,7 @@ def test_a_gradient_that_the_caller_keeps_stays_as_it_was(keep):
 
 
 def test_a_function_that_cannot_replay_is_seldom_traced(monkeypatch):
-    clock, log, traced = itertools.count(), [0], []
-    monkeypatch.setattr(cache, "perf_counter", lambda: next(clock) * 1e-6)
+    log, traced = [0], []
     monkeypatch.setattr(function, "observe", lambda *args: traced.append(1) or observe(*args))
     step = lazytpu.jit(lambda x: log.append(log[-1] + 1) or x + sum(log) % 2)
     for _ in range(300):
@@ -187,6 +186,17 @@ def test_ctrl_c_waits_for_the_whole_step(usual_ctrl_c):
         lazytpu.mark_step()
     torch.testing.assert_close(state_of(t.model), state_of(expected.model), rtol=0, atol=0)
     assert runs() == 4
+
+
+def test_the_collectors_callbacks_are_no_part_of_the_function():
+    gc.callbacks.append(callback := lambda *_: time.perf_counter())
+    step = lazytpu.jit(lambda x: sum(x + i for i in range(200)))
+    try:
+        for _ in range(5):
+            step(torch.ones(2).to(DEVICE))
+    finally:
+        gc.callbacks.remove(callback)
+    assert lazytpu.metrics().replays == 2
 
 
 def test_replays_keep_nothing():

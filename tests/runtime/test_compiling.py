@@ -14,7 +14,7 @@ from tests.forked import output_of
 from tests.support import DEVICE, child_environment
 
 
-def test_ctrl_c_in_compile_after_compile():
+def test_ctrl_c_in_compile_after_compile(whole):
     """Each signal is sent once XLA has the program. The last compile is taken up again."""
     output = output_of("""
         import os, signal, threading, torch, lazytpu

@@ -65,7 +65,7 @@ def test_a_sample_of_trials_under_the_checking_allocator():
     run = support.run_script(
         """
         from conformance import entries, overruns
-        from lazytpu.record import stand_ins
+        from lazytpu.record.signatures import stand_ins
 
         entries.MOST_SAMPLES = 2
         pools = [f"nn.functional.{name}" for name in ("adaptive_max_pool2d", "max_pool3d")]

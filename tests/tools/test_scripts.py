@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from lazytpu.integrations import versions
+from lazytpu.patching import versions
 from tests.support import ROOT
 
 
@@ -87,5 +87,8 @@ def test_the_frameworks_set_asks_for_each_lower_bound(status, tmp_path):
     done = run(ROOT / "scripts/test-versions", "-x", **environment)
     assert done.returncode == status, done.stderr
     asked = {line for line in (venv / "requirements.txt").read_text().split() if "==" in line}
-    assert asked == {f"{name}=={x}.{y}.*" for name, (x, y) in versions.OLDEST.items()}
+    oldest = {
+        f"{name}=={first}.*" for name, (first, _) in versions.TESTED.items() if name != "torch"
+    }
+    assert asked == oldest
     assert "-m pytest -o testpaths=tests/integrations" in done.stdout

@@ -34,13 +34,13 @@ _SHOW_WARNING = vars(warnings)["_showwarnmsg"].__code__
 def observe(given: list[Any], opened: set[Any]) -> tuple[Any, Any]:
     """The function's result, and its plan or why it has none."""
     recorder, outer = Recorder(given, opened), (sys.gettrace(), listener.thread.listener)
-    with contextlib.closing(recorder):
+    # Finalizers and the collector's callbacks would pass for the function's own work.
+    with contextlib.closing(recorder), collector.paused():
         try:
-            with collector.paused():  # finalizers would pass for the function's own work
-                listener.thread.listener = tracer = Tracer(recorder)
-                sys._getframe().f_trace_opcodes = True  # Python 3.12 needs that before `settrace`
-                sys.settrace(tracer.on_call)
-                result = call_function(*given)
+            listener.thread.listener = tracer = Tracer(recorder)
+            sys._getframe().f_trace_opcodes = True  # Python 3.12 needs that before `settrace`
+            sys.settrace(tracer.on_call)
+            result = call_function(*given)
         finally:
             sys.settrace(outer[0])
             listener.thread.listener = outer[1]
