@@ -112,9 +112,9 @@ def _probing(enabled: bool) -> Iterator[None]:
 
 
 def _forget_signatures() -> None:
-    for route in dispatch._routes.values():
-        route.cache.clear()
-        route.older.clear()
+    for entry in dispatch._entries.values():
+        entry.cache.clear()
+        entry.older.clear()
 
 
 def _run(entry: OpInfo, mode: Mode, sample: SampleInput, device: str, wide: bool = False) -> Leaves:

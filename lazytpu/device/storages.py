@@ -13,8 +13,8 @@ from lazytpu.ir.types import contiguous_strides
 from lazytpu.lowering.registry import aten
 from lazytpu.patching import When, changes, patch
 from lazytpu.record import copying, geometry
+from lazytpu.record.dispatch_table import handler
 from lazytpu.record.objects.storages import DeviceStorage, _from_array, from_host
-from lazytpu.record.routes import handler
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
 
 __all__ = ["_from_array", "from_host"]  # stored pickles look for them here

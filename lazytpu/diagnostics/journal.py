@@ -27,7 +27,7 @@ from lazytpu.padding.notes import PaddedValue, PaddingNote
 from lazytpu.runtime import client
 from lazytpu.runtime.code import Code
 from lazytpu.tape import precision
-from lazytpu.tape.step import Demand
+from lazytpu.tape.step import OutputSpec
 from lazytpu.tape.storage import Storage
 
 BARRIER, HOST_READ, NO_BARRIER = "mark_step()", "a host read", "a missing mark_step()"
@@ -56,7 +56,7 @@ class Launch:
     """One run of a program. It holds no device memory."""
 
     recording: Recording
-    demand: Demand
+    out_spec: OutputSpec
     interface: Interface
     code: Code | None
     """`None` for a step that ran in pieces."""
@@ -74,7 +74,7 @@ class Launch:
     pieces: Pieces | None = None
 
     def function(self) -> Function:
-        return self.recording.function(self.demand.outputs, self.demand.checks)
+        return self.recording.function(self.out_spec.outputs, self.out_spec.checks)
 
     @property
     def padded_values(self) -> list[PaddedValue]:
@@ -82,7 +82,7 @@ class Launch:
 
     @functools.cached_property
     def outline(self) -> outlines.Outline:
-        return outlines.Outline(self.recording, self.demand, self.interface, self.code, self.site)
+        return outlines.Outline(self.recording, self.out_spec, self.interface, self.code, self.site)
 
 
 @dataclass
@@ -215,9 +215,9 @@ def _causes(launch: Launch) -> list[Change]:
         old = outlines.nearest(launch.outline, list(earlier))
         if old is None:
             return []
-        is_same_step = (old.recording.entries, old.demand) == (
+        is_same_step = (old.recording.entries, old.out_spec) == (
             launch.recording.entries,
-            launch.demand,
+            launch.out_spec,
         )
         if is_same_step and earlier[old].padded_values != launch.padded_values:
             return [Change("new size", "a shape that had been padded got its own program", None)]

@@ -76,7 +76,7 @@ class CompileOnly(Executor):
             self._originals[storage] = storage.buffer_layout(), storage.buffer, mark
 
     def run(self, step: Step, cause: str, reading: Sequence[Storage] = ()) -> Peeked | None:
-        if not step.demand.outputs and not step.demand.checks:
+        if not step.out_spec.outputs and not step.out_spec.checks:
             state.commit(step, ())
             return None
         try:
@@ -86,7 +86,7 @@ class CompileOnly(Executor):
         for storage in state.tape.live_storages():
             self.before_write(storage)
         specs = self.compile(step, program, self._idle_bytes(step, program))
-        outputs: list[Any] = [_PHANTOM] * len(program.demand.outputs)
+        outputs: list[Any] = [_PHANTOM] * len(program.out_spec.outputs)
         if program.interface.partitioning:
             program.note_shardings(specs)
             described = zip(program.artifact.shardings, program.interface.results, strict=False)

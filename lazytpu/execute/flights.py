@@ -36,7 +36,7 @@ class Flight:
         self.causes = causes
         whole, self._is_continued = step.whole or step, step.is_continued
         self.transactions = whole.transactions
-        self._demand, self._sources = whole.demand, whole.recording.sources
+        self._out_spec, self._sources = whole.out_spec, whole.recording.sources
         self._written = launch.written if whole is step else [*map(weakref.ref, whole.destinations)]
 
     def has_passed(self) -> bool:
@@ -61,14 +61,14 @@ class Flight:
             return 0 if failed else None
         own = self._failed_check()
         if own < 0 or self._sources is not self.launch.recording.sources:  # among ranks
-            return self._demand.checks[0]
+            return self._out_spec.checks[0]
         return self.launch.interface.checks[own].node
 
     @property
     def lost_updates(self) -> bool:
         """Whether it had updates, and an earlier step's failure prevented them."""
         is_stopped = self.flag is not None and self._report[-2:] == [1, 1]
-        return is_stopped and bool(self._demand.updates) and not self._is_continued
+        return is_stopped and bool(self._out_spec.updates) and not self._is_continued
 
     def _failed_check(self) -> int:
         """The index of the first, or -1."""
@@ -96,10 +96,10 @@ class Flight:
         """
         if any(later.builds_on(own) for later in transactions for own in self.transactions):
             return True
-        pairs = zip(self._written, self._demand.donors, strict=True)
+        pairs = zip(self._written, self._out_spec.donors, strict=True)
         if not any(donor is None and id(ref) in read for ref, donor in pairs):
             return False
-        firsts = (0,) if self.causes else self._demand.checks[:1]
+        firsts = (0,) if self.causes else self._out_spec.checks[:1]
         return any(id(ref) in read for first in firsts for ref, _ in self._made_from(first))
 
     def spoiled_gradients(self) -> Iterator[Storage]:
@@ -111,9 +111,9 @@ class Flight:
 
     def _made_from(self, first: int) -> Iterator[tuple[weakref.ref[Storage], int]]:
         """The outputs that had no value before this place on the tape, each with its first one."""
-        demand = self._demand
-        olds = {new: old for old, new in demand.updates or ()}
-        for ref, value, donor in zip(self._written, demand.outputs, demand.donors, strict=True):
+        out_spec = self._out_spec
+        olds = {new: old for old, new in out_spec.updates or ()}
+        for ref, value, donor in zip(self._written, out_spec.outputs, out_spec.donors, strict=True):
             while value in olds:
                 value = olds[value]
             if donor is None and value >= first:

@@ -18,7 +18,7 @@ from lazytpu.lowering.partitioning import Partitioning, SeveralMeshesError
 from lazytpu.runtime import buffers, client, executables, meshes
 from lazytpu.tape import sharded
 from lazytpu.tape.sharded import ShardedBuffer
-from lazytpu.tape.step import Demand, Step
+from lazytpu.tape.step import OutputSpec, Step
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import state
 
@@ -53,21 +53,23 @@ class OnMeshes(OneDevice):
     def _launch_own_work(self, step: Step, cause: str) -> bool:
         """Runs what depends on no split tensor, and says whether there was any such work."""
         own = sharded.unsplit_values(step.recording, step.inputs)
-        outputs = enumerate(step.demand.described_outputs())
+        outputs = enumerate(step.out_spec.described_outputs())
         positions = [i for i, (value, _, mark) in outputs if value in own and not _is_split(mark)]
         part = step.part(positions, own)
         self.launch(part, cause, functools.partial(_prepare, agreement.NO_RECOURSE))
-        return bool(positions or part.demand.checks)
+        return bool(positions or part.out_spec.checks)
 
     def peek(self, values: Sequence[int]) -> list[ShardedBuffer]:
         """Computes pending values on all hosts and leaves them pending, so all stay in step."""
         whole, nothing = state.tape.take(with_shardings=True), (None,) * len(values)
         if any(value >= len(whole.recording.entries) for value in values):
             _refuse_to_help()
-        placement = whole.demand.placement and whole.demand.placement._replace(outputs=nothing)
-        step = dataclasses.replace(whole, demand=Demand(tuple(values), nothing, (), placement))
+        placement = whole.out_spec.placement and whole.out_spec.placement._replace(outputs=nothing)
+        step = dataclasses.replace(
+            whole, out_spec=OutputSpec(tuple(values), nothing, (), placement)
+        )
         # Not through the cache of programs, whose answer depends on what this host has run before.
-        program = programs.build(step.recording, step.demand, self.target)
+        program = programs.build(step.recording, step.out_spec, self.target)
         partitioning = program.interface.partitioning
         if partitioning is None or not partitioning.is_split:
             _refuse_to_help()

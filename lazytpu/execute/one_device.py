@@ -133,7 +133,7 @@ class OneDevice(Executor):
         self.launch(step, journal.BARRIER, Run)
 
     def launch(self, step: Step, cause: str, prepare: Callable[[Step, Program], Run]) -> None:
-        if not step.demand.outputs and not step.demand.checks:
+        if not step.out_spec.outputs and not step.out_spec.checks:
             state.commit(step, ())
             return
         start = time.perf_counter()

@@ -46,7 +46,7 @@ class InPieces:
         self._found: dict[Hashable, tuple[Program, Sequence[int]]] = {}
         #: The step's numbers that differ among ranks, by node.
         self._dynamic: dict[int, list[int]] = {}
-        for value, index in programs.entry_of(step, target).moving if target.ranks else ():
+        for value, index in programs.entry_of(step, target).dynamic if target.ranks else ():
             self._dynamic.setdefault(value, []).append(index)
         held = dict(step.inputs)
         for piece in plan.pieces:
@@ -59,14 +59,14 @@ class InPieces:
         plan, pattern = self._plan, piece.pattern
         numbers = plan.numbers(piece, self._step.recording.numbers)
         inputs = dict(zip(pattern.inputs, map(held.get, piece.function.inputs), strict=True))
-        demand = pattern.demand
+        out_spec = pattern.out_spec
         if plan.mesh:
-            demand = dataclasses.replace(demand, placement=self._placement(piece, inputs))
+            out_spec = dataclasses.replace(out_spec, placement=self._placement(piece, inputs))
         recording = Recording(pattern.entries, numbers, {})
-        step = Step(recording, demand, inputs, {}, (), whole=self._step, memo=pattern.memo)
+        step = Step(recording, out_spec, inputs, {}, (), whole=self._step, memo=pattern.memo)
         step.variant = pattern.variant
         # Padding counts steps, so equal pieces ask for their program once.
-        key = pattern, demand.placement, *map(resizing.padded_to, inputs.values())
+        key = pattern, out_spec.placement, *map(resizing.padded_to, inputs.values())
         found = self._found.get(key)
         if found is None or not found[0].interface.assumptions.hold(numbers):
             found = self._found[key] = self._find(piece, step)
@@ -76,7 +76,7 @@ class InPieces:
         entry = programs.entry_of(step, self._target)
         known = piece.own.keys() & self._dynamic.keys()
         slots = ((piece.own[value], index) for value in known for index in self._dynamic[value])
-        entry.moving = entry.moving.union(piece.pattern.dynamic, slots)
+        entry.dynamic = entry.dynamic.union(piece.pattern.dynamic, slots)
         try:
             return programs.find(step, self._target, entry)
         except LoweringError as error:
@@ -88,7 +88,7 @@ class InPieces:
         given = tuple(
             (x, held.sharding) for x, held in inputs.items() if type(held) is ShardedBuffer
         )
-        marks = [None if given else Sharding(self._plan.mesh)] * len(piece.pattern.demand.outputs)
+        marks = [None if given else Sharding(self._plan.mesh)] * len(piece.pattern.out_spec.outputs)
         for position, value in piece.outputs:
             marks[position] = self._plan.shardings.get(value, marks[position])
         return Placement(given, tuple(marks))
@@ -141,7 +141,7 @@ class InPieces:
         for piece, step, program, _ in self._parts:
             peaks.append(live + bytes_of(program))
             for position, value in piece.outputs:
-                if step.demand.donors[position] is None:
+                if step.out_spec.donors[position] is None:
                     live += sizes.setdefault(value, types[value].nbytes // ways)
             live -= sum(sizes.pop(x, 0) for x in piece.dying if x not in piece.donated)
         try:
@@ -190,7 +190,7 @@ class InPieces:
             finish()
         except Exception as error:
             lost = ExecutionError(f"the step failed between two of its pieces: {error}")
-            state.commit(self._step, [lost] * len(self._step.demand.outputs))
+            state.commit(self._step, [lost] * len(self._step.out_spec.outputs))
             raise lost from error
 
     def _interface(self) -> Interface:
@@ -214,7 +214,7 @@ class InPieces:
         written = list(map(weakref.ref, step.destinations))
         return journal.Launch(
             recording,
-            step.demand,
+            step.out_spec,
             interface,
             None,
             (),

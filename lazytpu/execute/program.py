@@ -16,7 +16,7 @@ from lazytpu.padding.buckets import Padding
 from lazytpu.padding.notes import PaddingNote
 from lazytpu.runtime import buffers, executables, memory
 from lazytpu.runtime.code import Code
-from lazytpu.tape.step import Demand, Step
+from lazytpu.tape.step import OutputSpec, Step
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Artifact:
 class Program:
     entries: list[Any]
     """Those of the recording that it is for."""
-    demand: Demand
+    out_spec: OutputSpec
     interface: Interface
     artifact: Artifact
     padding: Padding | None = None
@@ -50,7 +50,7 @@ class Program:
 
     def least_new_bytes(self) -> int:
         """What the outputs that replace no input take on one device, if all are split."""
-        pairs = zip(self.interface.results, self.demand.donors, strict=False)
+        pairs = zip(self.interface.results, self.out_spec.donors, strict=False)
         ways = self.interface.partitioning.device_count if self.interface.partitioning else 1
         return sum(type_.nbytes for type_, donor in pairs if donor is None) // ways
 
@@ -80,7 +80,7 @@ class Program:
     def launch_of(self, step: Step, cause: str, is_new: bool = False, seconds: float = 0) -> Launch:
         # The step's own entries are equal, and can now die young.
         recording = Recording(self.entries, step.recording.numbers, step.recording.sources)
-        program = self.demand, self.interface, self.artifact.code, self.artifact.shardings
+        program = self.out_spec, self.interface, self.artifact.code, self.artifact.shardings
         written = list(map(weakref.ref, step.destinations))
         return Launch(
             recording,

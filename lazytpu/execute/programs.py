@@ -22,7 +22,7 @@ from lazytpu.passes import pipeline
 from lazytpu.pieces import schedules
 from lazytpu.pieces.schedules import Schedule
 from lazytpu.runtime import buffers, executables
-from lazytpu.tape.step import Demand, Output, Step
+from lazytpu.tape.step import Output, OutputSpec, Step
 
 _PROGRAMS_PER_RECORDING = 16
 _SPARE_OUTPUT_BYTES = 2**20
@@ -44,17 +44,17 @@ class Entry:
     """The programs for one recording. They differ in their outputs or in what they assume."""
 
     programs: list[Program] = field(default_factory=list)
-    moving: frozenset[Slot] = frozenset()
+    dynamic: frozenset[Slot] = frozenset()
     stays_exact: bool = False
     """Whether its exact programs stay, even for inputs that have padding."""
     schedule: Schedule | None = None
     """For a whole step, once a barrier has launched it."""
 
-    def moving_after(self, recording: Recording) -> frozenset[Slot]:
+    def dynamic_after(self, recording: Recording) -> frozenset[Slot]:
         moved = (
             program.interface.assumptions.moved(recording.numbers) for program in self.programs
         )
-        return self.moving.union(*moved)
+        return self.dynamic.union(*moved)
 
 
 _cache: LRU[Entry] = LRU(capacity=256)
@@ -76,8 +76,8 @@ def find(
     step: Step, target: Target, entry: Entry | None = None, may_pad: bool = True
 ) -> tuple[Program, Sequence[int]]:
     """The program, and the position among its results of each output asked for."""
-    recording, demand, entry = step.recording, step.demand, entry or entry_of(step, target)
-    found = _best(entry.programs, recording, demand)
+    recording, out_spec, entry = step.recording, step.out_spec, entry or entry_of(step, target)
+    found = _best(entry.programs, recording, out_spec)
     program = None
     if found is not None:
         program = _reviewed(found[0], entry, step, target)
@@ -91,7 +91,7 @@ def find(
     if program.padding:
         program.padding.choice.series.note_run(program.padding.choice)
     entry.programs = [program, *entry.programs[: _PROGRAMS_PER_RECORDING - 1]]
-    return program, range(len(demand.outputs))
+    return program, range(len(out_spec.outputs))
 
 
 def _reviewed(cached: Program, entry: Entry, step: Step, target: Target) -> Program | None:
@@ -113,7 +113,7 @@ def _reviewed(cached: Program, entry: Entry, step: Step, target: Target) -> Prog
     if gives_up or not settings.pads():
         entry.programs.remove(cached)
         entry.stays_exact = True
-        return build(step.recording, step.demand, target, entry.moving)
+        return build(step.recording, step.out_spec, target, entry.dynamic)
     if series.is_outdated(choice, step):
         entry.programs.remove(cached)
         return None
@@ -122,12 +122,12 @@ def _reviewed(cached: Program, entry: Entry, step: Step, target: Target) -> Prog
 
 
 def _new_program(entry: Entry, step: Step, target: Target, may_pad: bool) -> Program:
-    entry.moving = entry.moving_after(step.recording)
+    entry.dynamic = entry.dynamic_after(step.recording)
     may_pad = may_pad and not target.ranks
     padded = loops.program_for(step, target, any(_were_padded)) if may_pad else None
     if isinstance(padded, Padding):
         return _padded(step, padded)
-    program = build(step.recording, step.demand, target, entry.moving)
+    program = build(step.recording, step.out_spec, target, entry.dynamic)
     program.note = padded
     return program
 
@@ -135,27 +135,27 @@ def _new_program(entry: Entry, step: Step, target: Target, may_pad: bool) -> Pro
 def _padded(step: Step, padding: Padding) -> Program:
     bucket, entries = padding.choice.bucket, list(step.recording.entries)
     artifact = _artifacts.setdefault(bucket, Artifact(bucket.code))
-    return Program(entries, step.demand, padding.interface, artifact, padding, padding.note)
+    return Program(entries, step.out_spec, padding.interface, artifact, padding, padding.note)
 
 
 def _best(
-    programs: Sequence[Program], recording: Recording, demand: Demand
+    programs: Sequence[Program], recording: Recording, out_spec: OutputSpec
 ) -> tuple[Program, Sequence[int]] | None:
     spare = None
     for program in programs:
         if program.interface.assumptions.hold(recording.numbers):
-            if program.demand is demand or program.demand == demand:
-                program.demand = demand  # a replay passes the same one each time
-                return program, range(len(demand.outputs))
-            positions = _positions_within(program.demand, demand, recording)
+            if program.out_spec is out_spec or program.out_spec == out_spec:
+                program.out_spec = out_spec  # a replay passes the same one each time
+                return program, range(len(out_spec.outputs))
+            positions = _positions_within(program.out_spec, out_spec, recording)
             spare = spare or (None if positions is None else (program, positions))
     return spare
 
 
 def _lower_again(cached: Program, step: Step, target: Target) -> None:
     if cached.padding:
-        return loops.check_match(cached.padding, cached.demand, step)
-    fresh = build(step.recording, cached.demand, target, cached.interface.assumptions.dynamic)
+        return loops.check_match(cached.padding, cached.out_spec, step)
+    fresh = build(step.recording, cached.out_spec, target, cached.interface.assumptions.dynamic)
     if fresh.artifact.code != cached.artifact.code:
         raise AssertionError(
             f"the key leaves out something that changes the text.\n"
@@ -176,33 +176,36 @@ def forget() -> None:
     schedules.forget()
 
 
-def moving_slots(recording: Recording, target: Target) -> frozenset[Slot]:
+def dynamic_slots(recording: Recording, target: Target) -> frozenset[Slot]:
     """The numbers that `find` would treat as changing. It leaves the cache as it is."""
-    return _cache.entries.get((target, *recording.entries), Entry()).moving_after(recording)
+    return _cache.entries.get((target, *recording.entries), Entry()).dynamic_after(recording)
 
 
 def build(
-    recording: Recording, demand: Demand, target: Target, moving: frozenset[Slot] = frozenset()
+    recording: Recording,
+    out_spec: OutputSpec,
+    target: Target,
+    dynamic: frozenset[Slot] = frozenset(),
 ) -> Program:
     # Instructions live until they are printed, and scanning them takes a fifth of the time.
     with counters.timed("lowering"), collector.paused():
-        module, interface = lower_step(recording, demand, target, moving)
+        module, interface = lower_step(recording, out_spec, target, dynamic)
         artifact = Artifact(pipeline.to_code(module))
-    if target.ranks and has_collectives(recording, demand):
+    if target.ranks and has_collectives(recording, out_spec):
         code = dataclasses.replace(artifact.code, ranks=target.ranks)
         artifact = Artifact(code, wrappers=[buffers.own_replica] * len(interface.results))
-    return Program(list(recording.entries), demand, interface, artifact)
+    return Program(list(recording.entries), out_spec, interface, artifact)
 
 
-def has_collectives(recording: Recording, demand: Demand) -> bool:
-    return any(recording.entries[x][0].target == COLLECTIVE for x in demand.checks)
+def has_collectives(recording: Recording, out_spec: OutputSpec) -> bool:
+    return any(recording.entries[x][0].target == COLLECTIVE for x in out_spec.checks)
 
 
 def lower_step(
-    recording: Recording, demand: Demand, target: Target, moving: frozenset[Slot]
+    recording: Recording, out_spec: OutputSpec, target: Target, dynamic: frozenset[Slot]
 ) -> tuple[Module, Interface]:
-    graph = recording.function(demand.outputs, demand.checks, demand.updates)
-    return lower(graph, target, demand.donors, moving, demand.placement)
+    graph = recording.function(out_spec.outputs, out_spec.checks, out_spec.updates)
+    return lower(graph, target, out_spec.donors, dynamic, out_spec.placement)
 
 
 def _gates_all(known: Updates | None, wanted: Updates | None) -> bool:
@@ -218,7 +221,9 @@ def _gates_all(known: Updates | None, wanted: Updates | None) -> bool:
     return True
 
 
-def _positions_within(known: Demand, wanted: Demand, recording: Recording) -> list[int] | None:
+def _positions_within(
+    known: OutputSpec, wanted: OutputSpec, recording: Recording
+) -> list[int] | None:
     """Where a known program has the wanted outputs, if it has only a little more besides.
 
     A tensor in a reference cycle lives until the garbage collector runs. This keeps the timing of

@@ -73,7 +73,9 @@ def _abort_transactions(tape: Tape, tainted: set[int]) -> set[int]:
 
 
 def _function_of(refusal: StepRefusedError) -> Function:
-    return refusal.recording.function(refusal.program.demand.outputs, refusal.program.demand.checks)
+    return refusal.recording.function(
+        refusal.program.out_spec.outputs, refusal.program.out_spec.checks
+    )
 
 
 def _hungriest(refusal: StepRefusedError, target: Target) -> Node:
@@ -82,12 +84,12 @@ def _hungriest(refusal: StepRefusedError, target: Target) -> Node:
     makers = {value: node for node in function.nodes for value in node.results}
     sizes = [
         (refusal.recording.type_of(value).nbytes, makers[value])
-        for value, donor, _ in program.demand.described_outputs()
+        for value, donor, _ in program.out_spec.described_outputs()
         if donor is None
     ]
     if not memory.gauge.shortfall(program.least_new_bytes()):
-        moving = program.interface.assumptions.dynamic
-        module, _ = programs.lower_step(refusal.recording, program.demand, target, moving)
+        dynamic = program.interface.assumptions.dynamic
+        module, _ = programs.lower_step(refusal.recording, program.out_spec, target, dynamic)
         nodes = {location_of(node, position): node for position, node in enumerate(function.nodes)}
         sizes += [
             (sum(module.types[result].nbytes for result in x.results), nodes[x.location])

@@ -31,7 +31,7 @@ from lazytpu.lowering.target import Target
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.runtime import executables, tpu_compiler
 from lazytpu.runtime.code import Code
-from lazytpu.tape.step import Demand, Step
+from lazytpu.tape.step import OutputSpec, Step
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import Tape, state
 
@@ -40,8 +40,8 @@ _LISTED_INLINE, _LINES_INLINE = 16, 100
 
 class _Lowered(NamedTuple):
     recording: ir.Recording
-    demand: Demand
-    moving: frozenset[Slot]
+    out_spec: OutputSpec
+    dynamic: frozenset[Slot]
     graph: ir.Function
     code: Code | str
     """Or else the reason that there is none."""
@@ -102,12 +102,12 @@ class Graph:
 
     def compile_for(self, topology: str) -> TPUReport:
         """The TPU compiler's verdict for a slice such as `"v5e:2x2"`. It needs no TPU."""
-        recording, demand, moving, _, code = self._lowered
+        recording, out_spec, dynamic, _, code = self._lowered
         if isinstance(code, str):
             raise CompileError(code)
         target = Target("tpu", tpu_compiler.device_kind(topology))
         with _uncounted():
-            program = programs.build(recording, demand, target, moving)
+            program = programs.build(recording, out_spec, target, dynamic)
         return TPUReport.compile(program.artifact.code, topology)
 
 
@@ -119,16 +119,16 @@ def graph(*tensors: torch.Tensor) -> Graph:
             raise TypeError(f"graph() takes tensors on the lazytpu device, not {found}")
     with _uncounted():
         tape, executor = state.tape, barrier.executor
-        moving = programs.moving_slots(tape, executor.target)
+        dynamic = programs.dynamic_slots(tape, executor.target)
         step, pending = _behind(tape, tensors), tape.pending_storages()
         graph_ = step.function()
         holders = _inputs(tape.owners) | {storage.value: storage for storage in pending[::-1]}
         labels = naming.label(graph_, holders)
-        program = _lower(step.recording, step.demand, executor.target, moving)
+        program = _lower(step.recording, step.out_spec, executor.target, dynamic)
         if not isinstance(program, str):
             _add_shardings(labels, graph_, program.interface)
         code = program if isinstance(program, str) else program.artifact.code
-        lowered = _Lowered(step.recording, step.demand, moving, graph_, code)
+        lowered = _Lowered(step.recording, step.out_spec, dynamic, graph_, code)
         return Graph("Pending graph", lowered, labels)
 
 
@@ -139,31 +139,31 @@ def last_graph() -> Graph:
             raise LazyTPUError("no graph has been launched yet. graph() shows the pending work.")
         launch = journal.last_launch[-1]
         # A storage remembers its last value until the next step uses it.
-        demand = launch.demand
-        outputs = set(demand.outputs)
+        out_spec = launch.out_spec
+        outputs = set(out_spec.outputs)
         written = (s for ref in launch.written[::-1] if (s := ref()) and s.epoch is None)
         holders = {s.value: s for s in written if s.value in outputs} | _inputs(launch.owners)
-        for output, donor in zip(demand.outputs, demand.donors, strict=True):
+        for output, donor in zip(out_spec.outputs, out_spec.donors, strict=True):
             if donor in holders:
                 holders[output] = holders[donor]
-        launched, moving = launch.function(), launch.interface.assumptions.dynamic
+        launched, dynamic = launch.function(), launch.interface.assumptions.dynamic
         labels, interface = naming.label(launched, holders), launch.interface
         code: Code | str | None = launch.code
         if code is None:  # it ran in pieces, and this is the one program that they stand for
-            program = _lower(launch.recording, demand, barrier.executor.target, moving)
+            program = _lower(launch.recording, out_spec, barrier.executor.target, dynamic)
             code = program if isinstance(program, str) else program.artifact.code
             interface = interface if isinstance(program, str) else program.interface
         _add_shardings(labels, launched, interface, launch.shardings)
-        lowered = _Lowered(launch.recording, demand, moving, launched, code)
+        lowered = _Lowered(launch.recording, out_spec, dynamic, launched, code)
         return Graph("Last graph", lowered, labels)
 
 
 def _lower(
-    recording: ir.Recording, demand: Demand, target: Target, moving: frozenset[Slot]
+    recording: ir.Recording, out_spec: OutputSpec, target: Target, dynamic: frozenset[Slot]
 ) -> Program | str:
     """A graph that cannot be lowered can still be read."""
     try:
-        return programs.build(recording, demand, target, moving)
+        return programs.build(recording, out_spec, target, dynamic)
     except (LoweringError, MeshConflictError) as error:
         place = describe(error.node.source)
         return f"cannot lower {error.node.op!r}, at {place}: {error.__cause__ or error}"

@@ -69,7 +69,7 @@ class Form:
 
 
 def _devices(step: Step) -> int:
-    placement = step.demand.placement
+    placement = step.out_spec.placement
     known = [*(x for _, x in placement.inputs), *placement.outputs] if placement else []
     return max((device_count(x.mesh) for x in known if x), default=1)
 
@@ -92,7 +92,7 @@ class Bucket:
             lowering = PaddedLowering(
                 function, form.target, form.symbolic, bounds, inputs, match, poisons
             )
-            module, self._interface = lowering.run(step.demand.donors, step.demand.placement)
+            module, self._interface = lowering.run(step.out_spec.donors, step.out_spec.placement)
             self.code: Code = pipeline.to_code(module)
         dims = lowering.dims
         self._all_inputs = [

@@ -17,19 +17,19 @@ from lazytpu.padding.lowering import MATCH
 from lazytpu.padding.notes import PaddingNote
 from lazytpu.padding.series import ANOTHER_WAY, Series
 from lazytpu.padding.symbolic import Sample
-from lazytpu.tape.step import Demand, Step
+from lazytpu.tape.step import OutputSpec, Step
 
 _SEVERAL_HOSTS = PaddingNote(obstacle="steps on several hosts are not padded")
 
 
 @dataclass
 class _Loop:
-    """Steps with the same ops, wiring and demand. Those with the same structures are a series."""
+    """Steps with the same ops, wiring and outputs. Those with the same structures are a series."""
 
     first: Recording | None
     """The first step, which is not split into structures and sizes until another differs."""
     nodes: list[int] = field(default_factory=list)
-    """The nodes that the demand needs."""
+    """The nodes that the outputs need."""
     series: LRU[Series] = field(default_factory=lambda: LRU(capacity=32))
     is_padded: bool = False
 
@@ -69,9 +69,9 @@ def existing_program_for(step: Step, target: Target) -> Padding | None:
     return fit and series.chosen(step, *fit)
 
 
-def check_match(cached: Padding, demand: Demand, step: Step) -> None:
+def check_match(cached: Padding, out_spec: OutputSpec, step: Step) -> None:
     """For tests: the step, matched again, has the sizes of its cached program."""
-    _, sample = _sample(_nodes(step.recording, demand), step.recording)
+    _, sample = _sample(_nodes(step.recording, out_spec), step.recording)
     match = cached.choice.bucket.form.symbolic.match(sample)
     if match is None or match.values != cached.numbers[MATCH].values:
         raise AssertionError("the key leaves out something that changes a padded program's sizes")
@@ -87,7 +87,7 @@ def _key(step: Step, target: Target) -> Hashable:
     ops = [entry and (entry[0].name, *entry[1:]) for entry in entries]
     sources = step.recording.sources.items()
     updated = [entries[value][0].operands for value, raw in sources if raw and raw[-1] is OPTIMIZER]
-    return target, step.demand, step.variant, *ops, *updated
+    return target, step.out_spec, step.variant, *ops, *updated
 
 
 def _copy(recording: Recording) -> Recording:
@@ -98,14 +98,14 @@ def _series_of(loop: _Loop, step: Step, target: Target) -> tuple[Series, Sample]
     with counters.timed("lowering"):
         if loop.first is not None:
             first, loop.first = loop.first, None
-            loop.nodes = _nodes(first, step.demand)
+            loop.nodes = _nodes(first, step.out_spec)
             series, sample = _find(loop, first, target)
             series.add(sample)
         return _find(loop, step.recording, target)
 
 
-def _nodes(recording: Recording, demand: Demand) -> list[int]:
-    return [node.value for node in recording.function(demand.outputs, demand.checks).nodes]
+def _nodes(recording: Recording, out_spec: OutputSpec) -> list[int]:
+    return [node.value for node in recording.function(out_spec.outputs, out_spec.checks).nodes]
 
 
 def _sample(nodes: list[int], recording: Recording) -> tuple[Hashable, Sample]:

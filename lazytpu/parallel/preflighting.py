@@ -120,7 +120,7 @@ class _ForSlice(CompileOnly):
             for value in interface.inputs
         }
         new = 0
-        for position, donor in enumerate(program.demand.donors):
+        for position, donor in enumerate(program.out_spec.donors):
             sharding = split.outputs[position] if split else None
             size = interface.results[position].nbytes // (sharding.ways if sharding else count)
             new += 0 if donor in inputs else size

@@ -12,7 +12,7 @@ from lazytpu.ir.op import PassedNumber, PyNumber
 from lazytpu.ir.source import OPTIMIZER
 from lazytpu.lowering.partitioning import donations_of, partition, shardings_of_values
 from lazytpu.pieces.expanding import Expansion
-from lazytpu.tape.step import Demand
+from lazytpu.tape.step import OutputSpec
 
 
 @dataclass(eq=False)
@@ -20,7 +20,7 @@ class Pattern:
     """What equal pieces have in common. They give the same results, whichever of them they need."""
 
     entries: list[Any]
-    demand: Demand
+    out_spec: OutputSpec
     inputs: tuple[int, ...]
     variant: int = 0
     """Tells it from the patterns of this step that differ from it only in their weights' sizes."""
@@ -49,10 +49,12 @@ class Piece:
 
 
 class Plan:
-    def __init__(self, expansion: Expansion, cuts: Sequence[int], demand: Demand) -> None:
+    def __init__(self, expansion: Expansion, cuts: Sequence[int], out_spec: OutputSpec) -> None:
         function, nodes = expansion.function, expansion.nodes
         self.function, self._origins = function, expansion.origins
-        partitioning = partition(function, demand.placement, donations_of(function, demand.donors))
+        partitioning = partition(
+            function, out_spec.placement, donations_of(function, out_spec.donors)
+        )
         self.mesh = partitioning.mesh if partitioning else ()
         #: Those of the values whose sharding is not left to the compiler.
         self.shardings = shardings_of_values(function, partitioning) if partitioning else {}
@@ -64,7 +66,7 @@ class Plan:
             key, piece = self._piece(nodes[start:stop])
             alike[key].append(piece)
             self.pieces.append(piece)
-        self.pieces = _with_early_updates(self.pieces, self._effects, {*demand.donors})
+        self.pieces = _with_early_updates(self.pieces, self._effects, {*out_spec.donors})
 
         #: The last piece that reads each value. The step's outputs outlive them all.
         self._last: dict[int, Any] = {x: p for p in self.pieces for x in p.function.inputs}
@@ -73,8 +75,8 @@ class Plan:
             if piece is not None:
                 piece.dying.append(value)
         self._inputs = {*function.inputs}
-        self._kept = self._inputs.difference(demand.donors)
-        self._replaced = dict(zip(function.outputs, demand.donors, strict=True))
+        self._kept = self._inputs.difference(out_spec.donors)
+        self._replaced = dict(zip(function.outputs, out_spec.donors, strict=True))
         self.patterns = [self._pattern(key, pieces) for key, pieces in alike.items()]
         self._number_variants()
         #: For each pattern: its pieces, its ops, and the line of its first op.
@@ -110,8 +112,8 @@ class Plan:
         outputs = tuple(sorted({*itertools.chain(*needed)}.difference(inputs)))
         is_gated = self.function.updates is not None and bool(checks or gates)
         donors = self._donors(entries, inputs, outputs, pieces)
-        demand = Demand(outputs, donors, checks, None, gates if is_gated else None)
-        pattern = Pattern(list(entries), demand, inputs, dynamic=self._differing(pieces))
+        out_spec = OutputSpec(outputs, donors, checks, None, gates if is_gated else None)
+        pattern = Pattern(list(entries), out_spec, inputs, dynamic=self._differing(pieces))
         for piece, values in zip(pieces, needed, strict=True):
             piece.pattern = pattern
             piece.outputs = [(i, values[own]) for i, own in enumerate(outputs) if own in values]

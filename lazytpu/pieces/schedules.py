@@ -34,11 +34,11 @@ class Schedule:
 
     def plan(self, step: Step, entry: Any, is_promoted: bool) -> Plan:
         """`entry` stands for the step's entries."""
-        if (plan := _plans.get(key := (entry, step.demand, is_promoted))) is None:
+        if (plan := _plans.get(key := (entry, step.out_spec, is_promoted))) is None:
             expansion, cuts = Expansion(step.function(), self.variadic), self.cuts
             if len(expansion.nodes) != cuts.nodes:
                 cuts = cutting.choose(expansion.function, expansion.nodes, self.history)
-            plan = Plan(expansion, cuts.promoted if is_promoted else cuts.at_first, step.demand)
+            plan = Plan(expansion, cuts.promoted if is_promoted else cuts.at_first, step.out_spec)
             _plans.put(key, plan)
         return plan
 

@@ -10,7 +10,7 @@ import torch
 from lazytpu.ir import Literal, NumberRef, OperandRef
 from lazytpu.ir.op import PassedComplex, PassedFloat, PassedInt, PyNumber, substitute
 from lazytpu.record import transfers
-from lazytpu.record.routes import Args, Kwargs, Route
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs
 from lazytpu.record.tensor import DEVICE, DeviceParameter, LazyTPUTensor
 from lazytpu.tape.storage import Ref
 
@@ -23,15 +23,17 @@ _layout_of = itemgetter(1)
 _default_dtype = torch.get_default_dtype
 
 
-def split(route: Route, args: Args, kwargs: Kwargs) -> tuple[Args, list[Ref], list[PyNumber]]:
+def split(
+    entry: DispatchEntry, args: Args, kwargs: Kwargs
+) -> tuple[Args, list[Ref], list[PyNumber]]:
     """The signature's key, the tensors and the numbers. This runs for every op, so it is terse."""
     key: list[Any] = [_default_dtype()]
     refs: list[Ref] = []
     numbers: list[PyNumber] = []
-    _split(args, route.numeric, key, refs, numbers)
+    _split(args, entry.numeric, key, refs, numbers)
     if kwargs:
         key.extend(kwargs)
-        _split(kwargs.values(), map(route.numeric_by_name.get, kwargs), key, refs, numbers)
+        _split(kwargs.values(), map(entry.numeric_by_name.get, kwargs), key, refs, numbers)
     return tuple(key), refs, numbers
 
 
@@ -109,12 +111,12 @@ def tensors_in(*nested: Any) -> list[torch.Tensor]:
     return tensors
 
 
-def by_name(route: Route, args: Args, kwargs: Kwargs) -> Kwargs:
+def by_name(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Kwargs:
     """The arguments that were passed, under their names in the schema."""
-    return dict(zip(route.numeric_by_name, args, strict=False)) | kwargs
+    return dict(zip(entry.numeric_by_name, args, strict=False)) | kwargs
 
 
-def template(route: Route, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+def template(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """Every argument of the schema, with a placeholder for each tensor and number."""
     counts = {OperandRef: 0, NumberRef: 0}
 
@@ -123,7 +125,7 @@ def template(route: Route, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         return kind(counts[kind] - 1)
 
     def abstract(name: str, value: Any, literal: bool) -> Any:
-        numeric = route.numeric_by_name[name]
+        numeric = entry.numeric_by_name[name]
 
         def fill(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
@@ -134,10 +136,10 @@ def template(route: Route, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
 
         return substitute(value, fill)
 
-    passed = {name: abstract(name, v, False) for name, v in by_name(route, args, kwargs).items()}
+    passed = {name: abstract(name, v, False) for name, v in by_name(entry, args, kwargs).items()}
     full = {
         a: passed[a.name] if a.name in passed else abstract(a.name, a.default_value, True)
-        for a in route.schema.arguments
+        for a in entry.schema.arguments
     }
     positional = tuple(value for argument, value in full.items() if not argument.kwarg_only)
     return positional, {a.name: value for a, value in full.items() if a.kwarg_only}

@@ -21,7 +21,7 @@ from lazytpu.execute import barrier, in_flight
 from lazytpu.ir import locations
 from lazytpu.ir.source import FORWARD, RawSource
 from lazytpu.record.arguments import tensors_in
-from lazytpu.record.routes import Args, Route
+from lazytpu.record.dispatch_table import Args, DispatchEntry
 from lazytpu.settings import gpu_script
 from lazytpu.tape import tape as tapes
 from lazytpu.tape.tape import Tape, state
@@ -131,10 +131,10 @@ def _is_several_steps(tape: Tape) -> bool:
     return _length(tape) >= OPTIMIZER_VALUES or sum(dropped) >= LOOP_BYTES // 2
 
 
-def review(route: Route, args: Args) -> None:
+def review(entry: DispatchEntry, args: Args) -> None:
     """Called before an op is recorded, once the tape has reached its `review_at`."""
     review_op(
-        (route.name, getattr(route, "functional", route).name),
+        (entry.name, getattr(entry, "functional", entry).name),
         lambda: torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(args)),
     )
 

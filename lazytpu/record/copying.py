@@ -9,8 +9,8 @@ from lazytpu.hlo.builder import broadcast_shapes
 from lazytpu.ir import Layout, primitives
 from lazytpu.lowering.registry import aten
 from lazytpu.record import deferred_scalars, mutation, reducers, transfers
+from lazytpu.record.dispatch_table import handler
 from lazytpu.record.host import cpu_dispatch, unobserved
-from lazytpu.record.routes import handler
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE, LazyTPUTensor, whole
 from lazytpu.runtime import chips
 from lazytpu.tape.tape import covers, state

@@ -13,8 +13,8 @@ from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier, in_flight
 from lazytpu.ir import Layout, locations
 from lazytpu.record import arguments, dispatch, fallback, transfers
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs, Runner
 from lazytpu.record.host import cpu_dispatch
-from lazytpu.record.routes import Args, Kwargs, Route, Runner
 from lazytpu.record.tensor import LazyTPUTensor
 from lazytpu.tape.tape import state
 
@@ -77,45 +77,45 @@ class _Stepper:
     compare: bool
     busy: bool = False
 
-    def __call__(self, route: Route, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
         if self.busy or state.tape.tracing:  # one op is judged as a whole, whatever it is made of
-            return route.run(route, args, kwargs)
+            return entry.run(entry, args, kwargs)
         self.busy = True
         try:
-            return self._run(route, args, kwargs)
+            return self._run(entry, args, kwargs)
         finally:
             self.busy = False
 
-    def _run(self, route: Route, args: Args, kwargs: Kwargs) -> Any:
+    def _run(self, entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
         place = state.source
-        name = route.func.overloadpacket.__name__
+        name = entry.func.overloadpacket.__name__
         checked = (self.nan or self.compare) and not any(word in name for word in _UNWRITTEN)
         operands = arguments.tensors_in(args, *kwargs.values())
         before = _on_host(operands) if checked else []
-        result = route.run(route, args, kwargs)
+        result = entry.run(entry, args, kwargs)
         with journal.paused():
             barrier.flush(journal.BARRIER)
             in_flight.finish_all()
-        ours = _produced(route, args, kwargs, result)
+        ours = _produced(entry, args, kwargs, result)
         if not checked or not any(isinstance(tensor, LazyTPUTensor) for tensor in ours):
             return result
         actual = _on_host(ours)
         with cpu_dispatch():
             fault = _nan(actual, before) if self.nan else None
             if fault is None and self.compare:
-                fault = _departure(route, args, kwargs, actual, operands, before)
+                fault = _departure(entry, args, kwargs, actual, operands, before)
             if fault is not None:
                 shown = [f"\n  {_summary(tensor)}" for tensor in before[:_MOST_OPERANDS_SHOWN]]
                 raise DebugError(
-                    f"{route.name} {fault}, at {locations.quoted(place)}."
+                    f"{entry.name} {fault}, at {locations.quoted(place)}."
                     + ("\nIts operands:" + "".join(shown) if shown else "")
                 )
         return result
 
 
-def _produced(route: Route, args: Args, kwargs: Kwargs, result: Any) -> list[torch.Tensor]:
+def _produced(entry: DispatchEntry, args: Args, kwargs: Kwargs, result: Any) -> list[torch.Tensor]:
     """The tensors that a call returned, and then those that it wrote."""
-    tensors = arguments.tensors_in(result, fallback.written_by(route, args, kwargs))
+    tensors = arguments.tensors_in(result, fallback.written_by(entry, args, kwargs))
     return list({id(tensor): tensor for tensor in tensors}.values())
 
 
@@ -143,36 +143,36 @@ def _nan(results: list[torch.Tensor], operands: list[torch.Tensor]) -> str | Non
 
 
 def _departure(
-    route: Route,
+    entry: DispatchEntry,
     args: Args,
     kwargs: Kwargs,
     actual: list[torch.Tensor],
     operands: list[torch.Tensor],
     before: list[torch.Tensor],
 ) -> str | None:
-    if _draws(route, args, kwargs):
+    if _draws(entry, args, kwargs):
         return None
     # Copies, so that the report shows what an in-place op was given.
     hosts = {id(tensor): host.clone() for tensor, host in zip(operands, before, strict=True)}
     given, named = fallback.host_arguments(lambda tensor: hosts[id(tensor)], args, kwargs)
     try:
-        expected = _produced(route, given, named, route.func(*given, **named))
+        expected = _produced(entry, given, named, entry.func(*given, **named))
     except RuntimeError:  # some ops have no CPU kernel, or none for these dtypes
         return None
     if len(expected) != len(actual):  # the CPU leaves out the gradients that nobody asked for
         return None
     floor = max((_largest(x) for x in before if x.is_floating_point()), default=0.0)
-    for index in _COMPARABLE.get(route.func.overloadpacket.__name__, range(len(actual))):
+    for index in _COMPARABLE.get(entry.func.overloadpacket.__name__, range(len(actual))):
         got, want = actual[index], expected[index]
         if got.shape == want.shape and (fault := _difference(got, want, floor * _OPERAND_SHARE)):
             return fault
     return None
 
 
-def _draws(route: Route, args: Args, kwargs: Kwargs) -> bool:
+def _draws(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> bool:
     """The device's random numbers are not the CPU's."""
-    without_dropout = arguments.by_name(route, args, kwargs).get("dropout_p") == 0
-    return torch.Tag.nondeterministic_seeded in route.func.tags and not without_dropout
+    without_dropout = arguments.by_name(entry, args, kwargs).get("dropout_p") == 0
+    return torch.Tag.nondeterministic_seeded in entry.func.tags and not without_dropout
 
 
 def _largest(tensor: torch.Tensor) -> float:

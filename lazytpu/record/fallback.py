@@ -13,8 +13,8 @@ from lazytpu.errors import FallbackError, FallbackWarning, LazyTPUError
 from lazytpu.ir import Layout, source
 from lazytpu.ir.op import substitute
 from lazytpu.record import arguments, geometry, rng, transfers
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs
 from lazytpu.record.host import cpu_dispatch
-from lazytpu.record.routes import Args, Kwargs, Route
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor, wrap
 from lazytpu.tape import listener
 from lazytpu.tape.tape import UntraceableError, state
@@ -27,43 +27,43 @@ _MADE_OF_OTHER_OPS = ("torch_nn", "_c10d_functional", "_dtensor")
 _warned: set[str] = set()
 
 
-def run_custom_op(route: Route, args: Args, kwargs: Kwargs) -> Any:
+def run_custom_op(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
     """An op from `torch.library` that has no rule. Its author may have given it a kernel for us."""
-    if route.func.namespace == "c10d":
+    if entry.func.namespace == "c10d":
         raise LazyTPUError(
             "this process group does not take tensors on the device. Make it with the back end "
             '"lazytpu", which takes CPU tensors too, or move the tensor to the CPU.'
         )
-    if route.has_kernel("PrivateUse1"):
-        return route.func._op_dk(torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
-    if route.func.namespace in _MADE_OF_OTHER_OPS:
-        return route.func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-    return run_on_cpu(route, args, kwargs, "it has no lowering")
+    if entry.has_kernel("PrivateUse1"):
+        return entry.func._op_dk(torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
+    if entry.func.namespace in _MADE_OF_OTHER_OPS:
+        return entry.func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+    return run_on_cpu(entry, args, kwargs, "it has no lowering")
 
 
-def run_on_cpu(route: Route, args: Args, kwargs: Kwargs, reason: str) -> Any:
+def run_on_cpu(entry: DispatchEntry, args: Args, kwargs: Kwargs, reason: str) -> Any:
     if state.tape.tracing:
-        raise UntraceableError(f"it needs {route.name}, and {reason}")
+        raise UntraceableError(f"it needs {entry.name}, and {reason}")
     listener.tell(listener.Event.UNREPEATABLE, "one of its ops runs on the CPU")
     start = time.perf_counter()
     operands = arguments.tensors_in(args, *kwargs.values())
     for tensor in operands:
         transfers.refuse_unsupported(tensor)
         # A custom op decides for itself which of its arguments may stay on the host.
-        may_stay = tensor.is_cpu and (not tensor.dim() or route.func.namespace != "aten")
+        may_stay = tensor.is_cpu and (not tensor.dim() or entry.func.namespace != "aten")
         if not (may_stay or isinstance(tensor, LazyTPUTensor)):
             raise arguments.mixed_devices(tensor)
-    _announce(route.name, reason)
+    _announce(entry.name, reason)
 
     ours = list({id(t): t for t in operands if isinstance(t, LazyTPUTensor)}.values())
     hosts = transfers.download_together([tensor._ref for tensor in ours]) if ours else []
     host_of = {id(tensor): host for tensor, host in zip(ours, hosts, strict=True)}
     original_of = {id(host): tensor for tensor, host in zip(ours, hosts, strict=True)}
     given, named = host_arguments(lambda t: host_of.get(id(t), t), args, kwargs)
-    with cpu_dispatch(), _device_random_stream(route, args, kwargs):
-        returned = route.func(*given, **named)
+    with cpu_dispatch(), _device_random_stream(entry, args, kwargs):
+        returned = entry.func(*given, **named)
 
-    for host in (written := written_by(route, given, named)):
+    for host in (written := written_by(entry, given, named)):
         if id(host) in original_of:
             _write_back(original_of[id(host)], host)
 
@@ -75,13 +75,13 @@ def run_on_cpu(route: Route, args: Args, kwargs: Kwargs, reason: str) -> Any:
         transfers.refuse_unsupported(leaf)
         memory = leaf.untyped_storage()
         bases = (original_of[id(host)] for host in hosts if host.untyped_storage() is memory)
-        if route.func.is_view and (base := next(bases, None)) is not None:
+        if entry.func.is_view and (base := next(bases, None)) is not None:
             return wrap((base._ref[0], Layout.of(leaf), int(leaf.storage_offset())))
         return leaf.to(DEVICE)
 
     result = substitute(returned, to_device)
-    counters.totals.fallbacks[route.name] = counters.totals.fallbacks.get(route.name, 0) + 1
-    journal.fallback(route.name, reason, time.perf_counter() - start)
+    counters.totals.fallbacks[entry.name] = counters.totals.fallbacks.get(entry.name, 0) + 1
+    journal.fallback(entry.name, reason, time.perf_counter() - start)
     return result
 
 
@@ -90,10 +90,10 @@ def host_arguments(to_host: Callable[[Any], Any], args: Args, kwargs: Kwargs) ->
     return given, named if named.get("device") is None else named | {"device": torch.device("cpu")}
 
 
-def written_by(route: Route, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-    passed = arguments.by_name(route, args, kwargs)
-    names = [a.name for a in route.schema.arguments if a.alias_info and a.alias_info.is_write]
-    return arguments.tensors_in(*map(passed.get, names + _UNDECLARED_WRITES.get(route.name, [])))
+def written_by(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    passed = arguments.by_name(entry, args, kwargs)
+    names = [a.name for a in entry.schema.arguments if a.alias_info and a.alias_info.is_write]
+    return arguments.tensors_in(*map(passed.get, names + _UNDECLARED_WRITES.get(entry.name, [])))
 
 
 def _announce(name: str, reason: str) -> None:
@@ -118,9 +118,9 @@ def _write_back(tensor: LazyTPUTensor, host: torch.Tensor) -> None:
 
 
 @contextlib.contextmanager
-def _device_random_stream(route: Route, args: Args, kwargs: Kwargs) -> Iterator[None]:
+def _device_random_stream(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Iterator[None]:
     """A random op draws from the device's generator, wherever it runs."""
-    draws = torch.Tag.nondeterministic_seeded in route.func.tags
+    draws = torch.Tag.nondeterministic_seeded in entry.func.tags
     with torch.random.fork_rng(devices=[], enabled=draws):
         if draws:
             high, low = rng.next_key(args, kwargs)

@@ -10,8 +10,8 @@ import torch
 from lazytpu.ir import Layout, primitives
 from lazytpu.ir.types import contiguous_strides
 from lazytpu.lowering.registry import aten
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs, handler
 from lazytpu.record.host import is_observed, unobserved
-from lazytpu.record.routes import Args, Kwargs, Route, handler
 from lazytpu.record.tensor import LazyTPUTensor, repoint, stand_in, wrap
 from lazytpu.tape.storage import Ref, Storage
 from lazytpu.tape.tape import state
@@ -28,49 +28,49 @@ _META = torch.device("meta")
 _inference_mode = torch.is_inference_mode_enabled
 
 
-def alias(route: Route, args: Args, kwargs: Kwargs) -> Any:
+def alias(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
     base = args[0]
     if _inference_mode() and not base.is_inference():
-        return _outside_inference_mode(route, args, kwargs)
+        return _outside_inference_mode(entry, args, kwargs)
     return wrap(base._ref)
 
 
-def view(route: Route, args: Args, kwargs: Kwargs) -> Any:
+def view(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
     base = args[0]
     if _inference_mode() and not base.is_inference():
-        return _outside_inference_mode(route, args, kwargs)
+        return _outside_inference_mode(entry, args, kwargs)
     storage, layout, offset = base._ref
     key = [layout]
     for arg in args[1:]:
         key.append(tuple(arg) if type(arg) is list else arg)
-    found = route.cache.get((*key, *kwargs.items()) if kwargs else tuple(key))
+    found = entry.cache.get((*key, *kwargs.items()) if kwargs else tuple(key))
     if found is None:
         full = (*key, *kwargs.items())
-        found = route.find(full) or route.remember(full, _on_meta(route, args, kwargs, 0))
+        found = entry.find(full) or entry.remember(full, _on_meta(entry, args, kwargs, 0))
     if type(found) is list:
         return [wrap((storage, part, offset + shift)) for part, shift in found]
     return wrap((storage, found[0], offset + found[1]))
 
 
-def absolute_view(route: Route, args: Args, kwargs: Kwargs) -> Any:
+def absolute_view(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
     base = args[0]
     if _inference_mode() and not base.is_inference():
-        return _outside_inference_mode(route, args, kwargs)
-    return wrap(_moved(route, args, kwargs))
+        return _outside_inference_mode(entry, args, kwargs)
+    return wrap(_moved(entry, args, kwargs))
 
 
-def view_in_place(route: Route, args: Args, kwargs: Kwargs) -> Any:
-    repoint(args[0], _moved(route, args, kwargs))
+def view_in_place(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
+    repoint(args[0], _moved(entry, args, kwargs))
     return args[0]
 
 
-def _outside_inference_mode(route: Route, args: Args, kwargs: Kwargs) -> Any:
+def _outside_inference_mode(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
     """A view of a normal tensor shares its version counter, and so must be normal too."""
     with torch.inference_mode(False):
-        return route.run(route, args, kwargs)
+        return entry.run(entry, args, kwargs)
 
 
-def _on_meta(route: Route, args: Args, kwargs: Kwargs, offset: int) -> Any:
+def _on_meta(entry: DispatchEntry, args: Args, kwargs: Kwargs, offset: int) -> Any:
     """The layout and offset of the result, or a list of them."""
     layout = args[0]._ref[1]
     with unobserved() if is_observed() else contextlib.nullcontext():
@@ -80,15 +80,15 @@ def _on_meta(route: Route, args: Args, kwargs: Kwargs, offset: int) -> Any:
             base = torch.empty_strided(
                 layout.shape, layout.strides, dtype=layout.dtype, device=_META
             )
-        result = route.func(base, *args[1:], **kwargs)
+        result = entry.func(base, *args[1:], **kwargs)
     if isinstance(result, torch.Tensor):
         return Layout.of(result), result.storage_offset()
     return [(Layout.of(part), part.storage_offset()) for part in result]
 
 
-def _moved(route: Route, args: Args, kwargs: Kwargs) -> Ref:
+def _moved(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Ref:
     storage, _, offset = args[0]._ref
-    layout, offset = _on_meta(route, args, kwargs, offset)
+    layout, offset = _on_meta(entry, args, kwargs, offset)
     needed = _bytes_needed(layout, offset)
     if needed > storage.nbytes:
         raise RuntimeError(

@@ -9,8 +9,8 @@ from torch._ops import OpOverload
 
 from lazytpu.ir import Layout, TensorType, primitives
 from lazytpu.record import arguments, geometry, recording
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs
 from lazytpu.record.fallback import run_on_cpu
-from lazytpu.record.routes import Args, Kwargs, Route
 from lazytpu.record.signatures import trials
 from lazytpu.record.signatures.building import Declined, select
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor
@@ -60,33 +60,33 @@ def _passes_on_its_options(schema: Any, twin: Any) -> bool:
     return keywords <= {argument.name for argument in twin.arguments}
 
 
-def record_in_place(route: Route, args: Args, kwargs: Kwargs) -> Any:
+def record_in_place(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
     target = destination(args[0])
     ref = target._ref
-    twin = route.functional
+    twin = entry.functional
     if twin.run is not recording.record:
-        _check_write(route, args, kwargs, [target])
-        return _assign(route, target, twin.run(twin, args, kwargs))
+        _check_write(entry, args, kwargs, [target])
+        return _assign(entry, target, twin.run(twin, args, kwargs))
     op, refs, numbers = select(twin, args, kwargs)
     if isinstance(op, Declined):
-        return run_on_cpu(route, args, kwargs, op.reason)
+        return run_on_cpu(entry, args, kwargs, op.reason)
     result, layout = op.results[0].type, ref[1]
     if result != layout.type or layout.expanded:
-        _check_fits(route, result, layout)
+        _check_fits(entry, result, layout)
         if result != layout.type:
-            _check_write(route, args, kwargs, [target], converts=True)
+            _check_write(entry, args, kwargs, [target], converts=True)
     for other in refs[1:]:
         if other[0] is ref[0]:
-            _check_write(route, args, kwargs, [target])
+            _check_write(entry, args, kwargs, [target])
     value = recording.append(op, refs, numbers, args, kwargs)
     state.tape.write(ref, _converted(value, result, layout))
     return target
 
 
-def record_out(route: Route, args: Args, kwargs: Kwargs) -> Any:
-    twin = route.functional
-    outs = [destination(kwargs[name]) for name in route.outs]
-    rest = trials.without_outs(route, kwargs)
+def record_out(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
+    twin = entry.functional
+    outs = [destination(kwargs[name]) for name in entry.outs]
+    rest = trials.without_outs(entry, kwargs)
     if "device" in twin.numeric_by_name:
         rest["device"] = DEVICE
     takes_dtype = "dtype" in twin.numeric_by_name and "norm" not in twin.name
@@ -100,16 +100,16 @@ def record_out(route: Route, args: Args, kwargs: Kwargs) -> Any:
         if is_operand and out.shape != result.shape and torch.Tag.pointwise in twin.func.tags:
             raise shape_mismatch(out.shape, result.shape)
     converts = len({x.dtype for x in arguments.tensors_in(args, results, *kwargs.values())}) > 1
-    _check_write(route, args, kwargs, outs, converts)
+    _check_write(entry, args, kwargs, outs, converts)
     for out, result in zip(outs, results, strict=True):
         if out.shape != result.shape:
             _resize_out(out, result)
-        _assign(route, out, result)
+        _assign(entry, out, result)
     return tuple(outs) if len(outs) > 1 else outs[0]
 
 
 def _check_write(
-    route: Route,
+    entry: DispatchEntry,
     args: Args,
     kwargs: Kwargs,
     targets: Sequence[LazyTPUTensor],
@@ -124,25 +124,25 @@ def _check_write(
         for index, ref in enumerate(refs):
             if ref is None or index == owner or not _overlaps(target, ref):
                 continue
-            if torch.Tag.pointwise in route.functional.func.tags or ref[1].dtype != target[1].dtype:
+            if torch.Tag.pointwise in entry.functional.func.tags or ref[1].dtype != target[1].dtype:
                 check_no_partial_overlap(target, ref)
             else:
                 # PyTorch asks only whether two tensors overlap wholly, in part or not at all.
                 shared[index] = owner, int(ref[1].shape == target[1].shape and ref[2] != target[2])
     if shared or converts:
         key = (*[ref and ref[1] for ref in refs], kwargs.get("dtype"), *shared.items())
-        if not route.find(key):
-            _try_write(route, args, kwargs, shared)
-            route.remember(key, True)
+        if not entry.find(key):
+            _try_write(entry, args, kwargs, shared)
+            entry.remember(key, True)
 
 
-def _try_write(route: Route, args: Args, kwargs: Kwargs, shared: trials.Shared) -> None:
-    twin = route.functional
+def _try_write(entry: DispatchEntry, args: Args, kwargs: Kwargs, shared: trials.Shared) -> None:
+    twin = entry.functional
     try:
-        trials.check(twin, args, trials.without_outs(route, kwargs))
+        trials.check(twin, args, trials.without_outs(entry, kwargs))
     except Exception:
         return  # the stand-ins' values do not suit the op, so its errors say nothing of the write
-    trials.check(route, args, kwargs, shared=shared)
+    trials.check(entry, args, kwargs, shared=shared)
 
 
 def _resize_out(out: LazyTPUTensor, result: LazyTPUTensor) -> None:
@@ -155,9 +155,9 @@ def _resize_out(out: LazyTPUTensor, result: LazyTPUTensor) -> None:
     geometry.resize(out, result._ref[1].packed(out.dtype))
 
 
-def _assign(route: Route, target: LazyTPUTensor, result: LazyTPUTensor) -> LazyTPUTensor:
+def _assign(entry: DispatchEntry, target: LazyTPUTensor, result: LazyTPUTensor) -> LazyTPUTensor:
     type_ = result._ref[1].type
-    _check_fits(route, type_, target._ref[1])
+    _check_fits(entry, type_, target._ref[1])
     store(target._ref, state.tape.read(result._ref), type_)
     return target
 
@@ -179,11 +179,11 @@ def _converted(value: int, type_: TensorType, layout: Layout) -> int:
     return state.tape.append(primitives.cast_op(type_, layout.packed()), (value,))
 
 
-def _check_fits(route: Route, result: TensorType, target: Layout) -> None:
+def _check_fits(entry: DispatchEntry, result: TensorType, target: Layout) -> None:
     check_castable(result.dtype, target.dtype)
     if result.shape != target.shape:
         raise shape_mismatch(target.shape, result.shape)
-    if route.func.overloadpacket.__name__ not in _MAY_OVERLAP:
+    if entry.func.overloadpacket.__name__ not in _MAY_OVERLAP:
         check_not_expanded(target)
 
 

@@ -6,29 +6,29 @@ from typing import Any
 from lazytpu.ir import Op, OperandRef, ResultRef
 from lazytpu.ir.op import PyNumber
 from lazytpu.record import arguments, rng, shortcuts
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs
 from lazytpu.record.fallback import run_on_cpu
-from lazytpu.record.routes import Args, Kwargs, Route
 from lazytpu.record.signatures.building import select
 from lazytpu.record.tensor import wrap
 from lazytpu.tape.storage import Ref
 from lazytpu.tape.tape import state
 
 
-def record(route: Route, args: Args, kwargs: Kwargs) -> Any:
+def record(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
     # Not `tuple(map(...))`: the garbage collector would count each as an object that lives on.
     types: Args = (*map(type, args),)
     if kwargs:
         types = (*types, *kwargs, *map(type, kwargs.values()))
-    run = route.shortcuts.get(types)
+    run = entry.shortcuts.get(types)
     if run is None:
-        run = route.shortcuts[types] = shortcuts.write(route, args, kwargs, _record_any)
-    return run(route, args, kwargs)
+        run = entry.shortcuts[types] = shortcuts.write(entry, args, kwargs, _record_any)
+    return run(entry, args, kwargs)
 
 
-def _record_any(route: Route, args: Args, kwargs: Kwargs) -> Any:
-    op, refs, numbers = select(route, args, kwargs)
+def _record_any(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
+    op, refs, numbers = select(entry, args, kwargs)
     if not isinstance(op, Op):
-        return run_on_cpu(route, args, kwargs, op.reason)
+        return run_on_cpu(entry, args, kwargs, op.reason)
     return returned(op, append(op, refs, numbers, args, kwargs), args, kwargs)
 
 

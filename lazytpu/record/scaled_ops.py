@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 
 from lazytpu.ir import dtypes
 from lazytpu.record.arguments import tensors_in
-from lazytpu.record.routes import Kwargs
+from lazytpu.record.dispatch_table import Kwargs
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 
 #: The argument that each op's scalar multiplies.

@@ -3,13 +3,13 @@
 Looping over the arguments and testing their types is most of what recording an op costs. So a
 function is written once for each overload and each row of argument types. For `x + 0.5` it is:
 
-    def shortcut(route, args, kwargs):
+    def shortcut(entry, args, kwargs):
         (a0, a1, ) = args
         s0, l0, _ = a0._ref
         key = (shortcut, default_dtype(), l0, )
-        op = route.cache.get(key) or signature(route, key, args, kwargs)
+        op = entry.cache.get(key) or signature(entry, key, args, kwargs)
         if op is UNUSUAL:
-            return general(route, args, kwargs)
+            return general(entry, args, kwargs)
         tape = state.tape
         epoch = tape.epoch
         operands = (s0.value if s0.epoch is epoch and l0 is s0.layout else tape.read(a0._ref), )
@@ -26,7 +26,7 @@ import torch
 
 from lazytpu.ir import Op, ResultRef
 from lazytpu.record.arguments import STATIC
-from lazytpu.record.routes import Args, Kwargs, Route, Runner
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs, Runner
 from lazytpu.record.signatures.building import select
 from lazytpu.record.signatures.ranges import range_of
 from lazytpu.record.tensor import PLAIN_CLASSES, wrap
@@ -36,13 +36,13 @@ from lazytpu.tape.tape import Tape, state
 _UNUSUAL = object()
 _STATIC_LISTS = {"List[int]", "List[bool]", "Optional[List[int]]"}
 _TEMPLATE = """
-def shortcut(route, args, kwargs):
+def shortcut(entry, args, kwargs):
     ({positional}) = args
     {unpacking}
     key = (shortcut, default_dtype(), {key})
-    op = route.cache.get(key) or signature(route, key, args, kwargs)
+    op = entry.cache.get(key) or signature(entry, key, args, kwargs)
     if op is UNUSUAL:
-        return general(route, args, kwargs)
+        return general(entry, args, kwargs)
     tape = state.tape
     epoch = tape.epoch
     operands = ({operands})
@@ -50,15 +50,15 @@ def shortcut(route, args, kwargs):
 """
 
 
-def write(route: Route, args: Args, kwargs: Kwargs, general: Runner) -> Runner:
+def write(entry: DispatchEntry, args: Args, kwargs: Kwargs, general: Runner) -> Runner:
     """The runner for calls with these types of arguments. It is `general`, if they are unusual."""
-    if route.rule is None:
+    if entry.rule is None:
         return general
-    declared = {argument.name: str(argument.type) for argument in route.schema.arguments}
+    declared = {argument.name: str(argument.type) for argument in entry.schema.arguments}
     named = [*zip(declared, args, strict=False), *kwargs.items()]
     unpacking, key, operands, numbers, checked = [], [], [], [], []
     for i, (name, value) in enumerate(named):
-        kind, numeric = type(value), route.numeric_by_name[name]
+        kind, numeric = type(value), entry.numeric_by_name[name]
         if i >= len(args):
             unpacking.append(f"a{i} = kwargs[{name!r}]")
         if kind in PLAIN_CLASSES:
@@ -78,8 +78,8 @@ def write(route: Route, args: Args, kwargs: Kwargs, general: Runner) -> Runner:
             return general
     key += [f"range_of({number})" for number in checked]
     key += [f"{a} < {b}, {a} == {b}" for a, b in pairwise(checked)]
-    if route.rule.precision:
-        key.append(f"precision({route.rule.precision!r})")
+    if entry.rule.precision:
+        key.append(f"precision({entry.rule.precision!r})")
     text = _TEMPLATE.format(
         positional=_items(f"a{i}" for i in range(len(args))),
         unpacking="; ".join(unpacking),
@@ -106,12 +106,12 @@ def _items(expressions: Iterable[str]) -> str:
     return "".join(f"{expression}, " for expression in expressions)
 
 
-def _signature(route: Route, key: Args, args: Args, kwargs: Kwargs) -> object:
-    return route.find(key) or route.remember(key, _usual_signature(route, args, kwargs))
+def _signature(entry: DispatchEntry, key: Args, args: Args, kwargs: Kwargs) -> object:
+    return entry.find(key) or entry.remember(key, _usual_signature(entry, args, kwargs))
 
 
-def _usual_signature(route: Route, args: Args, kwargs: Kwargs) -> object:
-    op = select(route, args, kwargs)[0]
+def _usual_signature(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> object:
+    op = select(entry, args, kwargs)[0]
     if not isinstance(op, Op) or op.body or op.writes or op.random or op.validators:
         return _UNUSUAL
     returned = op.returns if type(op.returns) is tuple else (op.returns,)

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from lazytpu.ir import Function, Node, Recording
-from lazytpu.tape.step import Demand, Step
+from lazytpu.tape.step import OutputSpec, Step
 from lazytpu.tape.tape import state
 
 
@@ -21,13 +21,13 @@ class Remainder:
     """The nodes of a step that have not run yet. Inputs are not among them."""
 
     whole: Function
-    demand: Demand
+    out_spec: OutputSpec
     nodes: Sequence[Node]
 
     @functools.cached_property
     def needs(self) -> set[int]:
         """The values that its nodes read, and those that the step must produce."""
-        return {x for node in self.nodes for x in node.operands}.union(self.demand.outputs)
+        return {x for node in self.nodes for x in node.operands}.union(self.out_spec.outputs)
 
 
 R = TypeVar("R", bound=Remainder)
@@ -40,7 +40,7 @@ class Piece(Generic[R]):
     """
 
     def __init__(self, source: R, nodes: Sequence[Node], is_last: bool = False) -> None:
-        made, whole = {x for node in nodes for x in node.results}, source.demand
+        made, whole = {x for node in nodes for x in node.results}, source.out_spec
         taken = {node.value for node in nodes}
         #: What is left after it, and the step's outputs that it gives, by position, if it is last.
         self.rest = None if is_last else _without(source, taken)
@@ -61,19 +61,19 @@ class Piece(Generic[R]):
         #: The step's value for each of its results that a later piece needs.
         self.handed_on = {own[x]: x for x in made & self.rest.needs} if self.rest else {}
 
-    def demand_with(self, outputs: Iterable[int]) -> Demand:
+    def out_spec_with(self, outputs: Iterable[int]) -> OutputSpec:
         """For a piece that is not the last. `outputs` must include `handed_on`."""
         outputs = tuple(sorted(outputs))
-        return Demand(outputs, (None,) * len(outputs), self._checks, None, self._updates)
+        return OutputSpec(outputs, (None,) * len(outputs), self._checks, None, self._updates)
 
     @functools.cached_property
-    def demand(self) -> Demand:
+    def out_spec(self) -> OutputSpec:
         if self.rest:
-            return self.demand_with(self.handed_on)
+            return self.out_spec_with(self.handed_on)
         outputs = tuple(self.values[self._whole.outputs[i]] for i in self.positions)
         donors = [self._whole.donors[i] for i in self.positions]
         own_donors = tuple(None if donor is None else self.values.get(donor) for donor in donors)
-        return Demand(outputs, own_donors, self._checks, None, self._updates)
+        return OutputSpec(outputs, own_donors, self._checks, None, self._updates)
 
 
 def _without(source: R, taken: set[int]) -> R:
@@ -83,7 +83,7 @@ def _without(source: R, taken: set[int]) -> R:
 def _left_to_last(source: Remainder, made: set[int]) -> Iterable[int]:
     """Outputs that earlier pieces made need only second copies: no two storages share a buffer."""
     due = made.union(source.whole.inputs)
-    for position, value in enumerate(source.demand.outputs):
+    for position, value in enumerate(source.out_spec.outputs):
         if value in due:
             yield position
         due.add(value)
@@ -97,7 +97,7 @@ class Progress:
         #: The buffer of each value that earlier pieces have made, while it is needed.
         self._made: dict[int, Any] = {}
 
-    def step_for(self, piece: Piece[Any], demand: Demand) -> Step:
+    def step_for(self, piece: Piece[Any], out_spec: OutputSpec) -> Step:
         """An executor runs it like any step. Its results go to later pieces, or to the storages."""
         whole, made, own = self._step, self._made, piece.values
         numbers, sources = whole.recording.numbers, whole.recording.sources
@@ -109,24 +109,24 @@ class Progress:
         inputs = piece.function.inputs
         return Step(
             recording,
-            demand,
+            out_spec,
             {own[x]: made[x] if x in made else whole.inputs[x] for x in inputs},
             {own[x]: whole.owners[x] for x in inputs if x in whole.owners},
             (),
             whole=whole,
             is_continued=self._has_launched,
-            on_results=functools.partial(self._take, piece, demand),
+            on_results=functools.partial(self._take, piece, out_spec),
         )
 
-    def _take(self, piece: Piece[Any], demand: Demand, results: Iterable[Any]) -> None:
+    def _take(self, piece: Piece[Any], out_spec: OutputSpec, results: Iterable[Any]) -> None:
         if piece.rest is None:
             fresh = dict(zip(piece.positions, results, strict=True))
-            outputs = enumerate(self._step.demand.outputs)
+            outputs = enumerate(self._step.out_spec.outputs)
             state.commit(
                 self._step, [fresh[i] if i in fresh else self._made[x] for i, x in outputs]
             )
         else:
-            fresh = dict(zip(demand.outputs, results, strict=True))
+            fresh = dict(zip(out_spec.outputs, results, strict=True))
             kept = {value: held for value, held in self._made.items() if value in piece.rest.needs}
             self._made = kept | {value: fresh[own] for own, value in piece.handed_on.items()}
-            self._has_launched |= bool(demand.outputs or demand.checks)
+            self._has_launched |= bool(out_spec.outputs or out_spec.checks)

@@ -18,7 +18,7 @@ Output = tuple[int, int | None, Sharding | None]
 
 
 @dataclass(frozen=True)
-class Demand:
+class OutputSpec:
     """What a step must produce. With its recording's entries, this is the key of its program."""
 
     outputs: tuple[int, ...]
@@ -73,7 +73,7 @@ class Transaction:
 class Step:
     recording: Recording
     """Its ops, and this run's numbers."""
-    demand: Demand
+    out_spec: OutputSpec
     inputs: dict[int, Any]
     """The buffer of each input."""
     owners: Mapping[int, weakref.ref[Storage]]
@@ -97,7 +97,9 @@ class Step:
     """Shared by steps with the same entries, which then find their program with no hashing."""
 
     def function(self) -> Function:
-        return self.recording.function(self.demand.outputs, self.demand.checks, self.demand.updates)
+        return self.recording.function(
+            self.out_spec.outputs, self.out_spec.checks, self.out_spec.updates
+        )
 
     def replace_input(self, value: int, buffer: Any) -> None:
         """With the same contents in another form. The storage keeps it, for the next step."""
@@ -111,8 +113,8 @@ class Step:
 
         It donates nothing, because the rest of the work may read the same inputs.
         """
-        whole, placement = self.demand, self.demand.placement
-        demand = Demand(
+        whole, placement = self.out_spec, self.out_spec.placement
+        out_spec = OutputSpec(
             tuple(whole.outputs[position] for position in positions),
             (None,) * len(positions),
             tuple(value for value in whole.checks if value in values),
@@ -121,4 +123,6 @@ class Step:
             whole.updates,
         )
         destinations = [self.destinations[position] for position in positions]
-        return dataclasses.replace(self, demand=demand, destinations=destinations, is_whole=False)
+        return dataclasses.replace(
+            self, out_spec=out_spec, destinations=destinations, is_whole=False
+        )

@@ -12,7 +12,7 @@ from lazytpu.ir import Layout, Op, Recording, primitives
 from lazytpu.ir.op import PyNumber
 from lazytpu.ir.source import RawSource
 from lazytpu.tape import sharded, updates
-from lazytpu.tape.step import Demand, Step, Transaction
+from lazytpu.tape.step import OutputSpec, Step, Transaction
 from lazytpu.tape.storage import Ref, Storage
 
 FIRST_REVIEW = 4096
@@ -210,13 +210,13 @@ class Tape(Recording):
         placement = sharded.placement_of(self.inputs, storages) if with_shardings else None
         is_checked = bool(checks) or self.reads_checked
         gated = updates.find(storages, outputs, donors, checks) if is_checked else ()
-        demand = Demand(
+        out_spec = OutputSpec(
             outputs, donors, tuple(checks), placement, gated if checks or gated else None
         )
         recording = Recording(self.entries, self.numbers, self.sources)
         inputs, owners = self.inputs, self.owners
         return Step(
-            recording, demand, inputs, owners, storages, True, is_checked, self.transactions
+            recording, out_spec, inputs, owners, storages, True, is_checked, self.transactions
         )
 
     def _restore_marked_layouts(self, storages: Sequence[Storage]) -> None:
@@ -265,7 +265,7 @@ class State:
                 sharded.mark(storage, buffer.sharding)
         tape = self.tape
         if not step.is_whole:
-            tape.checks = [value for value in tape.checks if value not in step.demand.checks]
+            tape.checks = [value for value in tape.checks if value not in step.out_spec.checks]
             return
         for read in filter(None, map(operator.call, tape.owners.values())):
             if read.epoch is tape.epoch:  # what is still on the tape was only read

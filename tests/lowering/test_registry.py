@@ -7,7 +7,7 @@ import lazytpu
 from lazytpu import hlo
 from lazytpu.lowering import registry
 from lazytpu.lowering.registry import aten
-from lazytpu.record import routes
+from lazytpu.record import dispatch_table
 from lazytpu.runtime import client
 from tests.support import DEVICE
 
@@ -26,10 +26,10 @@ DOUBLE = torch.ops.late.double.default
 @pytest.fixture(autouse=True)
 def unregistered_afterwards():
     yield
-    for table in (registry.rules(), registry.own_decompositions(), routes.handlers):
+    for table in (registry.rules(), registry.own_decompositions(), dispatch_table.handlers):
         table.pop(DOUBLE, None)
     registry.rules()[aten.tanh.default].by_platform.clear()
-    routes.known.clear()
+    dispatch_table.known.clear()
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def unregistered_afterwards():
     [
         (registry.rule, lambda b, x: x + x),
         (registry.decomposition, lambda x: x + x),
-        (routes.handler, lambda x: x + x),
+        (dispatch_table.handler, lambda x: x + x),
     ],
     ids=["rule", "decomposition", "handler"],
 )

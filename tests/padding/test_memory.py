@@ -22,7 +22,7 @@ def gradients(loss_of, shape, *weights):
     x, *weights = (torch.rand(size, device=DEVICE) for size in (shape, *weights))
     held = torch.autograd.grad(loss_of(x, *(w.requires_grad_() for w in weights)), weights)
     step = state.tape.take(False)
-    assert len(step.demand.outputs) >= len(held)
+    assert len(step.out_spec.outputs) >= len(held)
     target = barrier.executor.target
     return step, programs.find(step, target, programs.entry_of(step, target))[0]
 
@@ -77,7 +77,7 @@ def test_changing_shapes_keep_within_the_largest_true_step(case, monkeypatch):
     for shape in shapes:
         step, program = program_for(shape)
         artifacts[program.artifact] = program
-    exact = programs.build(step.recording, step.demand, barrier.executor.target)
+    exact = programs.build(step.recording, step.out_spec, barrier.executor.target)
     monkeypatch.undo()
     padded = [program for program in artifacts.values() if program.padding]
     padded.sort(key=lambda program: math.prod(program.padding.choice.bucket.bounds.values()))

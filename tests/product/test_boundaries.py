@@ -5,7 +5,7 @@ import re
 import pytest
 
 from lazytpu.lowering.registry import aten
-from lazytpu.record import routes
+from lazytpu.record import dispatch_table
 from tests.support import ROOT
 
 
@@ -28,6 +28,6 @@ def test_it_stays_in_its_package(pattern, homes):
 
 
 def test_an_op_has_one_handler():
-    routes.load_handlers()
+    dispatch_table.load_handlers()
     with pytest.raises(ValueError, match="registered twice"):
-        routes.handler(aten.copy_.default)(print)
+        dispatch_table.handler(aten.copy_.default)(print)

@@ -65,10 +65,10 @@ def test_a_nan_written_in_place_or_uploaded():
 
 def test_the_first_op_that_departs_from_the_cpu(monkeypatch):
     op = torch.ops.aten.tan.default
-    route = dispatch.route_for(op)
-    wrong = dataclasses.replace(route.rule, lower=lambda b, x: x)
+    entry = dispatch.entry_for(op)
+    wrong = dataclasses.replace(entry.rule, lower=lambda b, x: x)
     monkeypatch.setitem(rules(), op, wrong)
-    monkeypatch.setattr(route, "cache", {})
+    monkeypatch.setattr(entry, "cache", {})
     x = torch.tensor([0.0, 1.0]).to(DEVICE)
     with pytest.raises(DebugError) as caught, debug(compare=True):
         y = x.abs()

@@ -42,9 +42,9 @@ def recorded(call):
 def test_shortcuts_record_what_the_general_path_does(name, monkeypatch):
     assert_matches_cpu(CALLS[name], values())
     with_shortcuts = recorded(CALLS[name])
-    monkeypatch.setattr(shortcuts, "write", lambda route, args, kwargs, general: general)
-    for route in dispatch._routes.values():
-        monkeypatch.setattr(route, "shortcuts", {})
+    monkeypatch.setattr(shortcuts, "write", lambda entry, args, kwargs, general: general)
+    for entry in dispatch._entries.values():
+        monkeypatch.setattr(entry, "shortcuts", {})
     assert recorded(CALLS[name]) == with_shortcuts
 
 

@@ -8,7 +8,7 @@ import torch
 from lazytpu.lowering.registry import aten
 from lazytpu.patching import When, changes, patch
 from lazytpu.record.composites import long_attention
-from lazytpu.record.routes import handler
+from lazytpu.record.dispatch_table import handler
 from lazytpu.untraced import untraced
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd

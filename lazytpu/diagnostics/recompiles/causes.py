@@ -20,7 +20,7 @@ ADVICE = {
     "layout": "The same values lie in memory in another order. Call .contiguous() on the source.",
     "argument": "It is built into the program. Keep it fixed, or use only a few values.",
     "fixed number": "This op builds that number into the program. Keep it fixed, or pass a tensor.",
-    "moving number": "This happens once: the number is now an input, and can change freely.",
+    "dynamic number": "This happens once: the number is now an input, and can change freely.",
     "setting": "Set it once, before the first step.",
     "branch": (
         "Each path through the code needs its own program. A few paths are harmless; "
@@ -40,7 +40,7 @@ ADVICE = {
     "evicted": "Too many programs are in use. Remove the other causes of recompiles.",
 }
 #: These happen once, and need no action.
-HARMLESS = ("warm-up", "moving number", "new size", "new length", "new piece")
+HARMLESS = ("warm-up", "dynamic number", "new size", "new length", "new piece")
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def _numbers(old: Outline, new: Outline) -> Iterator[Change]:
     assumed, numbers = old.interface.assumptions, new.recording.numbers
     broken = [slot for guard in assumed.guards if not guard.holds(numbers) for slot in guard.slots]
     nodes = {node.value: node for node in new.recording.nodes()}
-    for kind, slots in (("fixed number", broken), ("moving number", assumed.moved(numbers))):
+    for kind, slots in (("fixed number", broken), ("dynamic number", assumed.moved(numbers))):
         for value, index in sorted(slots):
             if nodes[value].op.specializes:  # the call's own numbers come before its body's
                 pairs = enumerate(zip(old.recording.numbers[value], numbers[value], strict=True))
@@ -93,14 +93,14 @@ def _numbers(old: Outline, new: Outline) -> Iterator[Change]:
 
 def _outputs(old: Outline, new: Outline) -> Change:
     """The recordings and their numbers agree, so look at what the barrier asked for."""
-    placements = [dict(side.demand.sharded_inputs()) for side in (old, new)]
+    placements = [dict(side.out_spec.sharded_inputs()) for side in (old, new)]
     for value in sorted({*placements[0], *placements[1]} & new.live):
         if placements[0].get(value) != placements[1].get(value):
             was, now = (_placement(inputs.get(value)) for inputs in placements)
             node = new.producers[value]
             text = f"an input of type {node.op.results[0].type} was {was} and is now {now}"
             return Change("sharding", text, node.source)
-    before, after = Counter(old.demand.outputs), Counter(new.demand.outputs)
+    before, after = Counter(old.out_spec.outputs), Counter(new.out_spec.outputs)
     for values, verb in ((after - before, "now"), (before - after, "no longer")):
         if values:
             node = new.producers[min(values)]
@@ -109,7 +109,7 @@ def _outputs(old: Outline, new: Outline) -> Change:
             return Change("outputs", text, node.source)
     if old.code == new.code:
         return Change("evicted", "its program had been dropped from the cache in memory", None)
-    if old.demand.donors != new.demand.donors:
+    if old.out_spec.donors != new.out_spec.donors:
         return Change("outputs", "other tensors are updated in place", None)
     return Change("sharding", "its results are sharded in another way", None)
 
@@ -142,7 +142,7 @@ def _wiring(old: Outline, new: Outline, pairs: Pairs) -> Change:
                 text = f"an operand of {op_name(b.op)} is viewed or converted in another way"
                 return Change("wiring", text, b.source)
         origins[a.value], met[b.value] = b.value, a.value
-    for x, y in zip(old.demand.outputs, new.demand.outputs, strict=False):
+    for x, y in zip(old.out_spec.outputs, new.out_spec.outputs, strict=False):
         before, after = old.chain(x), new.chain(y)
         for a, b in ((before[0], after[0]), (before[-1], after[-1])):
             if a.op.target in GLUE and (was := a.op.results[0].type) != b.op.results[0].type:

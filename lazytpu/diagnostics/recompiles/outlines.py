@@ -11,7 +11,7 @@ from lazytpu.ir import Node, Recording, locations, primitives
 from lazytpu.ir.source import OPTIMIZER, RawSource
 from lazytpu.lowering.program import Interface
 from lazytpu.runtime.code import Code
-from lazytpu.tape.step import Demand
+from lazytpu.tape.step import OutputSpec
 
 #: Ops that follow from their operands' layouts and dtypes, and so never cause a recompile.
 GLUE = (primitives.INPUT, primitives.VIEW, primitives.CAST)
@@ -26,12 +26,17 @@ class Outline:
     def __init__(
         self,
         recording: Recording,
-        demand: Demand,
+        out_spec: OutputSpec,
         interface: Interface,
         code: Code | None,
         site: RawSource | None,
     ) -> None:
-        self.recording, self.demand, self.interface, self.code = recording, demand, interface, code
+        self.recording, self.out_spec, self.interface, self.code = (
+            recording,
+            out_spec,
+            interface,
+            code,
+        )
         self.site = locations.key_of(site)
         self.producers: dict[int, Node] = {}
         #: Each op by its name, its place, and how often that place has called it before.
@@ -47,8 +52,10 @@ class Outline:
 
     @functools.cached_property
     def live(self) -> set[int]:
-        demand = self.demand
-        return {node.value for node in self.recording.function(demand.outputs, demand.checks).nodes}
+        out_spec = self.out_spec
+        return {
+            node.value for node in self.recording.function(out_spec.outputs, out_spec.checks).nodes
+        }
 
     def optimizer_ops(self) -> list[Node]:
         return [node for node in self.ops.values() if phase_of(node) == OPTIMIZER]
@@ -76,7 +83,7 @@ def nearest(new: Outline, earlier: Sequence[Outline]) -> Outline | None:
         same = old.recording.entries == new.recording.entries
         alike = _overlap(old.signatures, new.signatures)
         # Coarse, so that a series of shapes is told in its order and not by chance likenesses.
-        score = (shared, alike > 0.9, same, same and old.demand == new.demand)
+        score = (shared, alike > 0.9, same, same and old.out_spec == new.out_spec)
         if score >= best_score:
             best, best_score = old, score
     return best

@@ -44,7 +44,7 @@ class AmongRanks(OnMeshes):
 
     def run(self, step: Step, cause: str, reading: Sequence[Storage] = ()) -> Peeked | None:
         entries = step.recording.entries
-        collectives = [x for x in step.demand.checks if entries[x][0].target == COLLECTIVE]
+        collectives = [x for x in step.out_spec.checks if entries[x][0].target == COLLECTIVE]
         if not collectives:
             return super().run(step, cause, reading)
         try:
@@ -79,7 +79,7 @@ class _StepAmongRanks:
     def run(self) -> None:
         pending: Pending | None = None
         try:
-            if self.step.demand.placement:
+            if self.step.out_spec.placement:
                 raise LazyTPUError("a step cannot have both collectives and tensors on a Mesh")
             pending = pieces.all_of(self.step)
             while pending:
@@ -118,7 +118,7 @@ class _StepAmongRanks:
         shared: SharedPiece | None = pending.last_shared
         if shared is None:
             return None
-        part = self.progress.step_for(shared.piece, shared.demand)
+        part = self.progress.step_for(shared.piece, shared.out_spec)
         if (program := shared.cached_program(part)) is None:
             return None
 
@@ -141,13 +141,13 @@ class _StepAmongRanks:
         piece, executor, start = pending.everything, self.executor, time.perf_counter()
         timeout = pending.calls[0].timeout
         exchange = functools.partial(self.rendezvous.exchange, terms.ranks, timeout=timeout)
-        shared = pending.cache.memoized(SharedPiece, piece, piece.demand, terms)
+        shared = pending.cache.memoized(SharedPiece, piece, piece.out_spec, terms)
 
         def prepare(step: Step, program: Program) -> Run:
             return _SharedRun(step, program, executor.running, lambda: None)
 
         try:
-            part = self.progress.step_for(piece, piece.demand)
+            part = self.progress.step_for(piece, piece.out_spec)
             if chosen := shared.common_pieces(part, executor.target, exchange):
                 chosen.launch(prepare, self.cause, start)
                 executor.running = in_flight.latest()
@@ -157,12 +157,12 @@ class _StepAmongRanks:
 
     def _share(self, pending: Pending, piece: Piece[Pending], terms: Terms) -> bool:
         """Runs the piece as one program in all the ranks, if that can be done."""
-        timeout, demand = pending.calls[0].timeout, piece.demand
+        timeout, out_spec = pending.calls[0].timeout, piece.out_spec
         exchange = functools.partial(self.rendezvous.exchange, terms.ranks, timeout=timeout)
         if piece.rest:  # the program hands on what any rank needs
-            demand = piece.demand_with(set().union(*exchange(demand.outputs)))
-        shared = pending.cache.memoized(SharedPiece, piece, demand, terms)
-        part = self.progress.step_for(piece, demand)
+            out_spec = piece.out_spec_with(set().union(*exchange(out_spec.outputs)))
+        shared = pending.cache.memoized(SharedPiece, piece, out_spec, terms)
+        part = self.progress.step_for(piece, out_spec)
         try:
             program = shared.common_program(part, self.executor.target, exchange)
         except recovery.REFUSALS as refusal:
@@ -173,7 +173,7 @@ class _StepAmongRanks:
         return program is not None
 
     def _launch_shared(self, part: Step, program: Program, meet: Callable[[], Any]) -> None:
-        executor, outputs = self.executor, range(len(part.demand.outputs))
+        executor, outputs = self.executor, range(len(part.out_spec.outputs))
         run = _SharedRun(part, program, executor.running, meet)
         try:
             executor.start(run, outputs, self.cause, time.perf_counter())
@@ -182,7 +182,7 @@ class _StepAmongRanks:
         executor.running = in_flight.latest()
 
     def _run_alone(self, piece: Piece[Pending]) -> Piece[Pending]:
-        part = self.progress.step_for(piece, piece.demand)
+        part = self.progress.step_for(piece, piece.out_spec)
         while True:
             try:
                 self.executor.launch(part, self.cause, Run)

@@ -84,7 +84,7 @@ class Pending(Remainder):
             running.update(f"{_signature(op)}{operands}".encode())
             if op.target == COLLECTIVE:
                 found.append(running.hexdigest()[:16])
-        running.update(repr(piece.demand).encode())
+        running.update(repr(piece.out_spec).encode())
         return [*found, running.hexdigest()[:16]]
 
 
@@ -103,10 +103,10 @@ _shapes_seen: LRU[int] = LRU(capacity=64)
 
 def all_of(step: Step) -> Pending:
     entries = step.recording.entries
-    if (found := _known.get(key := (step.demand, *entries))) is None:
-        loop = (step.demand, *[entry and (entry[0].name, *entry[1:]) for entry in entries])
+    if (found := _known.get(key := (step.out_spec, *entries))) is None:
+        loop = (step.out_spec, *[entry and (entry[0].name, *entry[1:]) for entry in entries])
         _shapes_seen.put(loop, shapes := (_shapes_seen.get(loop) or 0) + 1)
         whole, may_fuse = step.function(), shapes <= _SHARED_SHAPES or not settings.pads()
         nodes = [node for node in whole.nodes if node.op.target != primitives.INPUT]
-        _known.put(key, found := Pending(whole, step.demand, nodes, may_fuse))
+        _known.put(key, found := Pending(whole, step.out_spec, nodes, may_fuse))
     return found

@@ -14,7 +14,7 @@ from lazytpu.ir import Recording, collectives
 from lazytpu.ir.numbers import Slot
 from lazytpu.lowering.target import Target
 from lazytpu.tape.pieces import Piece
-from lazytpu.tape.step import Demand, Step
+from lazytpu.tape.step import OutputSpec, Step
 
 _MOST_PROGRAMS = 16
 
@@ -22,10 +22,10 @@ _MOST_PROGRAMS = 16
 @dataclasses.dataclass(eq=False)
 class SharedPiece:
     piece: Piece[Pending]
-    demand: Demand
+    out_spec: OutputSpec
     terms: Terms
     _programs: list[Program] = dataclasses.field(default_factory=list)
-    _moving: frozenset[Slot] = frozenset()
+    _dynamic: frozenset[Slot] = frozenset()
     _memo: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -47,7 +47,7 @@ class SharedPiece:
         if any(exchange(not self._memo)):  # a number that differs must be an input of its piece
             heard = exchange([[repr(x) for x in row] for _, row in sorted(numbers.items())])
             rows = zip(sorted(numbers), *heard, strict=True)
-            programs.entry_of(step, target).moving |= {
+            programs.entry_of(step, target).dynamic |= {
                 (value, index)
                 for value, *row in rows
                 for index, column in enumerate(zip(*row, strict=True))
@@ -64,7 +64,7 @@ class SharedPiece:
     def cached_program(self, step: Step) -> Program | None:
         for program in self._programs:
             assumed = program.interface.assumptions
-            if assumed.dynamic == self._moving and assumed.hold(step.recording.numbers):
+            if assumed.dynamic == self._dynamic and assumed.hold(step.recording.numbers):
                 return program
         return None
 
@@ -75,24 +75,24 @@ class SharedPiece:
         while True:
             program = self.cached_program(step) or self._lower(step, target)
             constants = program.interface.assumptions.constants
-            own = [*self._moving], [(*slot, repr(number)) for slot, number in constants.items()]
+            own = [*self._dynamic], [(*slot, repr(number)) for slot, number in constants.items()]
             heard = exchange([program.artifact.code.digest, *own])
             if len({digest for digest, _, _ in heard}) == 1:
                 return program
-            movings = [frozenset(map(tuple, moving)) for _, moving, _ in heard]
+            dynamics = [frozenset(map(tuple, dynamic)) for _, dynamic, _ in heard]
             seen: dict[Slot, set[str]] = {}
             for node, index, number in (row for _, _, rows in heard for row in rows):
                 seen.setdefault((node, index), set()).add(number)
-            self._moving = self._moving.union(*movings, (x for x in seen if len(seen[x]) > 1))
-            if all(moving == self._moving for moving in movings):
+            self._dynamic = self._dynamic.union(*dynamics, (x for x in seen if len(seen[x]) > 1))
+            if all(dynamic == self._dynamic for dynamic in dynamics):
                 return None
 
     def _lower(self, step: Step, target: Target) -> Program:
         numbers = step.recording.numbers
         moved = (program.interface.assumptions.moved(numbers) for program in self._programs)
-        self._moving = self._moving.union(*moved)
+        self._dynamic = self._dynamic.union(*moved)
         recording = Recording(self._entries, numbers, step.recording.sources)
         target = target._replace(ranks=self.terms.ranks)
-        program = programs.build(recording, self.demand, target, self._moving)
+        program = programs.build(recording, self.out_spec, target, self._dynamic)
         self._programs = [program, *self._programs[: _MOST_PROGRAMS - 1]]
         return program

@@ -11,7 +11,7 @@ from lazytpu.ir import Op
 from lazytpu.ir.op import PyNumber, passed_number, substitute
 from lazytpu.lowering.registry import aten
 from lazytpu.record import arguments, recording
-from lazytpu.record.routes import Args, Kwargs, Route
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs
 from lazytpu.record.signatures.building import Declined, with_body
 from lazytpu.record.signatures.ranges import range_of
 from lazytpu.record.tensor import LazyTPUTensor
@@ -52,8 +52,8 @@ def _elementwise(name: str, call: Call, x: Any, *rest: Any, **kwargs: Any) -> An
     return getattr(aten, name)(x, *rest, **kwargs)
 
 
-def _loop(route: Route, call: Call, args: Args, kwargs: Kwargs) -> Any:
-    name = route.func.overloadpacket.__name__.removeprefix("_foreach_")
+def _loop(entry: DispatchEntry, call: Call, args: Args, kwargs: Kwargs) -> Any:
+    name = entry.func.overloadpacket.__name__.removeprefix("_foreach_")
     lengths = [len(arg) for arg in args if isinstance(arg, list | tuple)]
     if not lengths[0]:
         raise RuntimeError("Tensor list must have at least one tensor.")
@@ -61,29 +61,29 @@ def _loop(route: Route, call: Call, args: Args, kwargs: Kwargs) -> Any:
         raise RuntimeError(f"Tensor lists must have the same number of tensors, got {lengths}")
     columns = [arg if isinstance(arg, list | tuple) else [arg] * lengths[0] for arg in args]
     results = [_elementwise(name, call, *row, **kwargs) for row in zip(*columns, strict=True)]
-    return None if route.schema.is_mutable else results
+    return None if entry.schema.is_mutable else results
 
 
-def record_foreach(call: Call, route: Route, args: Args, kwargs: Kwargs) -> Any:
+def record_foreach(call: Call, entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
     if len(args) == 4 and isinstance(args[3], torch.Tensor):
         args = (*args[:3], args[3].tolist())  # addcmul's scalars, as one CPU tensor
-    written = args[0] if route.schema.is_mutable else []
-    return record_loop(functools.partial(_loop, route, call), route, args, kwargs, written)
+    written = args[0] if entry.schema.is_mutable else []
+    return record_loop(functools.partial(_loop, entry, call), entry, args, kwargs, written)
 
 
 def record_loop(
-    loop: Loop, route: Route, args: Args, kwargs: Kwargs, written: list[torch.Tensor]
+    loop: Loop, entry: DispatchEntry, args: Args, kwargs: Kwargs, written: list[torch.Tensor]
 ) -> Any:
     """Records all that `loop` does as one node. The tensors that it writes come first in `args`."""
-    key, refs, numbers = arguments.split(route, args, kwargs)
+    key, refs, numbers = arguments.split(entry, args, kwargs)
     op = Declined("it is inside a trace")
     if not state.tape.tracing:
         # Tracing validates the numbers, so a new range is traced again. The first op is reused.
         checked = (key, frozenset(range_of(number.real) for number in numbers))
-        op = route.find(checked)
+        op = entry.find(checked)
         if op is None:
-            traced = _traced(loop, route, args, kwargs, refs, numbers)
-            op = route.remember(checked, route.find(key) or route.remember(key, traced))
+            traced = _traced(loop, entry, args, kwargs, refs, numbers)
+            op = entry.remember(checked, entry.find(key) or entry.remember(key, traced))
     if isinstance(op, Declined) or (op.writes and _writes_alias(refs, written)):
         result = loop(args, kwargs)
     else:
@@ -104,7 +104,12 @@ def _writes_alias(refs: list[Ref], targets: list[torch.Tensor]) -> bool:
 
 
 def _traced(
-    loop: Loop, route: Route, args: Args, kwargs: Kwargs, refs: list[Ref], numbers: list[PyNumber]
+    loop: Loop,
+    entry: DispatchEntry,
+    args: Args,
+    kwargs: Kwargs,
+    refs: list[Ref],
+    numbers: list[PyNumber],
 ) -> Op | Declined:
     def body(placeholders: list[LazyTPUTensor]) -> Any:
         tensors, slots = iter(placeholders), count()
@@ -119,7 +124,7 @@ def _traced(
         return loop(given, {name: fill(value) for name, value in kwargs.items()})
 
     try:
-        traced = trace(route.name, body, [ref[1] for ref in refs])
-        return with_body(route, args, kwargs, refs, traced, numbers)
+        traced = trace(entry.name, body, [ref[1] for ref in refs])
+        return with_body(entry, args, kwargs, refs, traced, numbers)
     except UntraceableError as error:
         return Declined(str(error))

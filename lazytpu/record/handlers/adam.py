@@ -9,8 +9,8 @@ import torch
 from lazytpu.lowering.private_ops import define
 from lazytpu.lowering.registry import aten
 from lazytpu.record.composites import foreach
-from lazytpu.record.dispatch import call, route_for
-from lazytpu.record.routes import handler
+from lazytpu.record.dispatch import call, entry_for
+from lazytpu.record.dispatch_table import handler
 
 Tensors = Sequence[torch.Tensor]
 
@@ -59,7 +59,7 @@ def adam_step(*lists: Tensors, **settings: Any) -> None:
 @handler(adam_step)
 def _record(*lists: Tensors, **settings: Any) -> None:
     written = [tensor for tensors in lists[:4] for tensor in tensors]
-    foreach.record_loop(_recorded_update, route_for(adam_step), lists, settings, written)
+    foreach.record_loop(_recorded_update, entry_for(adam_step), lists, settings, written)
 
 
 def _recorded_update(lists: Any, settings: Any) -> None:

@@ -11,7 +11,7 @@ from lazytpu.lowering import private_ops
 from lazytpu.lowering.registry import aten
 from lazytpu.record import geometry
 from lazytpu.record.dispatch import call
-from lazytpu.record.routes import handler
+from lazytpu.record.dispatch_table import handler
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor, wrap
 
 

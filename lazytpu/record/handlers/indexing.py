@@ -12,7 +12,7 @@ from lazytpu.lowering.arguments import check_put_dtypes, check_values_fit
 from lazytpu.lowering.registry import aten
 from lazytpu.record import arguments, transfers
 from lazytpu.record.dispatch import call
-from lazytpu.record.routes import handler
+from lazytpu.record.dispatch_table import handler
 from lazytpu.record.tensor import LazyTPUTensor
 
 Indices = Sequence[torch.Tensor | None]

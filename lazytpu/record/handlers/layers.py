@@ -7,7 +7,7 @@ import torch
 from lazytpu.ir import dtypes
 from lazytpu.lowering.registry import aten
 from lazytpu.record.dispatch import call
-from lazytpu.record.routes import handler
+from lazytpu.record.dispatch_table import handler
 
 
 def _is_wider(other: torch.Tensor | None, x: torch.Tensor) -> bool:

@@ -8,8 +8,8 @@ from torch._ops import OpOverload
 
 from lazytpu.lowering.private_ops import grouped_product
 from lazytpu.lowering.registry import aten
-from lazytpu.record.dispatch import call, route_for
-from lazytpu.record.routes import handler
+from lazytpu.record.dispatch import call, entry_for
+from lazytpu.record.dispatch_table import handler
 
 
 def _report(info: torch.Tensor, name: str) -> None:
@@ -48,8 +48,8 @@ def _determinant(func: OpOverload, a: torch.Tensor) -> Any:
     """PyTorch's derivatives expect the LU factors of such a matrix's transpose."""
     if a.dim() < 2 or a.shape[-1] != a.shape[-2] or a.is_complex() or not a.is_contiguous():
         return NotImplemented
-    route = route_for(func)
-    return route.record(route, (a.mT,), {})
+    entry = entry_for(func)
+    return entry.record(entry, (a.mT,), {})
 
 
 for _op in (aten._linalg_det, aten._linalg_slogdet):

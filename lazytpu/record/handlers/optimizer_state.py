@@ -9,7 +9,7 @@ from lazytpu.execute import barrier
 from lazytpu.ir.source import OPTIMIZER
 from lazytpu.lowering.registry import aten
 from lazytpu.record import transfers
-from lazytpu.record.routes import handler
+from lazytpu.record.dispatch_table import handler
 from lazytpu.record.tensor import LazyTPUTensor
 from lazytpu.tape import sharded
 from lazytpu.tape.storage import Storage

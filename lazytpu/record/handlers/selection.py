@@ -12,8 +12,8 @@ import torch
 from lazytpu.lowering import private_ops
 from lazytpu.lowering.registry import aten
 from lazytpu.record import arguments, fallback, transfers
-from lazytpu.record.dispatch import call, route_for
-from lazytpu.record.routes import handler
+from lazytpu.record.dispatch import call, entry_for
+from lazytpu.record.dispatch_table import handler
 from lazytpu.record.tensor import LazyTPUTensor
 from lazytpu.tape.tape import state
 
@@ -185,7 +185,7 @@ def unique_along(x: torch.Tensor, dim: int, *flags: bool) -> Groups:
     with contextlib.suppress(_UnorderedError):
         return _unique_slices(x, dim, sort=True)
     reason = "the order of slices that hold NaN is peculiar to the CPU's sort"
-    return fallback.run_on_cpu(route_for(aten.unique_dim.default), (x, dim, *flags), {}, reason)
+    return fallback.run_on_cpu(entry_for(aten.unique_dim.default), (x, dim, *flags), {}, reason)
 
 
 handler(aten.unique_dim_consecutive.default)(lambda x, dim, *_: _unique_slices(x, dim, sort=False))

@@ -8,7 +8,7 @@ from lazytpu.lowering.registry import aten
 from lazytpu.record import transfers
 from lazytpu.record.composites import packed, recurrent
 from lazytpu.record.dispatch import call
-from lazytpu.record.routes import handler
+from lazytpu.record.dispatch_table import handler
 from lazytpu.record.tensor import DEVICE
 
 handler(aten._pack_padded_sequence.default)(packed.pack)

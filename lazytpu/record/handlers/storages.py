@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lazytpu.lowering.registry import aten
-from lazytpu.record.routes import handler
+from lazytpu.record.dispatch_table import handler
 from lazytpu.record.tensor import LazyTPUTensor
 
 

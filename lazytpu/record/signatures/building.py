@@ -15,7 +15,7 @@ from lazytpu.ir.op import PassedNumber, PyNumber
 from lazytpu.lowering.nodes import lower_on_trial
 from lazytpu.lowering.registry import Unsupported, own_decompositions
 from lazytpu.record import arguments
-from lazytpu.record.routes import Args, Kwargs, Route
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs
 from lazytpu.record.signatures import specs
 from lazytpu.record.signatures.inference import infer
 from lazytpu.record.signatures.ranges import ranges_of
@@ -37,56 +37,58 @@ _being_traced: set[Any] = set()
 
 
 def select(
-    route: Route, args: Args, kwargs: Kwargs
+    entry: DispatchEntry, args: Args, kwargs: Kwargs
 ) -> tuple[Op | Declined, list[Ref], list[PyNumber]]:
     """The signature of a call, with its tensors and its numbers."""
-    key, refs, numbers = arguments.split(route, args, kwargs)
-    declined, rule = _NO_RULE, route.rule
+    key, refs, numbers = arguments.split(entry, args, kwargs)
+    declined, rule = _NO_RULE, entry.rule
     if rule is not None:
         setting = rule.precision and precision.current(rule.precision)
         checked = key, (setting, ranges_of(numbers) if numbers else None)
-        op = route.cache.get(checked) or route.find(checked)
-        op = op or route.remember(checked, _by_rule(route, args, kwargs, refs, numbers, checked))
+        op = entry.cache.get(checked) or entry.find(checked)
+        op = op or entry.remember(checked, _by_rule(entry, args, kwargs, refs, numbers, checked))
         if type(op) is Op:
             return op, refs, numbers
         declined = op
-    if _decomposition(route) is None:
+    if _decomposition(entry) is None:
         return declined, refs, numbers
 
     if state.tape.tracing and any(isinstance(number, PassedNumber) for number in numbers):
-        raise UntraceableError(f"{route.name} would fix a number that may change")
+        raise UntraceableError(f"{entry.name} would fix a number that may change")
     # A decomposition may branch on a number, so here the numbers are part of the key.
     like = (key, precision.settings())
     key = (like, repr(numbers))
-    found = route.find(key)
+    found = entry.find(key)
     if found is None:
-        if (route, key) in _being_traced:
-            raise UntraceableError(f"{route.name} has no lowering")
+        if (entry, key) in _being_traced:
+            raise UntraceableError(f"{entry.name} has no lowering")
         try:
-            _being_traced.add((route, key))
-            traced = _decomposed(route, args, kwargs, refs)
+            _being_traced.add((entry, key))
+            traced = _decomposed(entry, args, kwargs, refs)
         finally:
-            _being_traced.discard((route, key))
+            _being_traced.discard((entry, key))
         if isinstance(traced, Declined):
-            found = route.remember(key, (traced, []))
+            found = entry.remember(key, (traced, []))
         else:
             # Traces that differ only in their numbers are one signature.
             assert traced.body is not None
             traced.body, inner = traced.body.with_numbers_passed(len(numbers))
             traced.specializes, all_numbers = True, [*numbers, *inner]
             same = like, traced.body, traced.results, traced.writes, repr(traced.returns)
-            op = route.find(same) or route.remember(
-                same, with_body(route, args, kwargs, refs, traced, all_numbers)
+            op = entry.find(same) or entry.remember(
+                same, with_body(entry, args, kwargs, refs, traced, all_numbers)
             )
-            found = route.remember(key, (op, all_numbers))
+            found = entry.remember(key, (op, all_numbers))
     return found[0], refs, found[1]
 
 
-def signature(route: Route, args: Args, kwargs: Kwargs, refs: Sequence[Ref], **fields: Any) -> Op:
-    positional, keywords = arguments.template(route, args, kwargs)
+def signature(
+    entry: DispatchEntry, args: Args, kwargs: Kwargs, refs: Sequence[Ref], **fields: Any
+) -> Op:
+    positional, keywords = arguments.template(entry, args, kwargs)
     return Op(
-        name=(route.rule and route.rule.name) or route.name,
-        target=route.func,
+        name=(entry.rule and entry.rule.name) or entry.name,
+        target=entry.func,
         operands=tuple(ref[1].type for ref in refs),
         args=positional,
         kwargs=keywords,
@@ -96,35 +98,40 @@ def signature(route: Route, args: Args, kwargs: Kwargs, refs: Sequence[Ref], **f
 
 
 def _by_rule(
-    route: Route, args: Args, kwargs: Kwargs, refs: list[Ref], numbers: list[PyNumber], key: Args
+    entry: DispatchEntry,
+    args: Args,
+    kwargs: Kwargs,
+    refs: list[Ref],
+    numbers: list[PyNumber],
+    key: Args,
 ) -> Op | Declined:
-    pattern, sizes = specs.pattern_of(route, *key)
-    op = pattern.op_at(route, args, kwargs, refs, sizes)
+    pattern, sizes = specs.pattern_of(entry, *key)
+    op = pattern.op_at(entry, args, kwargs, refs, sizes)
     if op is None or settings.checks_itself("programs"):
-        exact = _exactly(route, args, kwargs, refs, numbers)
+        exact = _exactly(entry, args, kwargs, refs, numbers)
         assert op is None or (isinstance(exact, Op) and specs.is_same(op, exact)), op
         if isinstance(exact, Declined):
             return exact
         if op is None and sizes and pattern.is_due():
-            spec = specs.generalize(route, args, kwargs, numbers, sizes, exact)
+            spec = specs.generalize(entry, args, kwargs, numbers, sizes, exact)
             pattern.specs += [spec] if spec else []
         op = op or exact
     # Calls that differ only in their operands' strides lower alike, and so must be one key.
     lowered = *structure.split(op), op.results, *map(kind_of, numbers)
-    return route.find(lowered) or route.remember(lowered, op)
+    return entry.find(lowered) or entry.remember(lowered, op)
 
 
 def _exactly(
-    route: Route, args: Args, kwargs: Kwargs, refs: list[Ref], numbers: list[PyNumber]
+    entry: DispatchEntry, args: Args, kwargs: Kwargs, refs: list[Ref], numbers: list[PyNumber]
 ) -> Op | Declined:
-    assert route.rule is not None
+    assert entry.rule is not None
     try:
-        returns, results = infer(route, args, kwargs)
+        returns, results = infer(entry, args, kwargs)
     except UntraceableError as error:
         return Declined(str(error))
-    op = signature(route, args, kwargs, refs, returns=returns, results=results)
-    if route.rule.precision:
-        op.precision = precision.current(route.rule.precision)
+    op = signature(entry, args, kwargs, refs, returns=returns, results=results)
+    if entry.rule.precision:
+        op.precision = precision.current(entry.rule.precision)
     try:
         lower_on_trial(op, numbers)
     except Unsupported as error:
@@ -136,8 +143,8 @@ def _exactly(
 
 
 @functools.cache
-def _decomposition(route: Route) -> Callable[..., Any] | None:
-    func = route.func
+def _decomposition(entry: DispatchEntry) -> Callable[..., Any] | None:
+    func = entry.func
     if func in own_decompositions():
         return own_decompositions()[func]
     if func.namespace not in ("aten", "prims") or _VALUE_DEPENDENT.intersection(func.tags):
@@ -146,13 +153,13 @@ def _decomposition(route: Route) -> Callable[..., Any] | None:
         return torch._decomp.decomposition_table[func]
     # These C++ kernels are written in terms of other ops, and so suit any device.
     for key in ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
-        if route.has_kernel(key):
+        if entry.has_kernel(key):
             return functools.partial(func._op_dk, getattr(torch._C.DispatchKey, key))
     return None
 
 
-def _decomposed(route: Route, args: Args, kwargs: Kwargs, refs: list[Ref]) -> Op | Declined:
-    decompose = _decomposition(route)
+def _decomposed(entry: DispatchEntry, args: Args, kwargs: Kwargs, refs: list[Ref]) -> Op | Declined:
+    decompose = _decomposition(entry)
     assert decompose is not None
 
     def call(placeholders: list[LazyTPUTensor]) -> Any:
@@ -164,11 +171,11 @@ def _decomposed(route: Route, args: Args, kwargs: Kwargs, refs: list[Ref]) -> Op
         return _conformed(returned, returns, results)
 
     try:
-        returns, results = infer(route, args, kwargs)
+        returns, results = infer(entry, args, kwargs)
     except UntraceableError as error:
         return Declined(str(error))
     try:
-        traced = trace(route.name, call, [ref[1] for ref in refs])
+        traced = trace(entry.name, call, [ref[1] for ref in refs])
     except UntraceableError as error:
         return Declined(str(error))
     except Exception as error:
@@ -182,7 +189,7 @@ def _decomposed(route: Route, args: Args, kwargs: Kwargs, refs: list[Ref]) -> Op
 
 
 def with_body(
-    route: Route,
+    entry: DispatchEntry,
     args: Args,
     kwargs: Kwargs,
     refs: list[Ref],
@@ -191,7 +198,7 @@ def with_body(
 ) -> Op:
     """The signature of a traced call."""
     fields = ("body", "returns", "results", "writes", "specializes")
-    op = signature(route, args, kwargs, refs, **{name: getattr(traced, name) for name in fields})
+    op = signature(entry, args, kwargs, refs, **{name: getattr(traced, name) for name in fields})
     lower_on_trial(op, numbers)
     return op
 

@@ -13,8 +13,8 @@ from torch._prims_common import suggest_memory_format
 from lazytpu.ir import Layout
 from lazytpu.ir.types import strides_in_order
 from lazytpu.record.arguments import by_name, tensors_in
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs
 from lazytpu.record.host import silently
-from lazytpu.record.routes import Args, Kwargs, Route
 from lazytpu.record.signatures import miniatures, stand_ins, trials
 from lazytpu.tape.tape import UntraceableError, state
 
@@ -34,31 +34,31 @@ _KEEPS_CHANNELS_LAST = re.compile(
 )
 
 
-def infer(route: Route, args: Args, kwargs: Kwargs) -> trials.Outcome:
+def infer(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> trials.Outcome:
     """What the call returns, in terms of `ResultRef` and `OperandRef`, and the results' layouts."""
     warns = not state.tape.tracing  # eager never makes the calls of a decomposition
     try:
-        returns, layouts = trials.on_meta(route, *miniatures.resized(route, args, kwargs, None))
+        returns, layouts = trials.on_meta(entry, *miniatures.resized(entry, args, kwargs, None))
     except Exception as error:
         size = trials.count_elements(args, kwargs)
-        if size <= _ELEMENTS_TO_EXPLAIN_AN_ERROR and stand_ins.exist_for(route, args, kwargs):
-            call: tuple[Any, ...] = (route, *miniatures.resized(route, args, kwargs, None), {})
+        if size <= _ELEMENTS_TO_EXPLAIN_AN_ERROR and stand_ins.exist_for(entry, args, kwargs):
+            call: tuple[Any, ...] = (entry, *miniatures.resized(entry, args, kwargs, None), {})
             outcome, warned = silently(trials.on_cpu, *call)
             return trials.on_cpu(*call) if warns and warned else outcome
         if isinstance(error, NotImplementedError):
             raise UntraceableError("PyTorch has no meta kernel for it") from error
         raise
 
-    if route.name in _BATCH_NORMS and not by_name(route, args, kwargs).get("training"):
+    if entry.name in _BATCH_NORMS and not by_name(entry, args, kwargs).get("training"):
         layouts = (layouts[0], *(Layout.contiguous((0,), saved.dtype) for saved in layouts[1:]))
     result_elements = sum(layout.type.numel for layout in layouts)
-    tried = trials.check(route, args, kwargs, result_elements, warns=warns)
+    tried = trials.check(entry, args, kwargs, result_elements, warns=warns)
     if len(tried) == len(layouts):
         # Further results are saved for the backward, in CUDA's dtypes, which lose less.
         dtypes = [x.dtype for x in (tried if len(tried) == 1 else layouts)]
         layouts = tuple(map(_in_order_of, layouts, tried, dtypes))
-    elif _KEEPS_CHANNELS_LAST.match(route.name):
-        layouts = _following_channels_last(route, args, layouts)
+    elif _KEEPS_CHANNELS_LAST.match(entry.name):
+        layouts = _following_channels_last(entry, args, layouts)
     return returns, layouts
 
 
@@ -76,11 +76,11 @@ def _in_order_of(layout: Layout, tried: Layout, dtype: torch.dtype) -> Layout:
 
 
 def _following_channels_last(
-    route: Route, args: Args, layouts: tuple[Layout, ...]
+    entry: DispatchEntry, args: Args, layouts: tuple[Layout, ...]
 ) -> tuple[Layout, ...]:
     """Images come out `channels_last` if the input or the kernel is, and otherwise contiguous."""
-    first = int("backward" in route.name)  # the gradient comes before the input
-    deciding = tensors_in(args[first : first + 1 + ("convolution" in route.name)])
+    first = int("backward" in entry.name)  # the gradient comes before the input
+    deciding = tensors_in(args[first : first + 1 + ("convolution" in entry.name)])
     formats = {suggest_memory_format(x) for x in deciding} - {torch.contiguous_format}
     rank = deciding[0].dim()
     order = (0, *range(2, rank), 1) if formats else range(rank)

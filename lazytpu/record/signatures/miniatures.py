@@ -16,7 +16,7 @@ from lazytpu.ir import Layout
 from lazytpu.ir.op import substitute
 from lazytpu.ir.types import strides_in_order
 from lazytpu.record.arguments import by_name, tensors_in
-from lazytpu.record.routes import Args, Kwargs, Route, takes_scalars
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs, takes_scalars
 
 #: Integers up to this may be dimensions, modes or the like, and are left as they are.
 LARGEST_KEPT = 4
@@ -36,34 +36,34 @@ _INNER_BUT_CHECKED = re.compile(
 Resize = Callable[[int], int]
 
 
-def candidates(route: Route, args: Args, kwargs: Kwargs) -> Iterator[tuple[Args, Kwargs]]:
+def candidates(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Iterator[tuple[Args, Kwargs]]:
     """The arguments of miniatures, with a `Layout` for each tensor.
 
     Shrinking may break a relation such as a sum of sizes, so each needs to be checked.
     """
-    if route.func.namespace not in ("aten", "prims"):
+    if entry.func.namespace not in ("aten", "prims"):
         return  # a custom kernel may count on its sizes without saying so
     # A scale ties the result's size to the input's. Without one, the sizes imply it.
-    passed = by_name(route, args, kwargs)
+    passed = by_name(entry, args, kwargs)
     values = [None if name.startswith("scales") else value for name, value in passed.items()]
     args, kwargs = tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
     tensors = tensors_in(args, *kwargs.values())
-    for resize in _resizings(route, args, kwargs, tensors):
+    for resize in _resizings(entry, args, kwargs, tensors):
         if sum(torch.Size(map(resize, x.shape)).numel() for x in tensors) <= _MOST_ELEMENTS:
-            yield resized(route, args, kwargs, resize)
+            yield resized(entry, args, kwargs, resize)
 
 
 @functools.cache
-def takes_any_sizes(route: Route) -> bool:
+def takes_any_sizes(entry: DispatchEntry) -> bool:
     """Whether users can call the kernel with any sizes, so that it must check them.
 
     Other kernels are called by PyTorch, and may count on a relation that shrinking breaks: that one
     size divides another, as heads do in attention, or is what the forward pass made of it.
     """
-    name = route.func.overloadpacket.__name__
+    name = entry.func.overloadpacket.__name__
     if "backward" in name:
         return False
-    if route.func.namespace == "prims" or _INNER_BUT_CHECKED.fullmatch(name):
+    if entry.func.namespace == "prims" or _INNER_BUT_CHECKED.fullmatch(name):
         return True
     stem = name.removesuffix("_functional")
     public = [(torch, stem), (torch.Tensor, stem), (torch.Tensor, f"{stem}_")]
@@ -78,12 +78,12 @@ def _is_public(function: Any) -> bool:
 
 
 def _resizings(
-    route: Route, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
+    entry: DispatchEntry, args: Args, kwargs: Kwargs, tensors: list[torch.Tensor]
 ) -> Iterator[Resize]:
-    if torch.Tag.pointwise in route.func.tags:
+    if torch.Tag.pointwise in entry.func.tags:
         yield lambda size: min(size, 2)
         return
-    kept, large = _large_sizes(route, args, kwargs)
+    kept, large = _large_sizes(entry, args, kwargs)
     yield _by_table({size: kept + rank for rank, size in enumerate(large, 1)})
 
     # Powers of two keep one size a multiple of another. An integer may also be a product of sizes.
@@ -97,12 +97,12 @@ def _resizings(
     yield _by_table(table)
 
 
-def _large_sizes(route: Route, args: Args, kwargs: Kwargs) -> tuple[int, list[int]]:
+def _large_sizes(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> tuple[int, list[int]]:
     """The largest integer that is left as it is, and the sizes and integers above it, in order."""
     tensors = tensors_in(args, *kwargs.values())
     kept = max([LARGEST_KEPT, *(x.dim() for x in tensors)])
     leaves: list[Any] = [size for x in tensors for size in x.shape]
-    passed, counting = by_name(route, args, kwargs), _counting(route)
+    passed, counting = by_name(entry, args, kwargs), _counting(entry)
     substitute([value for name, value in passed.items() if name in counting], leaves.append)
     return kept, sorted({abs(leaf) for leaf in leaves if type(leaf) is int and abs(leaf) > kept})
 
@@ -112,16 +112,18 @@ def _by_table(table: dict[int, int]) -> Resize:
 
 
 @functools.cache
-def _counting(route: Route) -> set[str]:
+def _counting(entry: DispatchEntry) -> set[str]:
     """The arguments whose integers may be sizes or positions."""
-    if torch.Tag.pointwise in route.func.tags:
+    if torch.Tag.pointwise in entry.func.tags:
         return set()
-    return {argument.name for argument in route.schema.arguments if not takes_scalars(argument)}
+    return {argument.name for argument in entry.schema.arguments if not takes_scalars(argument)}
 
 
-def resized(route: Route, args: Args, kwargs: Kwargs, resize: Resize | None) -> tuple[Args, Kwargs]:
+def resized(
+    entry: DispatchEntry, args: Args, kwargs: Kwargs, resize: Resize | None
+) -> tuple[Args, Kwargs]:
     """The arguments with a `Layout` for each tensor. Without `resize`, they keep their sizes."""
-    counting = _counting(route)
+    counting = _counting(entry)
 
     def convert(name: str, value: Any) -> Any:
         def fill(leaf: Any) -> Any:
@@ -134,7 +136,7 @@ def resized(route: Route, args: Args, kwargs: Kwargs, resize: Resize | None) -> 
 
         return substitute(value, fill)
 
-    positional = tuple(map(convert, route.numeric_by_name, args))
+    positional = tuple(map(convert, entry.numeric_by_name, args))
     return positional, {name: convert(name, value) for name, value in kwargs.items()}
 
 

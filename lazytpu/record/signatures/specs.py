@@ -19,7 +19,7 @@ from lazytpu.ir.op import PyNumber, substitute
 from lazytpu.ir.types import strides_in_order
 from lazytpu.lowering.nodes import lower_on_trial
 from lazytpu.record import arguments
-from lazytpu.record.routes import Args, Kwargs, Route
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs
 from lazytpu.record.signatures import sym_ints, trials
 from lazytpu.record.signatures.miniatures import LARGEST_KEPT
 from lazytpu.tape.storage import Ref
@@ -76,13 +76,18 @@ class Pattern:
     attempts: int = 0
 
     def op_at(
-        self, route: Route, args: Args, kwargs: Kwargs, refs: Sequence[Ref], inputs: Sequence[int]
+        self,
+        entry: DispatchEntry,
+        args: Args,
+        kwargs: Kwargs,
+        refs: Sequence[Ref],
+        inputs: Sequence[int],
     ) -> Op | None:
         for spec in self.specs:
             if (op := spec.at(inputs, tuple([ref[1].type for ref in refs]))) is not None:
                 if spec.needs_trial:
                     elements = sum(layout.type.numel for layout in op.results)
-                    trials.check(route, args, kwargs, elements, warns=not state.tape.tracing)
+                    trials.check(entry, args, kwargs, elements, warns=not state.tape.tracing)
                 return op
         return None
 
@@ -96,7 +101,7 @@ class Pattern:
         return self.attempts <= _MOST_ATTEMPTS
 
 
-def pattern_of(route: Route, key: Args, rest: Hashable) -> tuple[Pattern, list[int]]:
+def pattern_of(entry: DispatchEntry, key: Args, rest: Hashable) -> tuple[Pattern, list[int]]:
     """For a call's key from `arguments.split`: its pattern, and its large sizes in order."""
     flat: list[Any] = []
     kept: list[Any] = [Pattern, rest]
@@ -115,8 +120,8 @@ def pattern_of(route: Route, key: Args, rest: Hashable) -> tuple[Pattern, list[i
     for size in large:
         ranks[-size] = -ranks[size]
     kept += map(ranks.get, flat, flat)
-    found = route.find(pattern := tuple(kept))
-    return found or route.remember(pattern, Pattern(state.tape.epoch)), large
+    found = entry.find(pattern := tuple(kept))
+    return found or entry.remember(pattern, Pattern(state.tape.epoch)), large
 
 
 def _arrangement(layout: Layout) -> Hashable:
@@ -130,7 +135,7 @@ def _arrangement(layout: Layout) -> Hashable:
 
 
 def generalize(
-    route: Route,
+    entry: DispatchEntry,
     args: Args,
     kwargs: Kwargs,
     numbers: Sequence[PyNumber],
@@ -150,13 +155,13 @@ def generalize(
         return TensorType(tuple(map(symbolic, x.shape)), x.dtype)
 
     named = {
-        name: value if route.numeric_by_name[name] else substitute(value, symbolic)
-        for name, value in arguments.by_name(route, args, kwargs).items()
+        name: value if entry.numeric_by_name[name] else substitute(value, symbolic)
+        for name, value in arguments.by_name(entry, args, kwargs).items()
     }
     call = tuple(named.values())[: len(args)], {name: named[name] for name in kwargs}
     operands = tuple(map(typed, arguments.tensors_in(args, *kwargs.values())))
     try:
-        shapes = sym_ints.result_shapes(route, *arguments.map_tensors(typed, *call))
+        shapes = sym_ints.result_shapes(entry, *arguments.map_tensors(typed, *call))
         shapes += [operands[index].shape for index in exact.writes]
         # What the CPU leaves out, such as batch norm's statistics in evaluation, is empty.
         results = tuple(
@@ -164,10 +169,10 @@ def generalize(
             for x, shape in zip(exact.results, shapes, strict=True)
         )
         op = dataclasses.replace(exact, operands=operands, results=results)
-        op.args, op.kwargs = arguments.template(route, *call)
+        op.args, op.kwargs = arguments.template(entry, *call)
         lower_on_trial(op, numbers, any_size=True)
         elements = sum(x.numel for x in (*operands, *(layout.type for layout in results)))
-        needs_trial = trials.depend_on_sizes(route, args, kwargs, elements)
+        needs_trial = trials.depend_on_sizes(entry, args, kwargs, elements)
         layouts = [
             (x.shape, strides_in_order(x.shape, _order(like)), x.dtype)
             for x, like in zip(results, exact.results, strict=True)

@@ -12,7 +12,7 @@ import torch
 from lazytpu.ir import Layout
 from lazytpu.ir.op import substitute
 from lazytpu.record.arguments import by_name
-from lazytpu.record.routes import Args, Kwargs, Route
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs
 
 #: The value to try first, and the one to try if the kernel refuses that.
 Fills = tuple[float, float]
@@ -42,25 +42,25 @@ _INTEGERS: dict[str, Fills] = {
 _KNOWN_NAMESPACES = ("aten", "prims", "lazytpu")
 
 
-def exist_for(route: Route, args: Args, kwargs: Kwargs) -> bool:
+def exist_for(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> bool:
     """Whether the kernel is safe on stand-ins, and has no reason to refuse their values."""
-    if route.func.namespace not in _KNOWN_NAMESPACES or "_assert" in route.name:
+    if entry.func.namespace not in _KNOWN_NAMESPACES or "_assert" in entry.name:
         return False
-    operands = _operands(route, args, kwargs)
-    return all(_fills(route, name, operand.dtype) for name, operand in operands)
+    operands = _operands(entry, args, kwargs)
+    return all(_fills(entry, name, operand.dtype) for name, operand in operands)
 
 
 def make(
-    route: Route, args: Args, kwargs: Kwargs, shared: Shared, attempt: int
+    entry: DispatchEntry, args: Args, kwargs: Kwargs, shared: Shared, attempt: int
 ) -> list[torch.Tensor]:
     """A CPU tensor for each `Layout`."""
-    operands = list(_operands(route, args, kwargs))
+    operands = list(_operands(entry, args, kwargs))
     places = [shared.get(index, (index, 0)) for index in range(len(operands))]
     sizes: dict[int, int] = {}
     fills: dict[int, float] = {}
     for (name, layout), (owner, offset) in zip(operands, places, strict=True):
-        fill = _fills(route, name, layout.dtype)
-        assert fill is not None, f"{route.name} has no stand-in for {name}"
+        fill = _fills(entry, name, layout.dtype)
+        assert fill is not None, f"{entry.name} has no stand-in for {name}"
         fills[owner] = min(fills.get(owner, 1), fill[attempt])
         # Some kernels take an expanded tensor for a dense one.
         sizes[owner] = max(sizes.get(owner, 0), offset + max(layout.extent, layout.type.numel))
@@ -74,16 +74,16 @@ def make(
     ]
 
 
-def _operands(route: Route, args: Args, kwargs: Kwargs) -> Iterator[tuple[str, Any]]:
-    for name, value in by_name(route, args, kwargs).items():
+def _operands(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Iterator[tuple[str, Any]]:
+    for name, value in by_name(entry, args, kwargs).items():
         leaves: list[Any] = []
         substitute(value, leaves.append)
         yield from ((name, leaf) for leaf in leaves if isinstance(leaf, Layout | torch.Tensor))
 
 
-def _fills(route: Route, name: str, dtype: torch.dtype) -> Fills | None:
+def _fills(entry: DispatchEntry, name: str, dtype: torch.dtype) -> Fills | None:
     if dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
         return _ANY_FRACTION
-    if name in route.outs or torch.Tag.pointwise in getattr(route, "functional", route).func.tags:
+    if name in entry.outs or torch.Tag.pointwise in getattr(entry, "functional", entry).func.tags:
         return _DIVISOR
     return _INTEGERS.get(name)

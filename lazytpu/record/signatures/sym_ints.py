@@ -15,8 +15,8 @@ from lazytpu.ir import TensorType, sizes
 from lazytpu.ir.op import substitute
 from lazytpu.ir.types import Shape, contiguous_strides
 from lazytpu.record.arguments import tensors_in
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs
 from lazytpu.record.host import silently, unobserved
-from lazytpu.record.routes import Args, Kwargs, Route
 
 
 def _operation(fn: Any) -> Callable[..., "_Node"]:
@@ -99,20 +99,20 @@ def _wrapped(x: Any) -> Any:
     return torch.SymInt(_Node(x)) if type(x) is sizes.Size else x
 
 
-def result_shapes(route: Route, args: Args, kwargs: Kwargs) -> list[Shape]:
+def result_shapes(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> list[Shape]:
     """Of the results that are new tensors. The arguments have a `TensorType` for each tensor."""
 
     def run() -> list[Shape]:
         given = substitute(args, _wrapped)
         named = {name: substitute(value, _wrapped) for name, value in kwargs.items()}
-        named |= route.placed(len(args), "meta")
+        named |= entry.placed(len(args), "meta")
         operands = {*map(id, tensors_in(given, *named.values()))}
         with enable_python_dispatcher():
-            results: list[Any] = tensors_in(route.func(*given, **named))
+            results: list[Any] = tensors_in(entry.func(*given, **named))
         return [
             tuple([size if type(size) is int else size.node.value for size in x.shape])
             for x in results
-            if not (route.schema.is_mutable and id(x) in operands)
+            if not (entry.schema.is_mutable and id(x) in operands)
         ]
 
     with unobserved():

@@ -17,8 +17,8 @@ import torch
 from lazytpu.ir import Layout, OperandRef, ResultRef, sizes
 from lazytpu.ir.op import substitute
 from lazytpu.record.arguments import by_name, tensors_in
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs
 from lazytpu.record.host import cpu_dispatch, silently, unobserved
-from lazytpu.record.routes import Args, Kwargs, Route
 from lazytpu.record.signatures import miniatures, stand_ins
 from lazytpu.record.signatures.ranges import ranges_of
 from lazytpu.record.signatures.stand_ins import Shared
@@ -66,7 +66,7 @@ def count_elements(args: Args, kwargs: Kwargs) -> int:
 
 
 def check(
-    route: Route,
+    entry: DispatchEntry,
     args: Args,
     kwargs: Kwargs,
     result_elements: int = 0,
@@ -77,78 +77,80 @@ def check(
 
     Trials are silent. With `warns`, a call whose trial warned is then made aloud, at its own size.
     """
-    if not stand_ins.exist_for(route, args, kwargs):
+    if not stand_ins.exist_for(entry, args, kwargs):
         return ()
     size, shared = count_elements(args, kwargs) + result_elements, shared or {}
-    passed = _verdict(route, args, kwargs, shared, size)
+    passed = _verdict(entry, args, kwargs, shared, size)
     if warns and passed.warned and size <= _CONFIRMED_ELEMENTS:
         with contextlib.suppress(Exception):  # the verdict stands
-            on_cpu(route, *miniatures.resized(route, args, kwargs, None), shared)
+            on_cpu(entry, *miniatures.resized(entry, args, kwargs, None), shared)
     return passed.results
 
 
-def _verdict(route: Route, args: Args, kwargs: Kwargs, shared: Shared, size: int) -> _Passed:
+def _verdict(
+    entry: DispatchEntry, args: Args, kwargs: Kwargs, shared: Shared, size: int
+) -> _Passed:
     def try_itself() -> _Passed:
-        call = miniatures.resized(route, args, kwargs, None)
-        return _remembered(_try, route, *call, shared)
+        call = miniatures.resized(entry, args, kwargs, None)
+        return _remembered(_try, entry, *call, shared)
 
     if size <= SMALL_ELEMENTS:
         return try_itself()
-    verdicts = _in_miniature(route, args, kwargs, shared)
+    verdicts = _in_miniature(entry, args, kwargs, shared)
     if verdicts and isinstance(verdicts[-1], _Passed):
         return verdicts[-1]
     is_in_doubt = _Spoiled.PERHAPS in verdicts and size <= _CONFIRMED_ELEMENTS
     return try_itself() if is_in_doubt else _Passed()
 
 
-def _in_miniature(route: Route, args: Args, kwargs: Kwargs, shared: Shared) -> list[Any]:
+def _in_miniature(entry: DispatchEntry, args: Args, kwargs: Kwargs, shared: Shared) -> list[Any]:
     """The verdicts on its miniatures, up to the first that passes."""
     verdicts = []
-    for call in miniatures.candidates(route, args, kwargs):
-        verdicts.append(_remembered(_try_miniature, route, *call, shared))
+    for call in miniatures.candidates(entry, args, kwargs):
+        verdicts.append(_remembered(_try_miniature, entry, *call, shared))
         if isinstance(verdicts[-1], _Passed):
             break
     return verdicts
 
 
-def depend_on_sizes(route: Route, args: Args, kwargs: Kwargs, elements: int) -> bool:
+def depend_on_sizes(entry: DispatchEntry, args: Args, kwargs: Kwargs, elements: int) -> bool:
     """Whether a good call's verdict may not hold for others with its miniatures.
 
     That is so if the CPU kernel warns, or refuses a miniature that the meta kernel accepts, or if
     users can call it and no miniature can be tried. `elements` may be symbolic.
     """
-    if not stand_ins.exist_for(route, args, kwargs):
+    if not stand_ins.exist_for(entry, args, kwargs):
         return False
-    verdicts = _in_miniature(route, args, kwargs, {})
-    own = _verdict(route, args, kwargs, {}, sizes.example(elements))
+    verdicts = _in_miniature(entry, args, kwargs, {})
+    own = _verdict(entry, args, kwargs, {}, sizes.example(elements))
     if any(x is _Spoiled.PERHAPS or getattr(x, "warned", False) for x in (own, *verdicts)):
         return True
     if any(isinstance(x, _Passed) for x in verdicts):
         return False
     # Only a small call has had a trial, and the comparison keeps a large one's spec from others.
-    return elements <= SMALL_ELEMENTS and miniatures.takes_any_sizes(route)
+    return elements <= SMALL_ELEMENTS and miniatures.takes_any_sizes(entry)
 
 
-def without_outs(route: Route, kwargs: Kwargs) -> Kwargs:
-    return {name: value for name, value in kwargs.items() if name not in route.outs}
+def without_outs(entry: DispatchEntry, kwargs: Kwargs) -> Kwargs:
+    return {name: value for name, value in kwargs.items() if name not in entry.outs}
 
 
-def _try_miniature(route: Route, args: Args, kwargs: Kwargs, shared: Shared) -> Any:
+def _try_miniature(entry: DispatchEntry, args: Args, kwargs: Kwargs, shared: Shared) -> Any:
     """A good call must never be refused, so an error counts only if no size can be its cause."""
-    if not _is_consistent(route, args, kwargs):
+    if not _is_consistent(entry, args, kwargs):
         return _Spoiled.SURELY
     try:
-        return _try(route, args, kwargs, shared)
+        return _try(entry, args, kwargs, shared)
     except Exception as error:
-        is_pointwise = torch.Tag.pointwise in route.func.tags
+        is_pointwise = torch.Tag.pointwise in entry.func.tags
         text = str(error)
         is_about_sizes = _ABOUT_SIZES.search(text) and not _ABOUT_TYPES_OR_OVERLAP.search(text)
-        if is_pointwise or not is_about_sizes or _passes_with_ones(route, args, kwargs):
+        if is_pointwise or not is_about_sizes or _passes_with_ones(entry, args, kwargs):
             raise
         return _Spoiled.PERHAPS
 
 
-def _passes_with_ones(route: Route, args: Args, kwargs: Kwargs) -> bool:
+def _passes_with_ones(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> bool:
     """Whether an error goes away when the arguments that are floats become 1."""
 
     def one(value: Any) -> Any:
@@ -156,20 +158,20 @@ def _passes_with_ones(route: Route, args: Args, kwargs: Kwargs) -> bool:
 
     args, kwargs = tuple(map(one, args)), {name: one(value) for name, value in kwargs.items()}
     with contextlib.suppress(Exception):
-        if _is_consistent(route, args, kwargs):
-            silently(on_cpu, route, args, kwargs, {})
+        if _is_consistent(entry, args, kwargs):
+            silently(on_cpu, entry, args, kwargs, {})
             return True
     return False
 
 
 def _remembered(
-    attempt: Callable[..., Any], route: Route, args: Args, kwargs: Kwargs, shared: Shared
+    attempt: Callable[..., Any], entry: DispatchEntry, args: Args, kwargs: Kwargs, shared: Shared
 ) -> Any:
-    key = (attempt, *_key_of(route, args, kwargs), *shared.items())
-    return (route.find(key) or route.remember(key, [attempt(route, args, kwargs, shared)]))[0]
+    key = (attempt, *_key_of(entry, args, kwargs), *shared.items())
+    return (entry.find(key) or entry.remember(key, [attempt(entry, args, kwargs, shared)]))[0]
 
 
-def _key_of(route: Route, args: Args, kwargs: Kwargs) -> tuple[Hashable, ...]:
+def _key_of(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> tuple[Hashable, ...]:
     """Of a call with a `Layout` for each tensor. Its numbers count by their kinds and ranges."""
     numbers: list[Any] = []
 
@@ -181,18 +183,18 @@ def _key_of(route: Route, args: Args, kwargs: Kwargs) -> tuple[Hashable, ...]:
             return next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
         return value if isinstance(value, Hashable) else repr(value)
 
-    passed = by_name(route, args, kwargs).items()
-    static = tuple((name, frozen(value, route.numeric_by_name[name])) for name, value in passed)
+    passed = by_name(entry, args, kwargs).items()
+    static = tuple((name, frozen(value, entry.numeric_by_name[name])) for name, value in passed)
     return torch.get_default_dtype(), static, ranges_of(numbers)
 
 
-def _is_consistent(route: Route, args: Args, kwargs: Kwargs) -> bool:
+def _is_consistent(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> bool:
     """Whether shrinking has left the shapes valid. With bad ones a kernel may even crash."""
-    judge = getattr(route, "functional", route)
+    judge = getattr(entry, "functional", entry)
     if torch.Tag.pointwise in judge.func.tags:
         return True
     try:
-        _, results = on_meta(judge, args, without_outs(route, kwargs))
+        _, results = on_meta(judge, args, without_outs(entry, kwargs))
     except Exception:
         return False
     if sum(layout.type.numel for layout in results) > _MOST_RESULT_ELEMENTS:
@@ -207,19 +209,19 @@ def _is_elementwise(*nested: Any) -> bool:
     return len({leaf.shape for leaf in leaves if isinstance(leaf, Layout)} - {(0,)}) == 1
 
 
-def _try(route: Route, args: Args, kwargs: Kwargs, shared: Shared) -> _Passed:
+def _try(entry: DispatchEntry, args: Args, kwargs: Kwargs, shared: Shared) -> _Passed:
     try:
-        (_, results), warned = silently(on_cpu, route, args, kwargs, shared)
+        (_, results), warned = silently(on_cpu, entry, args, kwargs, shared)
         return _Passed(results, warned)
     except Exception as error:
         # What a forward op saves for its backward may have CUDA's dtypes, which the CPU's refuses.
-        takes_saved = "backward" in route.name and not _is_elementwise(args, kwargs)
+        takes_saved = "backward" in entry.name and not _is_elementwise(args, kwargs)
         if _CPU_ONLY.search(str(error)) or (takes_saved and "scalar type" in str(error)):
             return _Passed()
         raise
 
 
-def on_meta(route: Route, args: Args, kwargs: Kwargs) -> Outcome:
+def on_meta(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Outcome:
     """The arguments have a `Layout` for each tensor."""
     operands: list[torch.Tensor] = []
 
@@ -229,19 +231,19 @@ def on_meta(route: Route, args: Args, kwargs: Kwargs) -> Outcome:
 
     def run() -> Outcome:
         substitute([args, *kwargs.values()], add)
-        return _run(route, args, kwargs, "meta", operands)
+        return _run(entry, args, kwargs, "meta", operands)
 
     with unobserved():
         return silently(run)[0]
 
 
-def on_cpu(route: Route, args: Args, kwargs: Kwargs, shared: Shared) -> Outcome:
+def on_cpu(entry: DispatchEntry, args: Args, kwargs: Kwargs, shared: Shared) -> Outcome:
     def run(attempt: int) -> Outcome:
         return _run(
-            route, args, kwargs, "cpu", stand_ins.make(route, args, kwargs, shared, attempt)
+            entry, args, kwargs, "cpu", stand_ins.make(entry, args, kwargs, shared, attempt)
         )
 
-    draws = torch.Tag.nondeterministic_seeded in route.func.tags
+    draws = torch.Tag.nondeterministic_seeded in entry.func.tags
     with unobserved(), torch.random.fork_rng(devices=[], enabled=draws), cpu_dispatch():
         # An error with both sets of values is not about values.
         with contextlib.suppress(Exception):
@@ -250,7 +252,7 @@ def on_cpu(route: Route, args: Args, kwargs: Kwargs, shared: Shared) -> Outcome:
 
 
 def _run(
-    route: Route, args: Args, kwargs: Kwargs, device: str, operands: list[torch.Tensor]
+    entry: DispatchEntry, args: Args, kwargs: Kwargs, device: str, operands: list[torch.Tensor]
 ) -> Outcome:
     remaining = iter(operands)
     layouts: list[Layout] = []
@@ -261,7 +263,7 @@ def _run(
     def abstract(result: Any) -> Any:
         if not isinstance(result, torch.Tensor):
             return result
-        if route.schema.is_mutable:
+        if entry.schema.is_mutable:
             for index, operand in enumerate(operands):
                 if result is operand:
                     return OperandRef(index)
@@ -270,5 +272,5 @@ def _run(
 
     args = substitute(args, concrete)
     kwargs = {name: substitute(value, concrete) for name, value in kwargs.items()}
-    kwargs |= route.placed(len(args), device)
-    return substitute(route.func(*args, **kwargs), abstract), tuple(layouts)
+    kwargs |= entry.placed(len(args), device)
+    return substitute(entry.func(*args, **kwargs), abstract), tuple(layouts)

@@ -184,14 +184,14 @@ def solve(plan: Plan, earlier: list[Any]) -> Difference | None:
     inexact = {
         x: None for x, each in variables.items() if not each.is_exact or each.value in others
     }
-    moving = {x: series[x] for x in inexact if not _is_constant(series[x])}
+    dynamic = {x: series[x] for x in inexact if not _is_constant(series[x])}
     for segment in plan.segments:
         segment.formulas = list(segment.exact)
     columns = zip(*(each for _, each in plan.samples), strict=True)
     for (segment, node, position), column in zip(places, columns, strict=True):
         if _is_constant(column):
             continue
-        if not (fits := _fits(column, moving, plan)):
+        if not (fits := _fits(column, dynamic, plan)):
             return NUMBER, node.source
         segment.formulas.append((node.value, position, *fits[0]))
         if not followed.issuperset(dict(fits)):
@@ -200,7 +200,7 @@ def solve(plan: Plan, earlier: list[Any]) -> Difference | None:
             plan.checks += [Statement(None, Code("{} == {}", first, x), subject) for x in rivals]
         followed.update(dict(fits))
     for x, each in variables.items():
-        if x in inexact and x not in moving:
+        if x in inexact and x not in dynamic:
             plan.checks.append(Statement(None, call(same_value, x, each.value), each.label))
         elif not (each.is_offset or each.is_exact or x in followed):
             return NUMBER, None
@@ -214,11 +214,11 @@ def _is_constant(values: Sequence[Any]) -> bool:
     return all(same_value(values[0], value) for value in values[1:])
 
 
-def _fits(column: Sequence[Any], moving: dict[Register, Any], plan: Plan) -> list[Any]:
+def _fits(column: Sequence[Any], dynamic: dict[Register, Any], plan: Plan) -> list[Any]:
     """The variables that give these numbers, each with the simplest formula by which any does."""
     fits: list[Any] = []
     for form in (None,) if type(column[0]) is int else _OF_A_FLOAT:
-        for x, values in () if fits else moving.items():
+        for x, values in () if fits else dynamic.items():
             shift = column[0] - values[0] if plan.passed[x].is_offset else 0
             compute = form or functools.partial(operator.add, shift)
             if all(map(same_value, map(compute, values), column)):

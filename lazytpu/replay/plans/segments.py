@@ -68,8 +68,8 @@ class Segment:
         ops, names = Recording([], {}, {}), {x: f"r{self.imports[x]}" for x in self.imports}
         at = ops.inline(self.function, names)  # type: ignore[arg-type]
         results = {x: [(at[v], layout) for v, layout in w] for x, w in self.results.items()}
-        moving = [(at[x[0]], *x[1:]) for x in [*self.draws.items(), *self.exact]]
-        return [*filter(None, ops.entries)], (results, self.new, moving, self.drawn)
+        dynamic = [(at[x[0]], *x[1:]) for x in [*self.draws.items(), *self.exact]]
+        return [*filter(None, ops.entries)], (results, self.new, dynamic, self.drawn)
 
     def is_like(self, other: Any) -> bool:
         """But for its ops and their numbers."""
@@ -196,7 +196,7 @@ class Bound(NamedTuple):
         if is_whole and length == len(state.tape.entries):
             positions = {id(reference): i for i, reference in enumerate(references)}
             recording = Recording([*step.recording.entries], {}, {})
-            kept = Step(recording, step.demand, {}, {}, (), is_checked=step.is_checked, memo={})
+            kept = Step(recording, step.out_spec, {}, {}, (), is_checked=step.is_checked, memo={})
             outputs = [positions[id(weakref.ref(x))] for x in step.destinations]
             placed.kept = key, kept, _picker(outputs)
 
@@ -209,8 +209,8 @@ class Bound(NamedTuple):
         if tape.entries:
             numbers, sources = tape.numbers | numbers, tape.sources | sources
         placement = sharded.placement_of(inputs, outputs) if barrier.executor.shards else None
-        if placement != kept.demand.placement:
-            kept.demand = dataclasses.replace(kept.demand, placement=placement)
+        if placement != kept.out_spec.placement:
+            kept.out_spec = dataclasses.replace(kept.out_spec, placement=placement)
         step = dataclasses.replace(kept, inputs=inputs, owners=owners, destinations=outputs)
         step.recording = Recording(kept.recording.entries, numbers, sources)
         step.transactions = tape.transactions + transactions

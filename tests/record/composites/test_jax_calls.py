@@ -149,7 +149,7 @@ def test_a_later_target_gets_the_function_as_it_was_called():
     out = call_jax(fn, torch.ones(5).to(DEVICE))
     assign(5678)
     step = state.tape.take(False)
-    text = programs.build(step.recording, step.demand, Target("tpu")).artifact.code.text
+    text = programs.build(step.recording, step.out_spec, Target("tpu")).artifact.code.text
     assert "1.234000e+03" in text and out.tolist() == [1234] * 5
 
 
@@ -216,7 +216,7 @@ def test_pallas_attention_is_a_setting_and_lowers_for_a_tpu(monkeypatch):
     assert_matches_cpu(attend, *inputs, rtol=1e-4, atol=1e-4)
     out = attend(*to_device(inputs))
     step = state.tape.take(False)
-    text = programs.build(step.recording, step.demand, Target("tpu")).artifact.code.text
+    text = programs.build(step.recording, step.out_spec, Target("tpu")).artifact.code.text
     assert "tpu_custom_call" in text and out.shape == inputs[0].shape
 
 

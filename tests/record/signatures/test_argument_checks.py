@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
-from lazytpu.record import routes
-from lazytpu.record.dispatch import route_for
+from lazytpu.record import dispatch_table
+from lazytpu.record.dispatch import entry_for
 from lazytpu.record.signatures import trials
 from tests.support import DEVICE, assert_same
 
@@ -155,7 +155,7 @@ def test_large_shapes_of_one_kind_share_their_trials(cpu_trials):
 
 
 def test_a_signature_in_use_outlives_any_number_of_others(monkeypatch):
-    monkeypatch.setattr(routes, "_SIGNATURES_PER_OP", 16)
+    monkeypatch.setattr(dispatch_table, "_SIGNATURES_PER_OP", 16)
     x = rows(1, "cpu").to(DEVICE)
     for length in range(1, 40):
         if length == 2:
@@ -163,7 +163,7 @@ def test_a_signature_in_use_outlives_any_number_of_others(monkeypatch):
         torch.ones(length, device=DEVICE).cosh()
         kept = x.cosh()
         lazytpu.mark_step()
-    route = route_for(aten.cosh.default)
-    assert len(route.cache) + len(route.older) <= 32
+    entry = entry_for(aten.cosh.default)
+    assert len(entry.cache) + len(entry.older) <= 32
     assert lazytpu.metrics().compiles == 0
     assert_same(kept, rows(1, "cpu").cosh())

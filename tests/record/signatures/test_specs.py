@@ -77,5 +77,5 @@ def test_later_sizes_need_neither_meta_kernel_nor_rule(op, monkeypatch):
             op(torch.ones(length, 3, 7).to(DEVICE).requires_grad_()).sum().backward()
 
     run(range(41, 51))
-    monkeypatch.setattr(building, "_exactly", lambda route, *_: pytest.fail(route.name))
+    monkeypatch.setattr(building, "_exactly", lambda entry, *_: pytest.fail(entry.name))
     run(range(51, 61))

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lazytpu.record.dispatch import route_for
+from lazytpu.record.dispatch import entry_for
 from lazytpu.record.host import silently
 from lazytpu.record.signatures import miniatures, stand_ins, trials
 from tests.forked import run_script
@@ -21,10 +21,10 @@ def tried(monkeypatch):
     """For each trial, the op's name and its arguments, with the stand-ins among them."""
     calls, run = [], trials._run
 
-    def spy(route, args, kwargs, device, operands):
+    def spy(entry, args, kwargs, device, operands):
         if device == "cpu":
-            calls.append((route.name, args, [x.clone() for x in operands]))
-        return run(route, args, kwargs, device, operands)
+            calls.append((entry.name, args, [x.clone() for x in operands]))
+        return run(entry, args, kwargs, device, operands)
 
     monkeypatch.setattr(trials, "_run", spy)
     return calls
@@ -56,8 +56,8 @@ def test_pivots_count_from_one(tried):
 
 def test_an_integer_operand_of_unknown_role_has_no_stand_in():
     weight, integers = torch.ones(3, 2), torch.zeros(2, dtype=torch.int64)
-    assert stand_ins.exist_for(route_for(aten.embedding.default), (weight, integers), {})
-    bag = route_for(aten._embedding_bag.default)
+    assert stand_ins.exist_for(entry_for(aten.embedding.default), (weight, integers), {})
+    bag = entry_for(aten._embedding_bag.default)
     assert not stand_ins.exist_for(bag, (weight, integers, integers), {})
 
 
@@ -66,8 +66,8 @@ def test_an_extension_has_no_stand_ins():
     def rows_at(x: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
         return x[places.long()]
 
-    route = route_for(torch.ops.lazytpu_tests.rows_at.default)
-    assert not stand_ins.exist_for(route, (torch.ones(1), torch.zeros(1)), {})
+    entry = entry_for(torch.ops.lazytpu_tests.rows_at.default)
+    assert not stand_ins.exist_for(entry, (torch.ones(1), torch.zeros(1)), {})
 
 
 def test_only_kernels_that_check_their_sizes_take_any():
@@ -78,7 +78,7 @@ def test_only_kernels_that_check_their_sizes_take_any():
         aten.avg_pool2d_backward,
         aten._pdist_backward,
     )
-    verdicts = [miniatures.takes_any_sizes(route_for(op.default)) for op in checked + trusting]
+    verdicts = [miniatures.takes_any_sizes(entry_for(op.default)) for op in checked + trusting]
     assert verdicts == [True] * len(checked) + [False] * len(trusting)
 
 

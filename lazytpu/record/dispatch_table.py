@@ -14,17 +14,17 @@ from lazytpu.lowering.registry import Rule, Selector, import_all, listeners, reg
 F = TypeVar("F", bound=Callable[..., Any])
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Runner = Callable[["Route", Args, Kwargs], Any]
+Runner = Callable[["DispatchEntry", Args, Kwargs], Any]
 
 _SIGNATURES_PER_OP = 4096
 
 handlers: dict[OpOverload | str, Callable[..., Any]] = {}
 #: The overloads that have been called, by id, because an overload hashes in Python.
-known: dict[int, Route] = {}
+known: dict[int, DispatchEntry] = {}
 
 
 def _forget_if_known(target: OpOverload | str) -> None:
-    """All routes go, since an in-place form or a decomposition may be built on this op."""
+    """All entries go, since an in-place form or a decomposition may be built on this op."""
     if id(target) in known:
         known.clear()
 
@@ -50,7 +50,7 @@ def load_handlers() -> None:
     import_all("lazytpu.record.handlers")
 
 
-class Route:
+class DispatchEntry:
     __slots__ = (
         "cache",
         "func",
@@ -71,8 +71,8 @@ class Route:
     run: Runner
     #: The same, but for the op's handler.
     record: Runner
-    #: For an in-place or `out=` op, the route of the op that returns the result instead.
-    functional: Route
+    #: For an in-place or `out=` op, the entry of the op that returns the result instead.
+    functional: DispatchEntry
 
     def __init__(self, func: OpOverload) -> None:
         self.func, self.schema, self.name = func, func._schema, str(func)
