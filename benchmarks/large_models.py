@@ -159,4 +159,6 @@ if __name__ == "__main__":
     os.environ["LAZYTPU_CACHE_MB"] = "0"
     parts = {part.__name__: part for part in (parameters, attention, checkpoints, scan, llama)}
     for name in sys.argv[1:] or parts:
+        # The other parts compare whole programs.
+        os.environ["LAZYTPU_COMPILE"] = "auto" if name == "parameters" else "whole"
         parts[name]()

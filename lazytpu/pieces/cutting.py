@@ -85,7 +85,8 @@ def choose(function: Function, nodes: Sequence[Node], history: History) -> Cuts:
                 kind is _Kind.RECURRENCE,
             )
             loop_gain += loop.gain * recurs
-            if (recurs and loop.turns >= POLICY.long_turns) or size * loop.turns >= POLICY.long_ops:
+            is_long = loop.turns >= POLICY.long_turns and loop.gain >= POLICY.least_loop_saving
+            if (recurs and is_long) or size * loop.turns >= POLICY.long_ops:
                 group = min(max(POLICY.unrolled_ops // size, 1), POLICY.unrolled_turns)
                 kept.update(loop.cuts(max(group, loop.group)))
     least = max(POLICY.least_saving, finder.size(0, len(nodes)) // 3)
@@ -211,5 +212,8 @@ class _Finder:
         inputs = {*self._function.inputs}
         if len(own & inputs) > len(shared & inputs) or (own and not shared):
             return _Kind.LAYERS
-        is_carried = any(x in second for node in self._nodes[a:b] for x in node.results)
+        # Writes of other sizes are to the parameters in a flat buffer, and none needs the last.
+        is_even = self._ops[a:b] == self._ops[b:c]
+        carriers = (x for x in self._nodes[a:b] if is_even or x.op.target != primitives.WRITE)
+        is_carried = any(value in second for node in carriers for value in node.results)
         return _Kind.RECURRENCE if is_carried else _Kind.MAP
