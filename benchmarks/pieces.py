@@ -80,13 +80,14 @@ def apart(function, *args, mode="auto"):
 
 
 def uneven():
-    """Without `turn`, a job's only barriers are its own, and so it is compared with `whole`."""
+    """A job that never calls `turn` has no barriers to place by hand."""
     for name in JOBS:
-        has_turns = "turn" in getattr(uneven_loops, name).__code__.co_cellvars
-        theirs = apart(uneven_job, name, True, mode="auto" if has_turns else "whole")
-        ours = apart(uneven_job, name, False)
-        rival = "barriers by hand" if has_turns else "whole"
-        print(f"{name}: {ours:.1f} s, {ours / theirs:.2f} of the time with {rival}", flush=True)
+        text = f"{name}: {(ours := apart(uneven_job, name, False)):.1f} s"
+        if "turn" in getattr(uneven_loops, name).__code__.co_cellvars:
+            text += (
+                f", {ours / apart(uneven_job, name, True):.2f} of the time with barriers by hand"
+            )
+        print(text, flush=True)
 
 
 def depth():

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lazytpu.ir import Function, Node, Op, primitives
+from lazytpu.ir.source import OPTIMIZER
 from lazytpu.pieces import repeats
 from lazytpu.pieces.history import History, site_of
 from lazytpu.pieces.policy import POLICY
@@ -28,6 +29,8 @@ class Loop(NamedTuple):
     """The ops that the compiler is spared."""
     group: int
     """The turns in one piece."""
+    is_shared: bool
+    """Whether enough of its turns are equal to pay for the programs that they take."""
 
     @property
     def period(self) -> int:
@@ -75,22 +78,28 @@ def size_of(op: Op) -> int:
 def choose(function: Function, nodes: Sequence[Node], history: History) -> Cuts:
     """`nodes` are those of the function that are no inputs."""
     finder = _Finder(function, nodes, history)
-    loops = sorted(finder.loops(0, len(nodes), POLICY.least_gain))
+    loops, kept, loop_gain, unshared_gain = [], set[int](), 0, 0
+    for loop in sorted(finder.loops(0, len(nodes), POLICY.least_gain)):
+        kind = finder.kind_of(loop) if loop.turns >= POLICY.least_turns else _Kind.LAYERS
+        if kind is _Kind.LAYERS and not loop.is_shared:  # as the stages of a CNN
+            unshared_gain += loop.gain
+            continue
+        loops.append(loop)
+        size, recurs = finder.size(loop.start, loop.start + loop.period), kind is _Kind.RECURRENCE
+        loop_gain += loop.gain * recurs
+        is_long = loop.turns >= POLICY.long_turns and loop.gain >= POLICY.least_loop_saving
+        is_large = kind is not _Kind.LAYERS and size * loop.turns >= POLICY.long_ops
+        if (recurs and is_long) or is_large:
+            group = min(max(POLICY.unrolled_ops // size, 1), POLICY.unrolled_turns)
+            kept.update(loop.cuts(max(group, loop.group)))
     cuts, gain = finder.cuts(loops, 0, len(nodes))
-    kept, loop_gain = set[int](), 0
-    for loop in loops:
-        if loop.turns >= POLICY.least_turns and (kind := finder.kind_of(loop)) is not _Kind.LAYERS:
-            size, recurs = (
-                finder.size(loop.start, loop.start + loop.period),
-                kind is _Kind.RECURRENCE,
-            )
-            loop_gain += loop.gain * recurs
-            is_long = loop.turns >= POLICY.long_turns and loop.gain >= POLICY.least_loop_saving
-            if (recurs and is_long) or size * loop.turns >= POLICY.long_ops:
-                group = min(max(POLICY.unrolled_ops // size, 1), POLICY.unrolled_turns)
-                kept.update(loop.cuts(max(group, loop.group)))
-    least = max(POLICY.least_saving, finder.size(0, len(nodes)) // 3)
-    is_long = gain >= least or loop_gain >= POLICY.least_loop_saving or bool(kept)
+    size = finder.size(0, len(nodes))
+    is_long = (
+        gain >= max(POLICY.least_saving, size // 3)
+        or (size >= 2 * POLICY.least_saving and gain + unshared_gain >= size // 4)
+        or loop_gain >= POLICY.least_loop_saving
+        or bool(kept)
+    )
     if history.keeps_differing:
         inside = {x for each in loops for x in range(each.start, each.stop)}
         cuts.update(x for x in history.forks(nodes) if x not in inside)
@@ -108,6 +117,8 @@ class _Finder:
         self.sites = list(map(site_of, nodes))
         self._counts = Counter(self.sites)
         self._dynamic = history.dynamic if history.keeps_differing else set()
+        phases = [node.source and node.source[-1] for node in nodes]
+        self._first_update = phases.index(OPTIMIZER) if OPTIMIZER in phases else 0
         ops = self._ops = [node.op for node in nodes]
         sizes = {op: size_of(op) for op in {*ops}}
         self._sums = [0, *itertools.accumulate(map(sizes.__getitem__, ops))]
@@ -162,7 +173,9 @@ class _Finder:
         group = POLICY.unrolled_turns if size < POLICY.least_piece else 1
         if 2 * distinct > count:
             group = -(-POLICY.least_resized_piece // size)
-        return Loop(start, repeat, size * (count - distinct) + size * (distinct - 1) // 2, group)
+        spared = size * (count - distinct)
+        is_shared = is_equal or spared >= POLICY.least_gain * distinct
+        return Loop(start, repeat, spared + size * (distinct - 1) // 2, group, is_shared)
 
     def _narrowest(self, start: int, stop: int, least: int, most: int) -> int:
         """The offset from `start`, within these limits, that fewest of the range's values cross."""
@@ -196,7 +209,10 @@ class _Finder:
 
     def _even_cuts(self, start: int, stop: int) -> Iterator[int]:
         """For a long stretch with no loop, whose pieces then compile in parallel."""
-        most = POLICY.most_piece
+        most, updates = POLICY.most_piece, self._first_update
+        if start < updates < stop:  # an optimizer's first step differs from its second
+            yield from (*self._even_cuts(start, updates), updates)
+            start = updates
         while stop - start > most:
             start += self._narrowest(start, min(start + 2 * most, stop), most // 2, most * 3 // 4)
             yield start

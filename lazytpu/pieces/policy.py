@@ -9,7 +9,8 @@ class Policy:
 
     # Which steps are cut
     least_saving: int = 512
-    """A step is cut if that spares the compiler this many ops, and a third of the step."""
+    """A step is cut if that spares the compiler this many ops, and a third of the step. One of
+    twice this size is cut if a quarter of it repeats in any sizes: later steps share its pieces."""
     least_loop_saving: int = 96
     """Or this many, in recurrences of `least_turns` or more, whose length may change."""
     least_turns: int = 6
