@@ -86,11 +86,11 @@ class Step:
     """Whether it has checks, or reads a storage that `is_checked`."""
     transactions: Sequence[Transaction] = ()
     whole: Step | None = None
-    """For a piece with a recording of its own, the step that it was cut from."""
+    """For a piece, or a stage among ranks, the step that it was cut from."""
     is_continued: bool = False
-    """Whether another piece of that step has just been launched."""
+    """Whether another stage of that step has just been launched."""
     on_results: Callable[[Iterable[Any]], None] | None = None
-    """For a piece, what takes its results in place of `destinations`."""
+    """For a stage, what takes its results in place of `destinations`."""
     variant: int = 0
     """For a piece, tells it from others of its step that must not be padded to its sizes."""
     memo: dict[Any, Any] | None = None

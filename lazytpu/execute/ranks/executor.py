@@ -14,16 +14,16 @@ from lazytpu.execute.executor import Peeked
 from lazytpu.execute.meshes import OnMeshes
 from lazytpu.execute.one_device import Run
 from lazytpu.execute.program import Program
-from lazytpu.execute.ranks import offers, pieces
+from lazytpu.execute.ranks import offers
 from lazytpu.execute.ranks.offers import RanksDisagreeError, Terms
-from lazytpu.execute.ranks.pieces import Pending
-from lazytpu.execute.ranks.sharing import SharedPiece
+from lazytpu.execute.ranks.pending import Pending, all_of
+from lazytpu.execute.ranks.sharing import SharedStage
+from lazytpu.execute.ranks.stages import Progress, Stage
 from lazytpu.ir import source
 from lazytpu.ir.collectives import COLLECTIVE, Call, call_of
 from lazytpu.pieces import schedules
 from lazytpu.runtime import buffers, client, executables
 from lazytpu.runtime.rendezvous import PeerLostError, Rendezvous
-from lazytpu.tape.pieces import Piece, Progress
 from lazytpu.tape.step import Step
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import Tape, state
@@ -81,7 +81,7 @@ class _StepAmongRanks:
         try:
             if self.step.out_spec.placement:
                 raise LazyTPUError("a step cannot have both collectives and tensors on a Mesh")
-            pending = pieces.all_of(self.step)
+            pending = all_of(self.step)
             while pending:
                 pending = self._launch_next(pending).rest
         except BaseException as error:
@@ -91,7 +91,7 @@ class _StepAmongRanks:
                 raise type(error)(f"{error}\nThe call here is at {place}.") from None
             raise
 
-    def _launch_next(self, pending: Pending) -> Piece[Pending]:
+    def _launch_next(self, pending: Pending) -> Stage[Pending]:
         if not pending.calls:
             return self._run_alone(pending.everything)
         try:
@@ -107,18 +107,18 @@ class _StepAmongRanks:
         if terms.is_all_alike and self._share(pending, pending.everything, terms):
             return pending.everything
         for count in filter(None, (terms.alike, int(terms.are_ready))):
-            if self._share(pending, piece := pending.cache.memoized(pending.through, count), terms):
-                return piece
+            if self._share(pending, stage := pending.cache.memoized(pending.through, count), terms):
+                return stage
         if terms.are_ready:  # then they can differ only in how XLA is set up
             raise RanksDisagreeError("the ranks lower one collective differently")
         return self._run_alone(pending.cache.memoized(pending.before, terms.independent))
 
-    def _repeat(self, pending: Pending) -> Piece[Pending] | None:
+    def _repeat(self, pending: Pending) -> Stage[Pending] | None:
         """Prepares the program that was shared last time, so that one round can confirm it."""
-        shared: SharedPiece | None = pending.last_shared
+        shared: SharedStage | None = pending.last_shared
         if shared is None:
             return None
-        part = self.progress.step_for(shared.piece, shared.out_spec)
+        part = self.progress.step_for(shared.stage, shared.out_spec)
         if (program := shared.cached_program(part)) is None:
             return None
 
@@ -129,7 +129,7 @@ class _StepAmongRanks:
                 raise _ChangedError(terms)
 
         self._launch_shared(part, program, confirm)
-        return shared.piece
+        return shared.stage
 
     def _is_long(self, pending: Pending) -> bool:
         """Whether the whole step is still to run, and is one that a single process would cut."""
@@ -138,16 +138,16 @@ class _StepAmongRanks:
         return schedules.schedule_of(self.step).cuts.is_long
 
     def _share_in_pieces(self, pending: Pending, terms: Terms) -> bool:
-        piece, executor, start = pending.everything, self.executor, time.perf_counter()
+        stage, executor, start = pending.everything, self.executor, time.perf_counter()
         timeout = pending.calls[0].timeout
         exchange = functools.partial(self.rendezvous.exchange, terms.ranks, timeout=timeout)
-        shared = pending.cache.memoized(SharedPiece, piece, piece.out_spec, terms)
+        shared = pending.cache.memoized(SharedStage, stage, stage.out_spec, terms)
 
         def prepare(step: Step, program: Program) -> Run:
             return _SharedRun(step, program, executor.running, lambda: None)
 
         try:
-            part = self.progress.step_for(piece, piece.out_spec)
+            part = self.progress.step_for(stage, stage.out_spec)
             if chosen := shared.common_pieces(part, executor.target, exchange):
                 chosen.launch(prepare, self.cause, start)
                 executor.running = in_flight.latest()
@@ -155,14 +155,14 @@ class _StepAmongRanks:
             self._raise_unless_padded(refusal)
         return chosen is not None
 
-    def _share(self, pending: Pending, piece: Piece[Pending], terms: Terms) -> bool:
-        """Runs the piece as one program in all the ranks, if that can be done."""
-        timeout, out_spec = pending.calls[0].timeout, piece.out_spec
+    def _share(self, pending: Pending, stage: Stage[Pending], terms: Terms) -> bool:
+        """Runs the stage as one program in all the ranks, if that can be done."""
+        timeout, out_spec = pending.calls[0].timeout, stage.out_spec
         exchange = functools.partial(self.rendezvous.exchange, terms.ranks, timeout=timeout)
-        if piece.rest:  # the program hands on what any rank needs
-            out_spec = piece.out_spec_with(set().union(*exchange(out_spec.outputs)))
-        shared = pending.cache.memoized(SharedPiece, piece, out_spec, terms)
-        part = self.progress.step_for(piece, out_spec)
+        if stage.rest:  # the program hands on what any rank needs
+            out_spec = stage.out_spec_with(set().union(*exchange(out_spec.outputs)))
+        shared = pending.cache.memoized(SharedStage, stage, out_spec, terms)
+        part = self.progress.step_for(stage, out_spec)
         try:
             program = shared.common_program(part, self.executor.target, exchange)
         except recovery.REFUSALS as refusal:
@@ -181,12 +181,12 @@ class _StepAmongRanks:
             self._raise_unless_padded(refusal)
         executor.running = in_flight.latest()
 
-    def _run_alone(self, piece: Piece[Pending]) -> Piece[Pending]:
-        part = self.progress.step_for(piece, piece.out_spec)
+    def _run_alone(self, stage: Stage[Pending]) -> Stage[Pending]:
+        part = self.progress.step_for(stage, stage.out_spec)
         while True:
             try:
                 self.executor.launch(part, self.cause, Run)
-                return piece
+                return stage
             except recovery.REFUSALS as refusal:
                 self._raise_unless_padded(refusal)
 

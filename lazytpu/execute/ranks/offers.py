@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.execute.ranks.pieces import Pending
+from lazytpu.execute.ranks.pending import Pending
 from lazytpu.ir.collectives import Call, Groups
 from lazytpu.runtime.rendezvous import Ranks, Rendezvous
 from lazytpu.tape import listener

@@ -1,4 +1,4 @@
-"""Lowers a piece to the same text in every rank, if that can be done."""
+"""Lowers a stage to the same text in every rank, if that can be done."""
 
 import dataclasses
 import functools
@@ -9,19 +9,19 @@ from lazytpu.execute import programs, promotion
 from lazytpu.execute.pieces import InPieces
 from lazytpu.execute.program import Program
 from lazytpu.execute.ranks.offers import Terms
-from lazytpu.execute.ranks.pieces import Pending
+from lazytpu.execute.ranks.pending import Pending
+from lazytpu.execute.ranks.stages import Stage
 from lazytpu.ir import Recording, collectives
 from lazytpu.ir.numbers import Slot
 from lazytpu.lowering.target import Target
-from lazytpu.tape.pieces import Piece
 from lazytpu.tape.step import OutputSpec, Step
 
 _MOST_PROGRAMS = 16
 
 
 @dataclasses.dataclass(eq=False)
-class SharedPiece:
-    piece: Piece[Pending]
+class SharedStage:
+    stage: Stage[Pending]
     out_spec: OutputSpec
     terms: Terms
     _programs: list[Program] = dataclasses.field(default_factory=list)
@@ -30,8 +30,8 @@ class SharedPiece:
 
     @functools.cached_property
     def _entries(self) -> list[Any]:
-        """The piece's, with the groups of ranks in each collective."""
-        entries = list(self.piece.entries)
+        """The stage's, with the groups of ranks in each collective."""
+        entries = list(self.stage.entries)
         calls = [i for i, x in enumerate(entries) if x and x[0].target == collectives.COLLECTIVE]
         for value, groups in zip(calls, self.terms.groups, strict=False):
             entries[value] = collectives.among(entries[value][0], groups), entries[value][1]
@@ -44,7 +44,7 @@ class SharedPiece:
         numbers, target = step.recording.numbers, target._replace(ranks=self.terms.ranks)
         recording = Recording(self._entries, numbers, step.recording.sources)
         step = dataclasses.replace(step, recording=recording, memo=self._memo)
-        if any(exchange(not self._memo)):  # a number that differs must be an input of its piece
+        if any(exchange(not self._memo)):  # a number that differs must be an input of its stage
             heard = exchange([[repr(x) for x in row] for _, row in sorted(numbers.items())])
             rows = zip(sorted(numbers), *heard, strict=True)
             programs.entry_of(step, target).dynamic |= {

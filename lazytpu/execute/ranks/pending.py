@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lazytpu import settings
+from lazytpu.execute.ranks.stages import Remainder, Stage
 from lazytpu.ir import Node, Op, primitives
 from lazytpu.ir.collectives import COLLECTIVE, call_of
 from lazytpu.lru import LRU
-from lazytpu.tape.pieces import Piece, Remainder
 from lazytpu.tape.step import Step
 
-#: A program that ranks share is not padded. Past this many, a loop's new shapes run in pieces.
+#: A program that ranks share is not padded. Past this many, a loop's new shapes run in stages.
 _SHARED_SHAPES = 4
 
 
@@ -25,9 +25,9 @@ class Pending(Remainder):
     may_fuse: bool
     """Whether other ops may share a program with its collectives."""
     cache: LRU[Any] = field(init=False, default_factory=lambda: LRU(capacity=64))
-    """Its pieces, and what the ranks have agreed about it."""
+    """Its stages, and what the ranks have agreed about it."""
     last_shared: Any = field(init=False, default=None)
-    """The `SharedPiece` that its last run began with, if any."""
+    """The `SharedStage` that its last run began with, if any."""
 
     def __post_init__(self) -> None:
         self.collectives = [node for node in self.nodes if _is_collective(node)]
@@ -38,7 +38,7 @@ class Pending(Remainder):
         return len(self.nodes) + len(self.whole.inputs) == len(self.whole.nodes)
 
     @functools.cached_property
-    def everything(self) -> Piece[Pending]:
+    def everything(self) -> Stage[Pending]:
         """In the order in which the collectives need the nodes, whatever else a rank recorded."""
         count, needed_by = len(self.collectives), dict[int, int]()
         needed_by.update((node.value, index) for index, node in enumerate(self.collectives))
@@ -46,18 +46,18 @@ class Pending(Remainder):
             first = min(needed_by.get(value, count) for value in (node.value, *node.results))
             for value in (node.value, *node.operands):
                 needed_by[value] = min(first, needed_by.get(value, count))
-        return Piece(self, sorted(self.nodes, key=lambda node: needed_by[node.value]), is_last=True)
+        return Stage(self, sorted(self.nodes, key=lambda node: needed_by[node.value]), is_last=True)
 
-    def through(self, count: int) -> Piece[Pending]:
+    def through(self, count: int) -> Stage[Pending]:
         """The first collectives, and all that they depend on."""
         effects = [node.value for node in self.collectives[:count]]
         nodes = self.everything.function.slice((), effects).nodes
-        return Piece(self, [node for node in nodes if node.op.target != primitives.INPUT])
+        return Stage(self, [node for node in nodes if node.op.target != primitives.INPUT])
 
-    def before(self, count: int) -> Piece[Pending]:
+    def before(self, count: int) -> Stage[Pending]:
         """The other ops that were recorded before the last of the first collectives."""
         end = self.collectives[count - 1].value
-        return Piece(self, [x for x in self.nodes if x.value < end and not _is_collective(x)])
+        return Stage(self, [x for x in self.nodes if x.value < end and not _is_collective(x)])
 
     def independent(self) -> int:
         """How many collectives were called before the result of any was used."""
@@ -74,17 +74,17 @@ class Pending(Remainder):
     def digests(self) -> list[str]:
         """Of `through` each collective, and then of `everything`. Empty if it may not be shared.
 
-        Pieces with equal digests are likely to lower to the same text.
+        Stages with equal digests are likely to lower to the same text.
         """
-        piece, running = self.everything, hashlib.sha256()
+        stage, running = self.everything, hashlib.sha256()
         found: list[str] = []
-        for op, *operands in filter(None, piece.entries):
+        for op, *operands in filter(None, stage.entries):
             if not self.may_fuse and op.target not in (COLLECTIVE, primitives.INPUT):
                 return found + [""] * (len(self.collectives) + 1 - len(found))
             running.update(f"{_signature(op)}{operands}".encode())
             if op.target == COLLECTIVE:
                 found.append(running.hexdigest()[:16])
-        running.update(repr(piece.out_spec).encode())
+        running.update(repr(stage.out_spec).encode())
         return [*found, running.hexdigest()[:16]]
 
 

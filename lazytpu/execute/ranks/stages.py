@@ -1,6 +1,6 @@
 """Runs a step as a sequence of smaller steps, which are cut from its `Function`.
 
-A `Remainder` and its `Piece`s depend only on the step's key, so they can be cached. A `Progress`
+A `Remainder` and its `Stage`s depend only on the step's key, so they can be cached. A `Progress`
 holds the buffers and numbers of one run.
 """
 
@@ -33,10 +33,10 @@ class Remainder:
 R = TypeVar("R", bound=Remainder)
 
 
-class Piece(Generic[R]):
+class Stage(Generic[R]):
     """Some of a remainder's nodes, in the given order, as a recording of their own.
 
-    Only the last piece donates, since a later one may read the same inputs, or fail.
+    Only the last stage donates, since a later one may read the same inputs, or fail.
     """
 
     def __init__(self, source: R, nodes: Sequence[Node], is_last: bool = False) -> None:
@@ -56,13 +56,13 @@ class Piece(Generic[R]):
         self.positions.sort(key=lambda i: own[whole.outputs[i]])
         self._checks = tuple(sorted(own[x] for x in whole.checks if x in taken))
         updates = [(own[a], own[b]) for a, b in whole.updates or () if a in own and b in made]
-        #: If the step is gated then every piece is, so that a failure is handed on.
+        #: If the step is gated then every stage is, so that a failure is handed on.
         self._updates = None if whole.updates is None else tuple(sorted(updates))
-        #: The step's value for each of its results that a later piece needs.
+        #: The step's value for each of its results that a later stage needs.
         self.handed_on = {own[x]: x for x in made & self.rest.needs} if self.rest else {}
 
     def out_spec_with(self, outputs: Iterable[int]) -> OutputSpec:
-        """For a piece that is not the last. `outputs` must include `handed_on`."""
+        """For a stage that is not the last. `outputs` must include `handed_on`."""
         outputs = tuple(sorted(outputs))
         return OutputSpec(outputs, (None,) * len(outputs), self._checks, None, self._updates)
 
@@ -81,7 +81,7 @@ def _without(source: R, taken: set[int]) -> R:
 
 
 def _left_to_last(source: Remainder, made: set[int]) -> Iterable[int]:
-    """Outputs that earlier pieces made need only second copies: no two storages share a buffer."""
+    """Outputs that earlier stages made need only second copies: no two storages share a buffer."""
     due = made.union(source.whole.inputs)
     for position, value in enumerate(source.out_spec.outputs):
         if value in due:
@@ -90,23 +90,23 @@ def _left_to_last(source: Remainder, made: set[int]) -> Iterable[int]:
 
 
 class Progress:
-    """One run of a step in pieces. Storages keep their old values until the last is launched."""
+    """One run of a step in stages. Storages keep their old values until the last is launched."""
 
     def __init__(self, step: Step) -> None:
         self._step, self._has_launched = step, False
-        #: The buffer of each value that earlier pieces have made, while it is needed.
+        #: The buffer of each value that earlier stages have made, while it is needed.
         self._made: dict[int, Any] = {}
 
-    def step_for(self, piece: Piece[Any], out_spec: OutputSpec) -> Step:
-        """An executor runs it like any step. Its results go to later pieces, or to the storages."""
-        whole, made, own = self._step, self._made, piece.values
+    def step_for(self, stage: Stage[Any], out_spec: OutputSpec) -> Step:
+        """An executor runs it like any step. Its results go to later stages, or to the storages."""
+        whole, made, own = self._step, self._made, stage.values
         numbers, sources = whole.recording.numbers, whole.recording.sources
         recording = Recording(
-            piece.entries,
-            {own[node.value]: numbers[node.value] for node in piece.function.nodes if node.numbers},
-            {own[node.value]: sources.get(node.value) for node in piece.function.nodes},
+            stage.entries,
+            {own[node.value]: numbers[node.value] for node in stage.function.nodes if node.numbers},
+            {own[node.value]: sources.get(node.value) for node in stage.function.nodes},
         )
-        inputs = piece.function.inputs
+        inputs = stage.function.inputs
         return Step(
             recording,
             out_spec,
@@ -115,18 +115,18 @@ class Progress:
             (),
             whole=whole,
             is_continued=self._has_launched,
-            on_results=functools.partial(self._take, piece, out_spec),
+            on_results=functools.partial(self._take, stage, out_spec),
         )
 
-    def _take(self, piece: Piece[Any], out_spec: OutputSpec, results: Iterable[Any]) -> None:
-        if piece.rest is None:
-            fresh = dict(zip(piece.positions, results, strict=True))
+    def _take(self, stage: Stage[Any], out_spec: OutputSpec, results: Iterable[Any]) -> None:
+        if stage.rest is None:
+            fresh = dict(zip(stage.positions, results, strict=True))
             outputs = enumerate(self._step.out_spec.outputs)
             state.commit(
                 self._step, [fresh[i] if i in fresh else self._made[x] for i, x in outputs]
             )
         else:
             fresh = dict(zip(out_spec.outputs, results, strict=True))
-            kept = {value: held for value, held in self._made.items() if value in piece.rest.needs}
-            self._made = kept | {value: fresh[own] for own, value in piece.handed_on.items()}
+            kept = {value: held for value, held in self._made.items() if value in stage.rest.needs}
+            self._made = kept | {value: fresh[own] for own, value in stage.handed_on.items()}
             self._has_launched |= bool(out_spec.outputs or out_spec.checks)
