@@ -1,8 +1,8 @@
 """The pieces of one step, and what passes between them. A plan holds no buffer and no number."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from lazytpu.ir.op import PassedNumber, PyNumber
 from lazytpu.ir.source import OPTIMIZER
 from lazytpu.lowering.partitioning import donations_of, partition, shardings_of_values
 from lazytpu.pieces.expanding import Expansion
+from lazytpu.pieces.policy import POLICY
 from lazytpu.tape.step import OutputSpec
 
 
@@ -22,8 +23,8 @@ class Pattern:
     entries: list[Any]
     out_spec: OutputSpec
     inputs: tuple[int, ...]
-    variant: int = 0
-    """Tells it from the patterns of this step that differ from it only in their weights' sizes."""
+    variant: Hashable = None
+    """Tells it from patterns that differ from it only in their weights' sizes."""
     dynamic: frozenset[Slot] = frozenset()
     """The numbers that differ among its pieces."""
     memo: dict[Any, Any] = field(default_factory=dict)
@@ -80,14 +81,8 @@ class Plan:
         self.patterns = [self._pattern(key, pieces) for key, pieces in alike.items()]
         self._number_variants()
         #: For each pattern: its pieces, its ops, and the line of its first op.
-        self.summary = [
-            (
-                len(x),
-                len(x[0].function.nodes) - len(x[0].function.inputs),
-                x[0].function.nodes[0].source,
-            )
-            for x in alike.values()
-        ]
+        firsts = ((len(pieces), pieces[0].function) for pieces in alike.values())
+        self.summary = [(n, len(x.nodes) - len(x.inputs), x.nodes[0].source) for n, x in firsts]
         updated = [new for _, new in function.updates or ()]
         #: The inputs that the step's updates depend on, or all if it has none.
         self.sources = function.slice(updated).inputs if updated else function.inputs
@@ -164,22 +159,18 @@ class Plan:
         return frozenset(found)
 
     def _number_variants(self) -> None:
-        """Padding would take the blocks of a CNN for one block whose sizes keep changing."""
-        inputs, seen = self._inputs, set[Pattern]()
-        variants: dict[Any, dict[Any, int]] = defaultdict(dict)
-        families: dict[Any, list[Pattern]] = defaultdict(list)
-        for piece in self.pieces:
-            if (pattern := piece.pattern) not in seen:
-                seen.add(pattern)
-                ops = tuple(x and (x[0].name, *x[1:]) for x in pattern.entries)
-                types = tuple(self.function.types[x] for x in piece.function.inputs if x in inputs)
-                known = variants[ops]
-                families[ops, known.setdefault(types, len(known))].append(pattern)
-        count: dict[Any, int] = defaultdict(int)
-        for (ops, _), patterns in families.items():
+        """Padding would take a CNN's blocks, or two models, for one block whose sizes change."""
+        types, families = self.function.types, dict[Any, list[Pattern]]()
+        for pattern, piece in {x.pattern: x for x in self.pieces}.items():
+            ops = tuple(x and (x[0].name, *x[1:]) for x in pattern.entries)
+            inputs = [x for x in piece.function.inputs if x in self._inputs]
+            pattern.variant = tuple(types[x] for x in inputs if x not in self._kept)
+            families.setdefault((ops, *map(types.get, inputs)), []).append(pattern)
+        count = Counter[Any]()
+        for (ops, *_), patterns in families.items():
             for pattern in patterns:
-                pattern.variant = count[ops]
-                count[ops] += len(patterns) < _LEAST_GROWING or pattern is patterns[-1]
+                pattern.variant = count[ops], pattern.variant
+                count[ops] += len(patterns) < POLICY.least_growing or pattern is patterns[-1]
 
     def origin(self, piece: Piece, own: int) -> Node:
         """The step's node behind one of a piece's."""
@@ -195,10 +186,6 @@ class Plan:
                 numbers = _derived(node, step.get(origin.value, ())) if origin else step[node.value]
                 found[own[node.value]] = numbers
         return found
-
-
-#: This many pieces that differ only in the sizes of what they hand on have a size that grows.
-_LEAST_GROWING = 6
 
 
 def _with_early_updates(

@@ -35,6 +35,8 @@ class Policy:
     """The same for turns that differ in their sizes, and so may each need a compile."""
     most_piece: int = 128
     """Longer stretches are cut too, where few values cross."""
+    least_growing: int = 6
+    """This many pieces that differ only in the sizes of what they hand on are padded alike."""
     least_expanded: int = 32
     """A body of this many ops is spliced into the step, so that it can be cut too."""
     parts_per_write: int = 8

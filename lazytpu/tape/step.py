@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -91,8 +91,8 @@ class Step:
     """Whether another stage of that step has just been launched."""
     on_results: Callable[[Iterable[Any]], None] | None = None
     """For a stage, what takes its results in place of `destinations`."""
-    variant: int = 0
-    """For a piece, tells it from others of its step that must not be padded to its sizes."""
+    variant: Hashable = None
+    """For a piece, tells it from others that must not be padded to its sizes."""
     memo: dict[Any, Any] | None = None
     """Shared by steps with the same entries, which then find their program with no hashing."""
 

@@ -32,13 +32,13 @@ def recurrence(x, turns):
     return x.sum()
 
 
-def trainer(layers, make_optimizer=torch.optim.AdamW):
-    blocks = [(nn.Linear(4, 4), nn.LayerNorm(4), nn.Tanh()) for _ in range(layers)]
+def trainer(layers, make_optimizer=torch.optim.AdamW, width=4):
+    blocks = [(nn.Linear(width, width), nn.LayerNorm(width), nn.Tanh()) for _ in range(layers)]
     model = nn.Sequential(*(part for block in blocks for part in block)).to(DEVICE)
     optimizer = make_optimizer(model.parameters())
 
     def step():
-        model(torch.ones(2, 4).to(DEVICE)).square().sum().backward()
+        model(torch.ones(2, width).to(DEVICE)).square().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -147,6 +147,12 @@ def test_blocks_of_other_widths_are_not_padded_to_each_other():
     optimizer.step()
     assert counts(lambda: None)[1] > 1
     assert lazytpu.metrics().bytes["download"] == 0
+    assert "padded step" not in [finding.kind for finding in lazytpu.explain().findings]
+
+
+def test_models_of_other_widths_are_not_padded_to_each_other():
+    for width in (5, 6, 7):
+        counts(trainer(24, width=width))
     assert "padded step" not in [finding.kind for finding in lazytpu.explain().findings]
 
 
