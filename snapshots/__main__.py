@@ -25,6 +25,7 @@ def _git(*arguments: str) -> bytes:
 def _collect(source: Path, folder: Path) -> None:
     """Runs this tree's cases on the `lazytpu` in `source`."""
     settings = {"LAZYTPU_PLATFORM": "cpu", "LAZYTPU_CACHE_MB": "0", "PYTHONHASHSEED": "0"}
+    settings["LAZYTPU_COMPILE"] = "whole"
     environment = os.environ | settings | {"PYTHONPATH": f"{source}{os.pathsep}{ROOT}"}
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "snapshots.collect", scratch]

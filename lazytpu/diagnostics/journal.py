@@ -191,8 +191,6 @@ def launched(launch: Launch) -> None:
     cause, loop = changes[0], advice.running_loop()
     site = cause.source or launch.site
     family = advice.family(cause.kind, source.library_of(site), loop)
-    if family == "loop" and settings.cuts_steps() and client.host_count() == 1:
-        family = "new length"
     tally = _tally(RECOMPILE, site, family, launch.seconds, loop)
     keeps_growing = tally.changes and cause.kind == tally.changes[-1][0].kind == "growth"
     tally.detail = "growth" if keeps_growing else family

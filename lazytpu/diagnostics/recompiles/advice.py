@@ -120,7 +120,7 @@ def for_recompiles(kind: str, count: int, library: str | None, loop: Loop | None
     """Empty if nothing needs doing. `library` is the package that holds the op that changed."""
     if kind == "new size" and count > _MOST_PADDED_PROGRAMS:
         return "These sizes are spread too widely to share programs. Round them to a few values."
-    if kind in ("new length", "new piece") and count > _MOST_PADDED_PROGRAMS:
+    if kind == "new piece" and count > _MOST_PADDED_PROGRAMS:
         return "These steps keep joining ops in new ways. Call mark_step() where their paths part."
     if kind in HARMLESS:
         return ""

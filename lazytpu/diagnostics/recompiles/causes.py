@@ -26,8 +26,10 @@ ADVICE = {
         "Each path through the code needs its own program. A few paths are harmless; "
         "for many, compute both sides and choose with torch.where."
     ),
-    "loop": "Each length needs its own program. Fix the count, or call mark_step() in the loop.",
-    "new length": "If the count keeps changing, the step is cut into pieces that lengths share.",
+    "loop": (
+        "Each length needs its own program, until the step is cut into pieces: by default, once it "
+        "is seen to keep differing. Fix the count, or call mark_step() in the loop, to spare those."
+    ),
     "new piece": "The step ran in pieces, and only those not seen before were compiled.",
     "warm-up": "This happens once, and needs no fix.",
     "wiring": "Pass tensors in the same roles on each step.",
@@ -40,7 +42,7 @@ ADVICE = {
     "evicted": "Too many programs are in use. Remove the other causes of recompiles.",
 }
 #: These happen once, and need no action.
-HARMLESS = ("warm-up", "dynamic number", "new size", "new length", "new piece")
+HARMLESS = ("warm-up", "dynamic number", "new size", "new piece")
 
 
 @dataclass(frozen=True)
