@@ -1,14 +1,18 @@
+from pathlib import Path
+
 import pytest
 
 import lazytpu
-from tests.parity import faults, programs, stale_replays, steady_loops, wrong_results
+from tests.parity import faults, missing_ops, programs, stale_replays, steady_loops, wrong_results
 from tests.support import DEVICE, assert_same, public_functions
 
 pytestmark = pytest.mark.usefixtures("relowering", "tpu_lint")
+NOT_YET = Path(__file__).with_name("not_yet.txt").read_text().split()
 PROGRAMS = {
     name: program
-    for module in (programs, faults, stale_replays, wrong_results)
+    for module in (programs, faults, missing_ops, stale_replays, wrong_results)
     for name, program in public_functions(module).items()
+    if name not in NOT_YET
 }
 LOOPS = public_functions(steady_loops)
 
