@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+LIBRARIES_VENV ?= .venv-libraries
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 PYTEST := -n 2 --dist worksteal
@@ -8,7 +9,7 @@ PYTEST := -n 2 --dist worksteal
 # tests' many processes would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-xla conformance snapshots patches test-versions
+.PHONY: demo test lint bench bench-xla conformance snapshots patches test-versions test-libraries
 
 demo: $(VENV)/.core
 	$(BIN)/python -m lazytpu demo
@@ -41,6 +42,16 @@ patches: $(VENV)/.dev
 
 test-versions:
 	OMP_NUM_THREADS=1 scripts/test-versions $(PYTEST) $(ARGS)
+
+# These libraries are too large for CI, and torchvision needs the CUDA build of torch.
+test-libraries: $(LIBRARIES_VENV)/.installed
+	OMP_NUM_THREADS=1 $(LIBRARIES_VENV)/bin/python -m pytest tests/libraries $(ARGS)
+
+$(LIBRARIES_VENV)/.installed: pyproject.toml tests/libraries/requirements.txt
+	$(PYTHON) -m venv $(LIBRARIES_VENV)
+	$(LIBRARIES_VENV)/bin/pip install --quiet --disable-pip-version-check --no-compile \
+		--requirement tests/libraries/requirements.txt --editable .
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -21,6 +21,8 @@ os.environ.setdefault("_LAZYTPU_SELF_CHECK", "programs")
 
 pytest.register_assert_rewrite("tests.support")
 
+collect_ignore = ["libraries"]  # `make test-libraries` names that folder
+
 
 def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="treat each test as `optimized`")
