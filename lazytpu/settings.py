@@ -1,5 +1,6 @@
 """lazytpu's options. Each environment variable is read when it is needed."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -105,3 +106,16 @@ def cache_dir() -> Path:
 def cache_bytes() -> int:
     """The bound on the disk cache. Zero switches it off."""
     return count("LAZYTPU_CACHE_MB", 2048) * 2**20
+
+
+def memory_bytes() -> int | None:
+    """What a step may use on each device, if the user has set it."""
+    if not (text := _text("LAZYTPU_MEMORY_MB")):
+        return None
+    try:
+        nbytes = float(text) * 2**20
+    except ValueError:
+        nbytes = math.nan
+    if not 0 < nbytes < math.inf:
+        raise LazyTPUError(f"LAZYTPU_MEMORY_MB must be a positive number of MiB, not {text!r}")
+    return math.ceil(nbytes)

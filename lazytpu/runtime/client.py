@@ -6,6 +6,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
+from lazytpu import settings
 from lazytpu.errors import LazyTPUError, PlatformError
 from lazytpu.runtime import job, platforms
 
@@ -25,7 +26,9 @@ class Client:
         return self.device.device_kind
 
     def memory_limit(self) -> int | None:
-        return self._memory_limit
+        """The bytes that each device may hold. `LAZYTPU_MEMORY_MB` can lower its own limit."""
+        asked, own = settings.memory_bytes(), self._memory_limit
+        return min(asked, own) if asked and own else asked or own
 
     @functools.cached_property
     def _memory_limit(self) -> int | None:
