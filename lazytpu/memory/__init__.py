@@ -1,0 +1,1 @@
+"""Transforms of a step's function that make it fit: recomputation, and tiled losses."""
