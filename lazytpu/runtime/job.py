@@ -51,20 +51,23 @@ def on_store(store: Any, name: str, rank: int) -> Rendezvous:
     return Rendezvous(TorchStore(store), f"{attempt}/{name}", rank, {})
 
 
-def gather_peers(
-    rendezvous: Rendezvous, count: int, timeout: float, is_free: bool
-) -> list[chips.Peer]:
+def machine() -> str:
     facts = [socket.gethostname()]
     with contextlib.suppress(OSError):  # containers may share a name
         facts += [Path("/proc/sys/kernel/random/boot_id").read_text()]
         facts += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "pid")]
+    return " ".join(facts)
+
+
+def gather_peers(
+    rendezvous: Rendezvous, count: int, timeout: float, is_free: bool
+) -> list[chips.Peer]:
     with socket.socket() as first, socket.socket() as second:
         for probe in (first, second):
             probe.bind(("", 0))
         port, service_port = first.getsockname()[1], second.getsockname()[1]
-    own = chips.Peer(
-        " ".join(facts), facts[0], port, chips.worker_id(), os.getpid(), service_port, is_free
-    )
+    place = machine(), socket.gethostname(), port, chips.worker_id()
+    own = chips.Peer(*place, os.getpid(), service_port, is_free, chips.visible())
     return [chips.Peer(*row) for row in rendezvous.exchange(tuple(range(count)), own, timeout)]
 
 
@@ -75,8 +78,8 @@ def join(
     from jax._src import distributed
 
     global current
-    machine, count = peers[rank].machine, len(peers)
-    neighbours = {r: x.pid for r, x in enumerate(peers) if x.machine == machine and r != rank}
+    own, count = peers[rank].machine, len(peers)
+    neighbours = {r: x.pid for r, x in enumerate(peers) if x.machine == own and r != rank}
     leader = os.environ.get("MASTER_ADDR") or peers[0].host
     loopback = "127.0.0.1" if len(neighbours) == count - 1 else loopback_address(leader)
     name, port = loopback or leader, peers[0].service_port
@@ -87,7 +90,7 @@ def join(
         address,
         count,
         rank,
-        local_device_ids=chips.take(peers, rank),
+        local_device_ids=chips.take(peers, rank, has_ranks),
         cluster_detection_method="deactivate",
         coordinator_bind_address=address if loopback else None,
         initialization_timeout=timeout,

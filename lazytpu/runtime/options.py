@@ -22,7 +22,11 @@ _BY_PLATFORM: dict[str, dict[str, Any]] = {
         # Without it each weight is copied before its update in place.
         "xla_cpu_copy_insertion_use_region_analysis": True,
     },
-    "cuda": {"xla_gpu_enable_fast_min_max": False},
+    "cuda": {
+        "xla_gpu_enable_fast_min_max": False,
+        # It would wait 24 hours for the share of a process that found the program on disk.
+        "xla_gpu_shard_autotuning": False,
+    },
     "tpu": {},
 }
 

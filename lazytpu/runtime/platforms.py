@@ -2,15 +2,13 @@
 
 import logging
 import os
-import pkgutil
 import signal
 import threading
-from importlib import metadata, util
 from typing import Any
 
 from lazytpu import settings
 from lazytpu.errors import PlatformError
-from lazytpu.runtime import chips, job
+from lazytpu.runtime import chips, hardware, job
 
 log = logging.getLogger("lazytpu")
 
@@ -29,12 +27,12 @@ _HOW_TO_MEND = {
 def choose() -> tuple[str, str]:
     """The platform and why. One that is present is chosen whether or not it works."""
     if asked := settings.platform():
-        if why := _why_absent(asked):
+        if why := hardware.why_absent(asked):
             raise PlatformError(f"LAZYTPU_PLATFORM={asked}, but {why}. {_HOW_TO_GET[asked]}")
         return asked, "LAZYTPU_PLATFORM asks for it"
     absences = []
     for platform in settings.PLATFORMS:
-        if not (why := _why_absent(platform)):
+        if not (why := hardware.why_absent(platform)):
             break
         absences.append(why)
     reason = "; ".join(absences) or "the best present"
@@ -45,36 +43,6 @@ def choose() -> tuple[str, str]:
             reason,
         )
     return platform, reason
-
-
-def _why_absent(platform: str) -> str | None:
-    """It is absent if there is no such hardware, or if the user has not made it available."""
-    import jax
-    from jax._src import hardware_utils, xla_bridge
-
-    if platform == "cpu":
-        return None
-    if platform == "tpu" and not has_tpu_chips():
-        return "no TPU was found"
-    if platform == "cuda":
-        if not hardware_utils.has_visible_nvidia_gpu():
-            return "no NVIDIA GPU was found"
-        if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
-            return "CUDA_VISIBLE_DEVICES hides the GPUs"
-        if not _has_cuda_plugin():
-            return "the NVIDIA GPU lacks JAX's CUDA plugin: pip install 'lazytpu[cuda]'"
-    allowed = (jax.config.values["jax_platforms"] or platform).split(",")
-    if not any(platform in xla_bridge.expand_platform_alias(name) for name in allowed):
-        return f"JAX_PLATFORMS leaves out {platform}"
-    return None
-
-
-def _has_cuda_plugin() -> bool:
-    """Looks in both places where JAX does, and loads nothing."""
-    names = [entry.value for entry in metadata.entry_points(group="jax_plugins")]
-    if package := util.find_spec("jax_plugins"):
-        names += [each.name for each in pkgutil.iter_modules(package.submodule_search_locations)]
-    return any("cuda" in name for name in names)
 
 
 def start(platform: str) -> Any:
@@ -95,8 +63,8 @@ def _backend(platform: str) -> Any:
         return xla_bridge.make_cpu_client(job.cpu_collectives())
     survive_libtpus_profiler()
     keep_libtpu_offline()
-    if platform == "tpu":
-        chips.take_tpu_alone()
+    if job.current is None:
+        chips.take_alone()
     if platform == "cuda":  # JAX would take 75% of the GPU at once, which PyTorch may need too
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     causes: list[str] = []
@@ -117,7 +85,7 @@ def _backend(platform: str) -> Any:
 
 
 def has_tpu_chips() -> bool:
-    return chips.tpu_count() > 0
+    return hardware.tpu_count() > 0
 
 
 def survive_libtpus_profiler() -> None:

@@ -9,7 +9,7 @@ import pytest
 from jax._src import hardware_utils, xla_bridge
 
 from lazytpu.errors import PlatformError
-from lazytpu.runtime import client, job, platforms
+from lazytpu.runtime import client, hardware, job
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_a_plugin_that_does_not_load_gives_the_cause_that_jax_only_logs(machine,
 
 @pytest.mark.parametrize("why", ["CUDA plugin", "CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS"])
 def test_a_gpu_that_was_not_made_available_leaves_the_cpu(machine, caplog, why):
-    if why == "CUDA plugin" and platforms._has_cuda_plugin():
+    if why == "CUDA plugin" and hardware.cuda_plugins():
         pytest.skip("the plugin is installed")
     machine("cuda", busy, plugin=why != "CUDA plugin" and "pass")
     if why == "CUDA_VISIBLE_DEVICES":
