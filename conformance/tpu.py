@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from conformance import results
-from lazytpu.runtime import tpu_compiler
+from lazytpu.runtime import cross_compiler
 from lazytpu.runtime.code import Code
 from lazytpu.runtime.executables import RefusedError
 
@@ -26,7 +26,7 @@ def refusal(programs: Sequence[str]) -> str | None:
         if not _acceptance(digest).exists():
             text = results.program_path(digest).read_text()
             try:
-                tpu_compiler.compile_code(Code(text), TOPOLOGY, quick=_CONVOLVES_VOLUMES in text)
+                cross_compiler.compile_code(Code(text), TOPOLOGY, quick=_CONVOLVES_VOLUMES in text)
             except RefusedError as error:
                 return " ".join(str(error).split())[:300]
             _acceptance(digest).touch()

@@ -29,7 +29,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name")
     run.add_argument("--explain", action="store_true", help="print explain() at the end")
     run.add_argument(
-        "--preflight", metavar="TOPOLOGY", help="size up its first steps for a slice, as v5e:2x2"
+        "--preflight",
+        metavar="TOPOLOGY",
+        help="size up its first steps for v5e:2x2, h100:8 or such",
     )
     run.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments")
     return parser

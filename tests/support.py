@@ -13,13 +13,16 @@ import torch
 from torch.utils import _pytree as pytree
 
 import lazytpu
-from lazytpu.runtime import executables, options, tpu_compiler
+from lazytpu.runtime import executables, gpu_compiler, options, tpu_compiler
 
 DEVICE = "lazytpu"
 ROOT = Path(__file__).parent.parent
 
 needs_libtpu = pytest.mark.skipif(
     not tpu_compiler.installed(), reason="libtpu, the TPU compiler, is not installed"
+)
+needs_gpu_compiler = pytest.mark.skipif(
+    not gpu_compiler.installed(), reason="the cuda extra, with XLA's GPU compiler, is not installed"
 )
 
 #: XLA's passes over the program all run, but its machine code is made in a fifth of the time.

@@ -93,7 +93,9 @@ def _cache() -> str:
 
 def _tpu_compiler() -> str:
     if not tpu_compiler.installed():
-        raise _NoticeError("no libtpu. TPUs and compile_for() need it: pip install 'jax[tpu]'")
+        raise _NoticeError(
+            "no libtpu. TPUs, and compiling for them, need it: pip install 'jax[tpu]'"
+        )
     return f"libtpu {metadata.version('libtpu')}"
 
 

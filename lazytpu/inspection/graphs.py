@@ -20,7 +20,7 @@ from lazytpu.errors import CompileError, LazyTPUError
 from lazytpu.execute import barrier, programs
 from lazytpu.execute.program import Program
 from lazytpu.inspection import graph_page, naming, styles
-from lazytpu.inspection.tpu_report import TPUReport
+from lazytpu.inspection.target_report import TargetReport, target_of
 from lazytpu.ir import locations, primitives
 from lazytpu.ir.numbers import Slot
 from lazytpu.ir.sharding import Sharding, describe_mesh
@@ -29,7 +29,7 @@ from lazytpu.lowering.partitioning import MeshConflictError, SeveralMeshesError
 from lazytpu.lowering.program import Interface, LoweringError
 from lazytpu.lowering.target import Target
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
-from lazytpu.runtime import executables, tpu_compiler
+from lazytpu.runtime import executables
 from lazytpu.runtime.code import Code
 from lazytpu.tape.step import OutputSpec, Step
 from lazytpu.tape.storage import Storage
@@ -100,15 +100,15 @@ class Graph:
             raise CompileError(f"XLA refuses this program: {refusal}") from None
         return "\n".join(module.to_string() for module in executable.hlo_modules())
 
-    def compile_for(self, topology: str) -> TPUReport:
-        """The TPU compiler's verdict for a slice such as `"v5e:2x2"`. It needs no TPU."""
+    def compile_for(self, topology: str) -> TargetReport:
+        """The compiler's verdict for absent chips, such as `"v5e:2x2"` or `"h100"`."""
         recording, out_spec, dynamic, _, code = self._lowered
         if isinstance(code, str):
             raise CompileError(code)
-        target = Target("tpu", tpu_compiler.device_kind(topology))
+        target = target_of(topology)
         with _uncounted():
             program = programs.build(recording, out_spec, target, dynamic)
-        return TPUReport.compile(program.artifact.code, topology)
+        return TargetReport.compile(program.artifact.code, topology)
 
 
 def graph(*tensors: torch.Tensor) -> Graph:

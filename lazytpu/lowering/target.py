@@ -11,6 +11,8 @@ class Target(NamedTuple):
     hosts: int = 1
     ranks: tuple[int, ...] = ()
     """Those that run a program together if it has collectives."""
+    memory_bytes: int = 0
+    """What a program can use on one device, or 0 if that is not known."""
 
 
 ANY_PLATFORM = Target("")

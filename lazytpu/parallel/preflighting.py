@@ -1,4 +1,4 @@
-"""`preflight`: compiles each step for a TPU slice, and runs nothing."""
+"""`preflight`: compiles each step for TPUs or GPUs that are absent, and runs nothing."""
 
 import contextlib
 import dataclasses
@@ -9,14 +9,14 @@ from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier
 from lazytpu.execute.compile_only import CompileOnly
 from lazytpu.execute.program import Program
-from lazytpu.inspection.tpu_report import TPUReport
+from lazytpu.inspection.target_report import TargetReport, target_of
 from lazytpu.ir.sharding import device_count
 from lazytpu.lowering.target import Target
 from lazytpu.parallel import undoing
 from lazytpu.parallel.report import CompiledStep, PreflightReport, count_collectives
 from lazytpu.patching import changes
 from lazytpu.patching.table import When, patch
-from lazytpu.runtime import meshes, tpu_compiler
+from lazytpu.runtime import cross_compiler, meshes, topologies
 from lazytpu.runtime.code import Code
 from lazytpu.runtime.executables import RefusedError
 from lazytpu.tape.step import Step
@@ -28,18 +28,19 @@ _Verdict = tuple[CompiledStep, Sequence[meshes.Spec]]
 
 
 class preflight:
-    """Sizes up a training step for a TPU slice, such as `"v5e:4x4"`, with no TPU.
+    """Sizes up a training step for absent chips, such as `"v5e:4x4"` or `"h100:8"`.
 
-    Inside the block a `Mesh` is made of the slice's chips, and each barrier is compiled by the TPU
+    Inside the block a `Mesh` is made of those chips, and each barrier is compiled by their own
     compiler. Nothing is allocated on a device and nothing runs, so values cannot be read. On the
     way out, tensors made inside lose their use, and those made outside are as they were.
 
     A `quick` compile tunes the code less. It takes a tenth of the time, and its memory is near to
-    that of a full one but not the same. By default steps with over 1 GiB of tensors get it.
+    that of a full one but not the same. By default steps with over 1 GiB of tensors get it,
+    on a TPU.
     """
 
     def __init__(self, topology: str, *, quick: bool | None = None) -> None:
-        tpu_compiler.parse(topology)
+        topologies.parse(topology)
         self._topology, self._quick = topology, quick
 
     def __enter__(self) -> PreflightReport:
@@ -54,7 +55,7 @@ class preflight:
 def _block(topology: str, quick: bool | None) -> Iterator[PreflightReport]:
     if barrier.executor.why_no_values():
         raise LazyTPUError("preflight() blocks cannot be nested")
-    executor = _ForSlice(topology, quick)
+    executor = _ForTopology(topology, quick)
     undone = undoing.changes_to_outside(executor.had_values)
     with barrier.using(executor), undone, NO_MASK_READS.applied():
         try:
@@ -65,27 +66,28 @@ def _block(topology: str, quick: bool | None) -> Iterator[PreflightReport]:
                 executor.close()
 
 
-class _ForSlice(CompileOnly):
+class _ForTopology(CompileOnly):
     def __init__(self, topology: str, quick: bool | None) -> None:
         super().__init__(f"preflight({topology!r})")
         self.topology, self._quick = topology, quick
-        self.report = PreflightReport(topology, tpu_compiler.memory_bytes(topology))
+        self.report = PreflightReport(topology, cross_compiler.memory_bytes(topology))
         self._compiled: dict[Code, _Verdict] = {}
 
     @property
     def target(self) -> Target:
-        return Target("tpu", tpu_compiler.device_kind(self.topology))
+        return target_of(self.topology)
 
     @property
     def device_count(self) -> int:
-        return len(tpu_compiler.devices(self.topology))
+        return len(cross_compiler.devices(self.topology))
 
     def compile(self, step: Step, program: Program, idle_bytes: int) -> Sequence[meshes.Spec]:
         code, interface = program.artifact.code, program.interface
         if code not in self._compiled:
             types = [*map(step.recording.type_of, interface.inputs), *interface.results]
             is_large = sum(type_.nbytes for type_ in types) > _LARGE_BYTES
-            quick = is_large if self._quick is None else self._quick
+            is_slow = is_large and self.target.platform == "tpu"
+            quick = is_slow if self._quick is None else self._quick
             with progress.for_step(step.recording):
                 compiled, specs = self._hopeless(step, program) or self._compile(code, quick)
             self._compiled[code] = compiled.with_passes_of(code), specs
@@ -98,14 +100,14 @@ class _ForSlice(CompileOnly):
         counters.totals.compiles += 1
         with counters.timed("compiling"):
             try:
-                executable = tpu_compiler.compile_code(code, self.topology, quick=quick)
+                executable = cross_compiler.compile_code(code, self.topology, quick=quick)
             except RefusedError as refusal:
-                verdict = TPUReport.of_refusal(refusal, code.text, self.topology, count)
+                verdict = TargetReport.of_refusal(refusal, code.text, self.topology, count)
                 return CompiledStep.of(verdict, None if count > 1 else {}, quick), ()
-        verdict = TPUReport.of_executable(executable, self.topology, count)
+        verdict = TargetReport.of_executable(executable, code, self.topology)
         if count == 1:
             return CompiledStep.of(verdict, {}, quick), ()
-        collectives = count_collectives(executable.hlo_modules()[0].to_string())
+        collectives = count_collectives(verdict.hlo())
         return CompiledStep.of(verdict, collectives, quick), meshes.output_specs(
             executable, code.mesh
         )
@@ -132,7 +134,7 @@ class _ForSlice(CompileOnly):
             fits=False,
             peak_bytes=held + new,
             hbm_bytes=hbm,
-            flops=tpu_compiler.count_flops(program.artifact.code.text) / count,
+            flops=cross_compiler.count_flops(program.artifact.code.text) / count,
             memory=(("inputs", held), ("new outputs", new)),
             devices=count,
             collectives=None if count > 1 else {},

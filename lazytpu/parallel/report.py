@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.inspection.tpu_report import TPUReport
+from lazytpu.inspection.target_report import TargetReport
 
 _KINDS = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"
 _COLLECTIVE = re.compile(rf" ({_KINDS})(?:-start)?\(")
@@ -16,7 +16,7 @@ _CHAIN = re.compile(r'chain_id="(\d+)"')
 
 
 @dataclass(frozen=True, repr=False)
-class CompiledStep(TPUReport):
+class CompiledStep(TargetReport):
     collectives: Mapping[str, int] | None = None
     """How many of each kind. `None` if the compiler gave up before it chose them."""
     is_quick: bool = False
@@ -26,7 +26,7 @@ class CompiledStep(TPUReport):
 
     @classmethod
     def of(
-        cls, report: TPUReport, collectives: Mapping[str, int] | None, quick: bool
+        cls, report: TargetReport, collectives: Mapping[str, int] | None, quick: bool
     ) -> "CompiledStep":
         fields = {field.name: getattr(report, field.name) for field in dataclasses.fields(report)}
         return cls(**fields, collectives=collectives, is_quick=quick)
@@ -71,6 +71,16 @@ class PreflightReport:
         """How many of each kind that same barrier has. Empty if the compiler refused it."""
         return dict(self._heaviest().collectives or {})
 
+    @property
+    def kernels(self) -> int | None:
+        """How many that same barrier launches on a GPU."""
+        return self._heaviest().kernels
+
+    @property
+    def moved_bytes(self) -> int | None:
+        """What those kernels read and write."""
+        return self._heaviest().moved_bytes
+
     def _checked_steps(self) -> list[CompiledStep]:
         if not self.steps:
             raise LazyTPUError("no step has been compiled inside this preflight() block")
@@ -97,7 +107,7 @@ class PreflightReport:
 
 
 def count_collectives(hlo: str) -> dict[str, int]:
-    """In the TPU compiler's optimized program."""
+    """In the compiler's optimized program."""
     counts: Counter[str] = Counter()
     chains, computation = set(), ""
     for line in hlo.splitlines():

@@ -1,4 +1,4 @@
-"""`--preflight`: compiles a script's first steps for a TPU slice, and then ends the script."""
+"""`--preflight`: compiles a script's first steps for absent chips, and then ends the script."""
 
 import contextlib
 import sys

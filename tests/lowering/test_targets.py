@@ -8,7 +8,7 @@ from lazytpu import hlo
 from lazytpu.execute import programs
 from lazytpu.lowering.registry import aten, override, rules
 from lazytpu.lowering.target import Target
-from lazytpu.runtime import tpu_compiler
+from lazytpu.runtime import cross_compiler
 from lazytpu.tape.tape import state
 from tests.support import DEVICE
 
@@ -46,8 +46,9 @@ def test_compile_for_lowers_for_the_tpu_that_it_names(monkeypatch):
     def compile_code(code, topology, *_):
         raise CompiledError(code.text)
 
-    monkeypatch.setattr(tpu_compiler, "device_kind", lambda topology: "TPU v5 lite")
-    monkeypatch.setattr(tpu_compiler, "compile_code", compile_code)
+    monkeypatch.setattr(cross_compiler, "device_kind", lambda topology: "TPU v5 lite")
+    monkeypatch.setattr(cross_compiler, "memory_bytes", lambda topology: 2**34)
+    monkeypatch.setattr(cross_compiler, "compile_code", compile_code)
     graph = lazytpu.graph(torch.ones(3).to(DEVICE).tanh())
     with pytest.raises(CompiledError, match=r"stablehlo\.cosine"):
         graph.compile_for("v5e:2x2")

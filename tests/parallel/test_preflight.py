@@ -1,7 +1,6 @@
 """`preflight`, with the real TPU compiler or, without libtpu, with the CPU's in its place."""
 
 import copy
-import math
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +12,7 @@ from lazytpu import Mesh, mark_step, preflight
 from lazytpu.errors import LazyTPUError
 from lazytpu.lowering.registry import rules
 from lazytpu.parallel import fully_shard, shard_batch, spec_of
-from lazytpu.runtime import client, executables, tpu_compiler
+from lazytpu.runtime import client, cross_compiler, executables, topologies, tpu_compiler
 from tests.support import DEVICE, assert_same, needs_libtpu
 
 GIB = 2**30
@@ -22,7 +21,7 @@ GIB = 2**30
 @pytest.fixture(autouse=True)
 def any_compiler(monkeypatch):
     def devices(topology):
-        count = math.prod(tpu_compiler.parse(topology)[1])
+        count = topologies.parse(topology).device_count
         return [
             SimpleNamespace(device_kind="TPU v5 lite", device_memory_bytes_limit=16 * GIB)
         ] * count
@@ -31,8 +30,8 @@ def any_compiler(monkeypatch):
         return client.get().backend.compile_and_load(code.text, *executables._placement(code))
 
     if not tpu_compiler.installed():
-        monkeypatch.setattr(tpu_compiler, "devices", devices)
-        monkeypatch.setattr(tpu_compiler, "compile_code", compile_code)
+        monkeypatch.setattr(cross_compiler, "devices", devices)
+        monkeypatch.setattr(cross_compiler, "compile_code", compile_code)
 
 
 @needs_libtpu

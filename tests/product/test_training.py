@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import lazytpu
 from benchmarks.workloads import build
 from examples import finetune_gpt2
-from lazytpu.runtime import tpu_compiler
+from lazytpu.runtime import cross_compiler
 from lazytpu.runtime.code import Code
 from tests.support import DEVICE, needs_libtpu
 
@@ -58,7 +58,7 @@ def test_tpu_compiler_accepts_the_step(name):
     loss = next(steps)
     text = lazytpu.graph().stablehlo()
     assert "f64" not in text and loss.shape == ()
-    executable = tpu_compiler.compile_code(Code(text), "v5e:2x2", quick=True)
+    executable = cross_compiler.compile_code(Code(text), "v5e:2x2", quick=True)
     assert executable.get_compiled_memory_stats().alias_size_in_bytes > 0
 
 

@@ -275,8 +275,8 @@ def preflight_sizes_up_the_first_steps():
 
     facts = {"memory_bytes": lambda _: 2**30, "device_kind": lambda _: "TPU v5 lite"}
     with (
-        mock.patch.multiple(preflighting.tpu_compiler, **facts),
-        mock.patch.object(preflighting._ForSlice, "_compile", compile_),
+        mock.patch.multiple(preflighting.cross_compiler, **facts),
+        mock.patch.object(preflighting._ForTopology, "_compile", compile_),
         contextlib.redirect_stdout(printed),
         tempfile.TemporaryDirectory() as folder,
     ):

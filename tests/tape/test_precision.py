@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import lazytpu
 from lazytpu.diagnostics import journal
 from lazytpu.errors import PerformanceWarning
-from lazytpu.runtime import client, tpu_compiler
+from lazytpu.runtime import client, cross_compiler
 from tests.support import DEVICE
 
 
@@ -34,7 +34,7 @@ def test_flops_are_counted_as_xla_counts_them(product, shapes):
     for result in (out, *torch.autograd.grad(out, inputs, ones(*out.shape))):
         graph = lazytpu.graph(result)
         counted = Counter(dict(graph._code.product_flops))
-        assert counted == {6: tpu_compiler.count_flops(graph.stablehlo())}
+        assert counted == {6: cross_compiler.count_flops(graph.stablehlo())}
 
 
 def test_six_passes_are_announced_once_where_they_matter(monkeypatch):

@@ -1,4 +1,4 @@
-"""The real TPU compiler's verdicts."""
+"""The real TPU and GPU compilers' verdicts."""
 
 import pytest
 import torch
@@ -6,11 +6,11 @@ import torch.nn.functional as F
 
 import lazytpu
 from benchmarks import workloads
-from lazytpu.errors import CompileError, PlatformError
-from lazytpu.inspection.tpu_report import TPUReport
-from lazytpu.runtime import tpu_compiler
+from lazytpu.errors import CompileError, LazyTPUError, PlatformError
+from lazytpu.inspection.target_report import TargetReport
+from lazytpu.runtime import cross_compiler, hardware, tpu_compiler
 from lazytpu.runtime.executables import RefusedError
-from tests.support import DEVICE, needs_libtpu, output_of
+from tests.support import DEVICE, needs_gpu_compiler, needs_libtpu, output_of
 
 pytestmark = pytest.mark.usefixtures("nothing_compiled_yet")
 
@@ -90,10 +90,10 @@ def test_the_time_bound_counts_each_pass(monkeypatch, dtype, passes):
     def refuse(*args, **options):
         raise RefusedError("RESOURCE_EXHAUSTED: Used 40.2G of 15.75G hbm")
 
-    monkeypatch.setattr(tpu_compiler, "compile_code", refuse)
-    monkeypatch.setattr(tpu_compiler, "device_kind", lambda _: "TPU v5 lite")
-    monkeypatch.setattr(tpu_compiler, "memory_bytes", lambda topology: GIB)
-    monkeypatch.setattr(tpu_compiler, "devices", lambda topology: [None])
+    monkeypatch.setattr(cross_compiler, "compile_code", refuse)
+    monkeypatch.setattr(cross_compiler, "device_kind", lambda _: "TPU v5 lite")
+    monkeypatch.setattr(cross_compiler, "memory_bytes", lambda topology: GIB)
+    monkeypatch.setattr(cross_compiler, "devices", lambda topology: [None])
 
     def square():
         x = torch.empty(60_000, 60_000, dtype=dtype, device=DEVICE)
@@ -106,20 +106,28 @@ def test_the_time_bound_counts_each_pass(monkeypatch, dtype, passes):
         assert each.flops == pytest.approx(2 * 60_000**3, rel=0.01)
         assert each.min_step_seconds == pytest.approx(passes * each.flops / 197e12, rel=0.01)
         assert ("set_float32_matmul_precision" in str(each)) == (passes == 6)
+        with pytest.raises(LazyTPUError, match="not compiled"):
+            each.hlo()
 
 
 def test_another_refusal_is_an_error_and_no_verdict_on_size():
     refusal = RefusedError("RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem.")
     with pytest.raises(CompileError, match="memory space vmem"):
-        TPUReport.of_refusal(refusal, "", "v5e:2x2")
+        TargetReport.of_refusal(refusal, "", "v5e:2x2")
 
 
 @pytest.mark.parametrize(
     "topology",
-    ["", "v5e", "v9:2x2", "v5e:0x2", "v5e:9999x9999", pytest.param("v5e:3x3", marks=needs_libtpu)],
+    [
+        *("", "v5e", "v9:2x2", "v5e:0x2", "v5e:9999x9999", "v5e:4"),
+        *("h100:", "h100:0", "h100:2x2", "h100:99999", "h200"),
+        pytest.param("v5e:3x3", marks=needs_libtpu),
+    ],
 )
 def test_an_unknown_topology_lists_the_known(topology):
-    with pytest.raises(ValueError, match=r"v4:2x2x1, v5e:2x2, v5p:2x2x1, v6e:2x2, tpu7x:2x2x1"):
+    with pytest.raises(
+        ValueError, match=r"v4:2x2x1, v5e:2x2, v5p:2x2x1, v6e:2x2, tpu7x:2x2x1.*h100:8"
+    ):
         product(2).compile_for(topology)
 
 
@@ -127,3 +135,47 @@ def test_a_missing_libtpu_says_what_to_install(monkeypatch):
     monkeypatch.setattr(tpu_compiler, "installed", lambda: False)
     with pytest.raises(PlatformError, match=r"pip install 'jax\[tpu\]'"):
         product(2).compile_for("v6e:8x8")
+
+
+def test_a_missing_cuda_extra_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(hardware, "cuda_plugins", list)
+    graph = product(2)
+    with pytest.raises(PlatformError, match=r"`cuda` extra.*pip install 'jax\[cuda13\]'"):
+        graph.compile_for("a100:3")
+    with pytest.raises(PlatformError, match="`cuda` extra"), lazytpu.preflight("a100:3"):
+        pass
+    assert torch.ones(2, device=DEVICE).sum().item() == 2
+
+
+@needs_gpu_compiler
+@pytest.mark.parametrize("topology", ["h100", "H100:12", "a100"])
+def test_each_gpu(topology):
+    x = torch.ones(1024, 1024).to(DEVICE)
+    report = lazytpu.graph(x.sin() + x).compile_for(topology)
+    assert report.fits and 79 * GIB < report.hbm_bytes < 80 * GIB
+    assert report.moved_bytes == pytest.approx(2 * x.nbytes, rel=0.01) and report.kernels <= 2
+    assert "kind=kLoop" in report.hlo() and "moving 8.00 MiB" in str(report)
+    assert lazytpu.metrics().executions == lazytpu.metrics().compiles == 0
+
+
+@needs_gpu_compiler
+def test_a_gpu_says_what_does_not_fit():
+    a, b = (torch.randn(100_000, 100_000, device=DEVICE) for _ in range(2))
+    report = lazytpu.graph(a @ b).compile_for("h100")
+    del a, b
+    assert not report.fits and report.peak_bytes >= 3 * 4 * 100_000**2
+    assert report.flops == pytest.approx(2 * 100_000**3, rel=0.01)
+    assert report.min_step_seconds == pytest.approx(report.flops / 67e12, rel=0.05)
+
+
+@needs_gpu_compiler
+def test_the_gpu_compiler_starts_after_jax_has_given_up_its_plugin():
+    script = """
+        import jax, torch, lazytpu
+        jax.numpy.ones(2).block_until_ready()
+        with lazytpu.preflight("h100:8") as report:
+            x = lazytpu.shard(torch.ones(64, device="lazytpu"), lazytpu.Mesh({"d": -1}), ["d"])
+            total = x.sum()
+        print(report.collectives, "all-reduce" in report.steps[-1].hlo())
+    """
+    assert output_of(script, JAX_PLATFORMS=None, XLA_FLAGS=None) == "{'all-reduce': 1} True\n"

@@ -1,0 +1,147 @@
+"""Counts what a GPU would launch, from the optimized HLO text of XLA's compiler."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_COMPUTATION = re.compile(r"(ENTRY )?%(\S+) .*\{$")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\(([^)]*)\)(.*)")
+_ARRAY = re.compile(r"\b(?:pred|(?:bf|[fsuc])(\d+)\w*)\[([\d,]*)\]")
+_CALLED = re.compile(
+    r"(?:calls|to_apply|body|condition|_computations?)=(\{[^}]*\}|%[\w.-]+)",
+)
+_NAME = re.compile(r"%([\w.-]+)")
+_TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
+_TARGET = re.compile(r'custom_call_target="([^"]*)"')
+
+#: These only name memory or order the work, and launch nothing.
+_FREE = {
+    *("parameter", "constant", "tuple", "get-tuple-element", "bitcast"),
+    *("opt-barrier", "after-all", "add-dependency"),
+}
+_CALLS = {"while", "conditional", "call", "async-start"}
+#: These read as many elements of their first operand as they return.
+_SELECTING = {"slice", "dynamic-slice", "gather"}
+#: The type of each of these is a tuple of its operands and its results.
+_RETURNING_OPERANDS = {"all-gather-start", "collective-permute-start", "reduce-scatter-start"}
+#: A library call's last result, which it may not touch at all.
+_WORKSPACE = re.compile(r", [su]8\[\d+\]\S*\)$")
+
+
+class _Instruction(NamedTuple):
+    name: str
+    type: str
+    opcode: str
+    operands: list[str]
+    attributes: str
+
+    @property
+    def nbytes(self) -> int:
+        return sum(
+            math.prod(map(int, filter(None, dims.split(",")))) * int(bits or 8) // 8
+            for bits, dims in _ARRAY.findall(self.type)
+        )
+
+    @property
+    def called(self) -> list[str]:
+        return [name for x in _CALLED.findall(self.attributes) for name in _NAME.findall(x)]
+
+
+_Computation = dict[str, _Instruction]
+
+
+class Kernel(NamedTuple):
+    name: str
+    kind: str
+    """XLA's opcode, or the library function that it calls."""
+    type: str
+    """Of its results, as XLA writes it."""
+    nbytes: int
+    """What one launch reads and writes."""
+    launches: int
+    """A loop whose length is not known counts as one turn."""
+
+
+class Launches(NamedTuple):
+    kernels: list[Kernel]
+    loops: int
+
+    @property
+    def total(self) -> int:
+        return sum(kernel.launches for kernel in self.kernels)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(kernel.nbytes * kernel.launches for kernel in self.kernels)
+
+
+def launches(hlo: str) -> Launches:
+    computations, entry = _parse(hlo)
+    found = list(_walk(computations, entry, 1))
+    loops = sum(x.opcode == "while" for body in computations.values() for x in body.values())
+    return Launches(found, loops)
+
+
+def _parse(hlo: str) -> tuple[dict[str, _Computation], str]:
+    computations: dict[str, _Computation] = {}
+    body: _Computation = {}
+    entry = ""
+    for line in hlo.splitlines():
+        if header := _COMPUTATION.match(line):
+            body = computations[header[2]] = {}
+            entry = header[2] if header[1] else entry
+        elif parts := _INSTRUCTION.match(line):
+            name, type_, opcode, operands, rest = parts.groups()
+            body[name] = _Instruction(name, type_, opcode, _NAME.findall(operands), rest)
+    return computations, entry
+
+
+def _walk(computations: dict[str, _Computation], name: str, times: int) -> Iterator[Kernel]:
+    body = computations.get(name, {})
+    for x in body.values():
+        if x.opcode in _CALLS or (x.opcode.endswith("-start") and "calls=" in x.attributes):
+            trips = _TRIPS.search(x.attributes)
+            for callee in x.called:
+                yield from _walk(computations, callee, times * int(trips[1] if trips else 1))
+        elif x.opcode not in _FREE and not x.opcode.endswith("-done"):
+            target = _TARGET.search(x.attributes)
+            fused = computations[x.called[0]] if x.opcode == "fusion" else _alone(x, body)
+            nbytes = _bytes_moved(fused)
+            yield Kernel(x.name, target[1] if target else x.opcode, x.type, nbytes, times)
+
+
+def _alone(x: _Instruction, body: _Computation) -> _Computation:
+    """An instruction as a fusion of its own."""
+    if x.opcode == "custom-call":
+        x = x._replace(type=_WORKSPACE.sub(")", x.type))
+    elif x.opcode in _RETURNING_OPERANDS:
+        x = x._replace(operands=[])
+    return {name: body[name]._replace(opcode="parameter") for name in x.operands} | {x.name: x}
+
+
+def _bytes_moved(body: _Computation) -> int:
+    """A slice reads only what it returns, and an update in place writes only its own part."""
+    read, updated = Counter[str](), dict[str, int]()
+
+    def source(name: str) -> _Instruction:
+        x = body[name]
+        return source(x.operands[0]) if x.opcode == "bitcast" else x
+
+    root = source(next(reversed(body)))
+    results = [*map(source, root.operands)] if root.opcode == "tuple" else [root]
+    for x in body.values():
+        for position, name in enumerate(() if x.opcode in ("parameter", "bitcast") else x.operands):
+            operand, nbytes = source(name), body[name].nbytes
+            if position == 0 and x.opcode in _SELECTING:
+                nbytes = x.nbytes
+            elif position == 0 and x in results and operand.opcode == "parameter":
+                if x.opcode == "dynamic-update-slice":
+                    nbytes, updated[x.name] = 0, body[x.operands[1]].nbytes
+                elif x.opcode == "scatter":
+                    nbytes = updated[x.name] = min(body[x.operands[2]].nbytes, x.nbytes)
+            read[operand.name] += nbytes
+    parameters = (x for x in body.values() if x.opcode == "parameter")
+    written = sum(updated.get(x.name, x.nbytes) for x in results)
+    return written + sum(min(read[x.name], x.nbytes) for x in parameters)
