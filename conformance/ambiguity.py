@@ -35,14 +35,37 @@ def _low_rank(call: Call, u: torch.Tensor, s: torch.Tensor, v: torch.Tensor) -> 
     return s, u.cpu() * s.cpu().unsqueeze(-2) @ v.cpu().mH
 
 
+def _aligned(vectors: torch.Tensor) -> torch.Tensor:
+    """The columns, without the sign or phase that each has."""
+    vectors = vectors.cpu()
+    return vectors.unsqueeze(-2) * vectors.unsqueeze(-3).conj()
+
+
+def _eigenpairs(call: Call, values: torch.Tensor, vectors: torch.Tensor) -> Any:
+    return values, _aligned(vectors)
+
+
+def _singular_triples(call: Call, u: torch.Tensor, s: torch.Tensor, v: torch.Tensor) -> Any:
+    """Columns beyond the singular values need only complete the bases."""
+    count, (u, v) = s.shape[-1], (x.cpu() for x in (u, v))
+    pairs = u[..., :count].unsqueeze(-2) * v[..., :count].unsqueeze(-3).conj()
+    return s, pairs, u.detach().mH @ u.detach(), v.detach().mH @ v.detach()
+
+
 _TIES = "Which of several equal elements it picks is unspecified; the index must point at one."
 _SIGNS = "Singular vectors have no fixed sign, so their product is compared."
+
+_EIGENVECTORS = "Eigenvectors have no fixed sign, so each one's outer product is compared."
+_SINGULAR = "Singular vectors have no fixed sign, so each pair's outer product is compared."
 
 #: For each entry, the reason, and the function of its results that is compared.
 AMBIGUOUS: dict[str, tuple[str, Callable[..., Any]]] = {
     "topk": (_TIES, _top_k),
     "kthvalue": (_TIES, lambda call, *results: _selection(call, *results, position=2)),
     "mode": (_TIES, lambda call, *results: _selection(call, *results, position=1)),
+    "linalg.eigh": (_EIGENVECTORS, _eigenpairs),
+    "svd": (_SINGULAR, _singular_triples),
+    "linalg.svd": (_SINGULAR, lambda call, u, s, vh: _singular_triples(call, u, s, vh.mH)),
     "svd_lowrank": (_SIGNS, _low_rank),
     "pca_lowrank": (_SIGNS, _low_rank),
 }

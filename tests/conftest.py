@@ -134,6 +134,7 @@ def tpu_lint(monkeypatch):
     import torch
 
     from lazytpu.lowering.program import Lowering
+    from lazytpu.lowering.target import Target
     from lazytpu.passes.tpu_lint import findings
 
     found, lower = [], Lowering.run
@@ -141,7 +142,10 @@ def tpu_lint(monkeypatch):
     def lower_and_lint(lowering, *rest):
         module, interface = lower(lowering, *rest)
         dtypes = {type_.dtype for type_ in lowering.function.types.values()}
-        found.extend(findings(module, bool(dtypes & {torch.float64, torch.complex128})))
+        linted = module
+        if any("lapack_flags" in x.attributes for x in module.walk()):  # only the CPU gets those
+            linted, _ = lower(Lowering(lowering.function, Target("tpu")), *rest)
+        found.extend(findings(linted, bool(dtypes & {torch.float64, torch.complex128})))
         return module, interface
 
     monkeypatch.setattr(Lowering, "run", lower_and_lint)

@@ -282,6 +282,21 @@ def _collective(p: _Printer, x: Instruction, groups: Sequence[Sequence[int]]) ->
     return p.generic(x, replica_groups=listed, **further.get(x.name, {}))
 
 
+def _custom_call(p: _Printer, x: Instruction, target: str, lapack_flags: Any = None) -> str:
+    """A LAPACK routine takes its flags as letters, and a batch of matrices by columns."""
+
+    def layouts(ids: Sequence[Id]) -> str:
+        orders = [([0], [1, 0], [1, 2, 0])[len(p.shape(id_)) - 1] for id_ in ids]
+        return _list(f"dense<{order}> : tensor<{len(order)}xindex>" for order in orders)
+
+    given = {"call_target_name": _string(target), "has_side_effect": str(x.has_effect).lower()}
+    if lapack_flags is not None:
+        flags = ", ".join(f"{name} = {ord(letter)} : ui8" for name, letter in lapack_flags)
+        given |= {"api_version": "4 : i32", "backend_config": f"{{{flags}}}"}
+        given |= {"operand_layouts": layouts(x.operands), "result_layouts": layouts(x.results)}
+    return p.generic(x, **given)
+
+
 def _foreign(p: _Printer, x: Instruction, callee: str, text: str) -> str:
     p.foreign[callee] = text
     return p.generic(x._replace(name="func.call"), callee=f"@{_string(callee)}")
@@ -302,9 +317,7 @@ _FORMS: dict[str, Callable[..., str]] = {
     ),
     "stablehlo.concatenate": lambda p, x, dim: p.short(x, f", dim = {dim}"),
     "stablehlo.convolution": _convolution,
-    "stablehlo.custom_call": lambda p, x, target: p.generic(
-        x, call_target_name=_string(target), has_side_effect=str(x.has_effect).lower()
-    ),
+    "stablehlo.custom_call": _custom_call,
     "stablehlo.dot_general": _dot,
     "stablehlo.dynamic_slice": lambda p, x: p.short(x, f", sizes = {_list(p.shape(x.results[0]))}"),
     "stablehlo.fft": lambda p, x, kind, length: p.generic(

@@ -101,6 +101,10 @@ def _replicas(code: Code) -> list[int]:
 def _placement(code: Code) -> tuple[Any, Any]:
     by_id = {device.id: device for device in client.get().backend.devices()}
     devices = [by_id[id_] for id_ in _replicas(code)] or meshes.devices_for(code.mesh)
+    if '"lapack_' in code.text:
+        from jaxlib import lapack
+
+        lapack.prepare_lapack_call("", np.float32)  # loads all the routines, from SciPy
     return meshes.placement(code, devices, client.get().platform)
 
 

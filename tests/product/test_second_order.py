@@ -10,7 +10,6 @@ import lazytpu
 from tests.soap import SOAP
 from tests.support import DEVICE
 
-pytestmark = pytest.mark.filterwarnings("ignore::lazytpu.errors.FallbackWarning")
 OPTIMIZERS = {
     "SOAP": functools.partial(SOAP, frequency=5),
     "L-BFGS": functools.partial(
@@ -44,6 +43,7 @@ def test_in_float64_they_follow_eager(name):
     expected = losses(name, "cpu", torch.float64)
     assert expected[-1] < expected[0]
     torch.testing.assert_close(losses(name, DEVICE, torch.float64), expected, rtol=1e-10, atol=0)
+    assert not lazytpu.metrics().fallbacks
 
 
 def test_in_float32_their_ops_are_as_accurate_as_eagers():

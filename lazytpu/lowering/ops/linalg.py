@@ -14,12 +14,14 @@ from lazytpu.ir import dtypes
 from lazytpu.ir.sizes import lift
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import factorizations as matrices
-from lazytpu.lowering.math import lines
+from lazytpu.lowering.math import jacobi, lapack, lines
 from lazytpu.lowering.math.factorizations import adjoint
 from lazytpu.lowering.promotion import wide
 from lazytpu.lowering.registry import Selector, aten, rule
 
 _TAYLOR_TERMS = {torch.float32: 10, torch.float64: 18}
+#: Up to this order, loops of plain ops are fast enough on the CPU.
+_SMALL = 64
 
 
 def _matrix_rule(*targets: Selector) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -69,6 +71,8 @@ _FAILURES = {
     "positive-definite (the leading minor of order {} is not positive-definite).",
     "lu_factor": "U[{},{}] is zero and using it on lu_solve would result in a division by zero.",
     "solve": "The solver failed because the input matrix is singular.",
+    "lstsq": "The least squares solution could not be computed because the input matrix does not "
+    "have full rank (error code: {}).",
     "": "The algorithm failed with error code {}.",
 }
 
@@ -258,12 +262,67 @@ def ormqr(
 @_matrix_rule(aten.linalg_qr.default)
 def qr(b: Context, a: Value, mode: str) -> list[Value]:
     a, (q_type, r_type) = _stacked(a), b.results
-    packed, scales = matrices.householder(a) if a.numel else (a, b.full((1, 0), 0, a.dtype))
+    by_lapack = lapack.serves(b.target, a) and lift(min, *a.shape[1:]) > _SMALL and a.numel > 0
+    factorize = lapack.householder if by_lapack else matrices.householder
+    packed, scales = factorize(a) if a.numel else (a, b.full((1, 0), 0, a.dtype))
     r = matrices.upper_part(hlo.narrow(packed, 1, 0, r_type.shape[-2]))
     if mode == "r":
         return [b.full(q_type.shape, 0, a.dtype), r]
+    if by_lapack:
+        return [lapack.reflectors_product(packed, scales, q_type.shape[-1]), r]
     start = matrices.identity(b.full((a.shape[0], *q_type.shape[-2:]), 0, a.dtype))
     return [matrices.apply_reflectors(packed, scales, start), r]
+
+
+def _refuse_nan(b: Context, a: Value, name: str) -> None:
+    message = (
+        "The algorithm failed to converge because the input matrix contained non-finite values."
+    )
+    b.check(hlo.is_nan(a), torch.linalg.LinAlgError, f"{name}: {message}")
+
+
+def _finite(a: Value) -> tuple[Value, Value]:
+    """The matrices with zeros in place of each that is not finite, and which ones are."""
+    good = hlo.all(hlo.is_finite(hlo.absolute(a)), [1, 2], keepdim=True)
+    return hlo.where(good, a, 0), lines.flat(good)
+
+
+def _spectral_results(b: Context, parts: Sequence[Value], good: Value) -> list[Value]:
+    """NaN for each matrix that is not `good`. What the caller did not ask for is empty."""
+    return [
+        hlo.where(b.broadcast(good, part.shape, [0]), part, math.nan)
+        if type_.numel
+        else b.full(type_.shape, 0, type_.dtype)
+        for part, type_ in zip(parts, b.results, strict=True)
+    ]
+
+
+@_matrix_rule(aten._linalg_eigh.default)
+def eigh(b: Context, a: Value, triangle: str, with_vectors: bool) -> list[Value]:
+    a = _stacked(a) if triangle.upper() == "L" else adjoint(_stacked(a))
+    below, diagonal = matrices.lower_part(a, -1), matrices.upper_part(matrices.lower_part(a))
+    a = below + adjoint(below) + hlo.real(diagonal).to(a.dtype)
+    if a.shape[-1] > 2:  # the CPU has a formula for smaller ones, which gives NaN
+        _refuse_nan(b, a, "linalg.eigh")
+    a, good = _finite(a)
+    if lapack.serves(b.target, a, _SMALL):
+        values, vectors, info = lapack.eigh(a, with_vectors)
+        return _spectral_results(b, [values, vectors], good & (info == 0))
+    return _spectral_results(b, jacobi.eigh(a), good)
+
+
+@_matrix_rule(aten._linalg_svd.default)
+def svd(b: Context, a: Value, full: bool, with_vectors: bool) -> list[Value]:
+    a = _stacked(a)
+    if a.numel == 0:
+        u, values, vh = (b.full(shape, 0, dtype) for shape, dtype in b.results)
+        return [matrices.identity(_stacked(u)), values, matrices.identity(_stacked(vh))]
+    _refuse_nan(b, a, "linalg.svd")
+    a, good = _finite(a)
+    if lapack.serves(b.target, a, _SMALL):
+        *parts, info = lapack.svd(a, full, with_vectors)
+        return _spectral_results(b, parts, good & (info == 0))
+    return _spectral_results(b, jacobi.svd(a, full and with_vectors), good)
 
 
 @_matrix_rule(aten.linalg_matrix_exp.default)
