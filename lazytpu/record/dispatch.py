@@ -89,9 +89,9 @@ def entry_for(func: OpOverload) -> DispatchEntry:
             load_handlers()
             entry = DispatchEntry(func)
             entry.run = entry.record = _runner(entry)
-            if func in handlers:
+            if handle := handlers.get(func) or handlers.get(entry.name):
                 entry.is_view = False
-                entry.run = functools.partial(_handle, handlers[func])
+                entry.run = functools.partial(_handle, handle)
             if "device" in entry.numeric_by_name and not entry.is_view:
                 entry.run = functools.partial(_on_requested_device, entry.run)
             _entries[id(func)] = entry

@@ -78,7 +78,7 @@ def apply_band(x: Value, band: Band, dim: int) -> Value:
     if not x.builder.any_size:
         if band.inputs % band.outputs == 0 or band.outputs % band.inputs == 0:
             return _by_blocks(x, band, dim)
-        if band.inputs * band.outputs <= _LARGEST_DENSE_MATRIX:
+        if band.inputs * band.outputs <= _LARGEST_DENSE_MATRIX and x.dtype.is_floating_point:
             return _by_matrix(x, band, dim)
     columns, weights = _taps(x, band, dim)
     return _weighted_sum(hlo.take(x, columns, dim), weights, dim)

@@ -5,6 +5,7 @@ but also on how PyTorch rounds its coordinates, so they are read from its CPU ke
 combs of ones.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.ir.sizes import lift
 from lazytpu.lowering.context import Context
@@ -27,6 +29,8 @@ _MODES = (
 )
 _REACH = 6
 """How far any mode looks to each side, on the coarser of the two grids, with room for rounding."""
+_FRACTION_BITS = 22
+"""Of the weights for uint8. A weighted sum of levels then fits in int32."""
 
 
 class _Axis(NamedTuple):
@@ -74,11 +78,35 @@ def _band_along(
     return _band(kernel, probed, dim, options, dtype)
 
 
+def _fixed_point_band(kernel: Any, dim: int, options: tuple[bool, ...], *geometry: Any) -> Band:
+    """The weights of the CPU's kernel for uint8: 15 bits for the largest, and none finer."""
+    before, after = geometry[dim], geometry[2 + dim]
+    if before == after:  # whatever the scale says
+        places = torch.arange(before, device="cpu")
+        return Band(before, after, places, places, torch.full_like(places, 2**_FRACTION_BITS))
+    band = _band_along(kernel, dim, options, torch.float64, *geometry)
+    largest = float(band.weights.max())
+    bits = max(n for n in range(_FRACTION_BITS + 1) if largest * 2**n + 0.5 < 2**15)
+    whole = (band.weights * 2**bits + band.weights.sign() / 2).long()
+    return dataclasses.replace(band, weights=whole * 2 ** (_FRACTION_BITS - bits))
+
+
+def _resize_levels(b: Context, x: Value, options: tuple[bool, ...], *geometry: Any) -> Value:
+    """Along the rows and then the columns, with the levels rounded after each, as on the CPU."""
+    for dim in (1, 0):
+        band = lift(_fixed_point_band, b.op.target, dim, options, *geometry)
+        total = apply_band(x.to(torch.int32), band, dim + 2) + 2 ** (_FRACTION_BITS - 1)
+        x = hlo.clamp(hlo.shift_right_arithmetic(total, _FRACTION_BITS), 0, 255)
+    return x
+
+
 def _resize(
     b: Context, x: Value, befores: Sequence[int], afters: Sequence[int], *rest: Any
 ) -> Value:
     rank = x.rank - 2
     options, scales = rest[:-rank], [None if s is None else s.pin() for s in rest[-rank:]]
+    if options and x.dtype == torch.uint8:
+        return _resize_levels(b, x, options, *befores, *afters, *scales)
     if options and not x.dtype.is_floating_point:
         raise Unsupported("blending of integers")
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
