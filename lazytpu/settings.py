@@ -72,11 +72,12 @@ def cuts_steps() -> bool:
     return mode == "auto"
 
 
-def wants_pallas_attention() -> bool:
-    kind = _text("LAZYTPU_ATTENTION").lower() or "tiles"
-    if kind not in ("tiles", "pallas"):
-        raise LazyTPUError(f"LAZYTPU_ATTENTION must be tiles or pallas, not {kind!r}")
-    return kind == "pallas"
+def attention() -> str:
+    """Which attention kernels may be used."""
+    kind = _text("LAZYTPU_ATTENTION").lower() or "auto"
+    if kind not in ("auto", "tiles", "pallas"):
+        raise LazyTPUError(f"LAZYTPU_ATTENTION must be auto, tiles or pallas, not {kind!r}")
+    return kind
 
 
 def debug() -> str:

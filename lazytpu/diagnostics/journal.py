@@ -34,6 +34,7 @@ BARRIER, HOST_READ, NO_BARRIER = "mark_step()", "a host read", "a missing mark_s
 OTHER_RANK = "a wait for other ranks"
 COMPILE, RECOMPILE, READ, FALLBACK = "compile", "recompile", "host read", "fallback"
 PADDED, UNSCANNED, CUT = "padded step", "plain loop", "cut step"
+REFUSED_KERNEL = "refused kernel"
 PROMOTED = "promoted"
 
 #: One cause that has cost this many compiles is a loop, and not a warm-up or a last short batch.
@@ -309,6 +310,17 @@ def fallback(name: str, reason: str, seconds: float) -> None:
 def unscanned(site: RawSource | None, reason: str, is_costly: bool) -> None:
     """For a call of `scan_layers` that has left layers out of its loops."""
     _tally(UNSCANNED, site, "costly" * is_costly, 0.0).reason = reason
+
+
+def kernel_refused(kernel: str, reason: str) -> None:
+    _tally(REFUSED_KERNEL, source.here(), kernel, 0.0).reason = reason
+
+
+def kernel_taken_back(kernel: str) -> None:
+    """For one that turned out not to be what the compiler refused."""
+    for tally in tallies.values():
+        if (tally.kind, tally.detail) == (REFUSED_KERNEL, kernel):
+            tally.count = 0
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lazytpu.diagnostics.journal import Launch
-from lazytpu.ir import Recording, source
+from lazytpu.ir import Recording, attention, source
+from lazytpu.ir.numbers import StepNumbers
 from lazytpu.ir.sharding import Sharding, Spec
 from lazytpu.lowering.program import Interface
 from lazytpu.padding.buckets import Padding
@@ -47,6 +48,11 @@ class Program:
     padding: Padding | None = None
     note: PaddingNote | None = None
     """For the diagnostics, if its sizes have been seen to change."""
+
+    def serves(self, numbers: StepNumbers) -> bool:
+        """Whether it suits these numbers, and has no kernel that has been refused since."""
+        is_stale = attention.refused and attention.refused.intersection(self.artifact.code.kernels)
+        return not is_stale and self.interface.assumptions.hold(numbers)
 
     def least_new_bytes(self) -> int:
         """What the outputs that replace no input take on one device, if all are split."""

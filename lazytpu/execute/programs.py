@@ -143,7 +143,7 @@ def _best(
 ) -> tuple[Program, Sequence[int]] | None:
     spare = None
     for program in programs:
-        if program.interface.assumptions.hold(recording.numbers):
+        if program.serves(recording.numbers):
             if program.out_spec is out_spec or program.out_spec == out_spec:
                 program.out_spec = out_spec  # a replay passes the same one each time
                 return program, range(len(out_spec.outputs))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from lazytpu.errors import CompileError
-from lazytpu.execute import programs
+from lazytpu.execute import kernel_refusals, programs
 from lazytpu.execute.programs import StepRefusedError
 from lazytpu.ir import Function, Layout, Node, Recording, primitives
 from lazytpu.ir.source import describe
@@ -11,12 +11,13 @@ from lazytpu.lowering.partitioning import MeshConflictError
 from lazytpu.lowering.program import LoweringError, location_of, lower
 from lazytpu.lowering.target import Target
 from lazytpu.passes import pipeline
+from lazytpu.passes.attention import KernelError
 from lazytpu.runtime import executables, memory
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import Tape
 
-REFUSALS = (StepRefusedError, LoweringError, MeshConflictError)
-Refusal = StepRefusedError | LoweringError | MeshConflictError
+REFUSALS = (StepRefusedError, LoweringError, MeshConflictError, KernelError)
+Refusal = StepRefusedError | LoweringError | MeshConflictError | KernelError
 
 _LONGEST_QUOTE = 2000
 #: XLA gives these no memory of their own, unless the program returns them.
@@ -26,10 +27,16 @@ _WEIGHTLESS = {"stablehlo.broadcast_in_dim", "stablehlo.iota", "stablehlo.reshap
 def drop_failed_work(tape: Tape, refusal: Refusal, target: Target) -> CompileError | None:
     """Takes the op at fault, and all that depends on it, out of the pending work.
 
-    If padding may be at fault, the work stays, and is tried with less or none.
+    If padding may be at fault, the work stays, and is tried with less or none. So it is
+    without attention kernels.
     """
+    if isinstance(refusal, KernelError):
+        kernel_refusals.give_up([refusal.kernel], str(refusal))
+        return None
     if isinstance(refusal, StepRefusedError):
         programs.discard(refusal.program, target)
+        if kernel_refusals.give_up(refusal.program.artifact.code.kernels, str(refusal), tape.epoch):
+            return None
         if (padding := refusal.program.padding) is not None:
             series, bucket = padding.choice.series, padding.choice.bucket
             series.withdraw(bucket, str(refusal)[:200], refusal.out_of_memory)

@@ -43,6 +43,7 @@ _READ_THAT_WAITS = "Read less often, so that the host can record the next step a
 _FALLBACK = "Use an op that runs on the device, or move this one out of the loop."
 _FALLBACK_IN_LIBRARY = "Look for an option of this call that avoids the op, or call it less often."
 _UNSCANNED = "Make the layers run the same ops, or each one is compiled by itself."
+_REFUSED = "Another release of JAX may take it. LAZYTPU_ATTENTION=tiles spares the attempt."
 _PLAIN_CALL = "plain call"
 _FEW_PATHS = "The loop has a few kinds of step, and each compiles once."
 
@@ -54,6 +55,7 @@ class Finding:
     kind: str
     """`recompile`, `host read`, `fallback`, `padded step`, `cut step`, or `compile`.
 
+    Of attention, there is `refused kernel`.
     Of `jit`, there are `plain call` and `skipped side effect`. Of `scan_layers`, there is
     `plain loop`.
     """
@@ -209,6 +211,9 @@ def _diagnosis(tally: journal.Tally) -> tuple[list[str], str]:
     if tally.kind == journal.FALLBACK:
         cause = f"{tally.detail} ran on the CPU, because {tally.reason}"
         return [cause], _FALLBACK_IN_LIBRARY if tally.library else _FALLBACK
+    if tally.kind == journal.REFUSED_KERNEL:
+        cause = f"the compiler refused {tally.detail}: {locations.printable(tally.reason)}"
+        return [cause, "attention takes the next kernel that suits it, or else tiles"], _REFUSED
     if tally.kind == journal.UNSCANNED:
         return [locations.printable(tally.reason)], _UNSCANNED * bool(tally.detail)
     if tally.padding is not None:

@@ -17,7 +17,7 @@ from lazytpu import counters, ir
 from lazytpu.diagnostics import journal
 from lazytpu.diagnostics.printing import Labels, Listing
 from lazytpu.errors import CompileError, LazyTPUError
-from lazytpu.execute import barrier, programs
+from lazytpu.execute import barrier, kernel_refusals, programs
 from lazytpu.execute.program import Program
 from lazytpu.inspection import graph_page, naming, styles
 from lazytpu.inspection.target_report import TargetReport, target_of
@@ -106,9 +106,14 @@ class Graph:
         if isinstance(code, str):
             raise CompileError(code)
         target = target_of(topology)
-        with _uncounted():
-            program = programs.build(recording, out_spec, target, dynamic)
-        return TargetReport.compile(program.artifact.code, topology)
+        while True:
+            with _uncounted():
+                code = kernel_refusals.build(recording, out_spec, target, dynamic).artifact.code
+            try:
+                return TargetReport.compile(code, topology)
+            except CompileError as error:
+                if not kernel_refusals.give_up(code.kernels, str(error), id(self)):
+                    raise
 
 
 def graph(*tensors: torch.Tensor) -> Graph:
@@ -163,7 +168,7 @@ def _lower(
 ) -> Program | str:
     """A graph that cannot be lowered can still be read."""
     try:
-        return programs.build(recording, out_spec, target, dynamic)
+        return kernel_refusals.build(recording, out_spec, target, dynamic)
     except (LoweringError, MeshConflictError) as error:
         place = describe(error.node.source)
         return f"cannot lower {error.node.op!r}, at {place}: {error.__cause__ or error}"

@@ -25,7 +25,7 @@ import lazytpu.integrations.accelerate  # noqa: F401  first, as it switches torc
 from transformers.modeling_utils import PreTrainedModel
 from transformers.trainer_callback import TrainerCallback
 
-from lazytpu.integrations import transformers_reads  # noqa: F401  it declares its patches
+from lazytpu.integrations import transformers_masks, transformers_reads  # noqa: F401  for patches
 
 __all__: list[str] = []
 

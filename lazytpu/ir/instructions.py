@@ -16,6 +16,9 @@ CONSTANT = "stablehlo.constant"
 FENCE = "stablehlo.optimization_barrier"
 #: A call of a function that JAX has written. Its attributes are `callee` and that `text`.
 FOREIGN = "lazytpu.foreign_call"
+#: Each device of a mesh runs its region on its own part of the operands. Its attributes are the
+#: shardings of what is `taken` and `given`.
+PER_DEVICE = "sdy.manual_computation"
 #: Only the regions of these may use values from outside.
 CONTROL_FLOW = ("stablehlo.case", "stablehlo.while")
 

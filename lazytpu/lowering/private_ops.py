@@ -76,25 +76,28 @@ def grouped_product(x: torch.Tensor, y: torch.Tensor, ends: torch.Tensor) -> tor
 #: With this many queries and this many keys, attention goes tile by tile.
 LONG = 512
 
-_ATTENTION = "float? dropout, bool causal, float scale"
+_ATTENTION = (
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? q_segments, Tensor? k_segments, "
+    "Tensor? diagonal, float? dropout, int? before, int? after, float scale, str kernel"
+)
 
 
 def is_long(queries: int, keys: int) -> bool:
     return lift(min, queries, keys) >= LONG
 
 
-@define(
-    f"tiled_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, {_ATTENTION})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    "Meta",
-)
+def tile_side(platform: str) -> int:
+    """A CPU wants a tile that stays in its cache, and an accelerator few turns of the loop."""
+    return 256 if platform == "cpu" else 512
+
+
+@define(f"tiled_attention({_ATTENTION}) -> (Tensor, Tensor, Tensor, Tensor)", "Meta")
 def tiled_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object
 ) -> tuple[torch.Tensor, ...]:
     """The output; each row's largest score and sum of weights; and the seed of the dropout.
 
-    Tensors are (batch, head, position, feature). A mask has four dimensions, and is added to the
-    scores or is false where they are hidden.
+    `lowering/math/attention.py` describes the arguments. `kernel` is `LAZYTPU_ATTENTION`.
     """
     rows = q.shape[:3]
     out = torch.empty_like(q) if q.shape[3] == v.shape[3] else q.new_empty(*rows, v.shape[3])
@@ -103,13 +106,13 @@ def tiled_attention(
 
 
 @define(
-    "tiled_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor out, "
-    f"Tensor top, Tensor total, Tensor seed, {_ATTENTION}, bool mask_learns) -> Tensor[]",
+    "tiled_attention_backward(Tensor grad, Tensor? total_grad, Tensor[] results, "
+    f"{_ATTENTION}, bool mask_learns) -> Tensor[]",
     "Meta",
 )
-def tiled_attention_backward(grad: torch.Tensor, *args: torch.Tensor) -> list[torch.Tensor]:
+def tiled_attention_backward(*args: torch.Tensor) -> list[torch.Tensor]:
     """The gradients of `q`, `k` and `v`, and of a mask that learns."""
-    return [torch.empty_like(x) for x in args[: 4 if args[-1] else 3]]
+    return [torch.empty_like(x) for x in args[3 : 7 if args[-1] else 6]]
 
 
 Tensors = list[torch.Tensor]

@@ -18,7 +18,7 @@ from lazytpu.lowering.partitioning import Partitioning
 from lazytpu.lowering.program import Lowering
 from lazytpu.lowering.target import Target
 from lazytpu.padding.dims import Dims, Variable, variables_in
-from lazytpu.padding.rules import contractions, moves  # noqa: F401  (they register the rules)
+from lazytpu.padding.rules import attention, contractions, moves  # noqa: F401  (they register the rules)
 from lazytpu.padding.rules.axes import Axes
 from lazytpu.padding.rules.padder import Padder
 from lazytpu.padding.symbolic import Match, SymbolicStep

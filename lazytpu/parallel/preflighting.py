@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from lazytpu import counters, progress
 from lazytpu.errors import LazyTPUError
-from lazytpu.execute import barrier
+from lazytpu.execute import barrier, kernel_refusals
 from lazytpu.execute.compile_only import CompileOnly
 from lazytpu.execute.program import Program
 from lazytpu.inspection.target_report import TargetReport, target_of
@@ -88,7 +88,7 @@ class _ForTopology(CompileOnly):
             is_large = sum(type_.nbytes for type_ in types) > _LARGE_BYTES
             is_slow = is_large and self.target.platform == "tpu"
             quick = is_slow if self._quick is None else self._quick
-            with progress.for_step(step.recording):
+            with progress.for_step(step.recording), kernel_refusals.retried(code, state.tape.epoch):
                 compiled, specs = self._hopeless(step, program) or self._compile(code, quick)
             self._compiled[code] = compiled.with_passes_of(code), specs
         compiled, specs = self._compiled[code]

@@ -4,12 +4,14 @@ import torch
 
 from lazytpu import settings
 from lazytpu.ir.instructions import FENCE, Module
-from lazytpu.passes import ieee, printer, products, scalars, verifier
+from lazytpu.passes import attention, ieee, printer, products, scalars, verifier
 from lazytpu.runtime.code import Code
 
 
 def to_code(module: Module) -> Code:
     module = scalars.keep_out_of_kernels(ieee.keep_float_semantics(module))
+    if kernels := attention.kernels_in(module):
+        module = attention.call_kernels(module)
     if settings.checks_itself("programs"):
         verifier.verify(module)
     dots = (x for x in module.walk() if x.name == "stablehlo.dot_general")
@@ -20,4 +22,5 @@ def to_code(module: Module) -> Code:
         any(module.types[x.operands[0]].dtype == torch.bfloat16 for x in dots),
         tuple(products.flops_by_passes(module).items()),
         any(x.name == FENCE for x in module.walk()),
+        kernels=kernels,
     )

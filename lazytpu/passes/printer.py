@@ -10,7 +10,16 @@ import numpy as np
 import torch
 
 from lazytpu.ir import collectives, dtypes
-from lazytpu.ir.instructions import CONSTANT, FENCE, FOREIGN, Block, Id, Instruction, Module
+from lazytpu.ir.instructions import (
+    CONSTANT,
+    FENCE,
+    FOREIGN,
+    PER_DEVICE,
+    Block,
+    Id,
+    Instruction,
+    Module,
+)
 from lazytpu.ir.sharding import Sharding, device_count
 from lazytpu.ir.types import DTYPE_NAMES, TensorType
 
@@ -302,12 +311,24 @@ def _foreign(p: _Printer, x: Instruction, callee: str, text: str) -> str:
     return p.generic(x._replace(name="func.call"), callee=f"@{_string(callee)}")
 
 
+def _per_device(p: _Printer, x: Instruction, taken: Any, given: Any) -> str:
+    ins, outs = (_list(_sharding(how, len(how.spec)) for how in side) for side in (taken, given))
+    axes, (body,) = ", ".join(_string(name) for name, _ in p.module.mesh), x.regions
+    lines = "".join(f"    {line}\n" for line in p._lines(body, "sdy.return"))
+    return (
+        f"{x.name}({p.names_of(x.operands)}) in_shardings={ins} out_shardings={outs} "
+        f"manual_axes={{{axes}}} ({', '.join(map(p.typed, body.arguments))}) {{\n{lines}  }} : "
+        f"({p.types_of(x.operands)}) -> ({p.types_of(x.results)})"
+    )
+
+
 #: Each gets the printer, the instruction, and its attributes as keywords.
 _FORMS: dict[str, Callable[..., str]] = {
     CONSTANT: _constant,
     **{f"stablehlo.{kind}": _collective for kind in collectives.KINDS},
     FENCE: _Printer.generic,
     FOREIGN: _foreign,
+    PER_DEVICE: _per_device,
     "chlo.top_k": lambda p, x, k: p.generic(x, k=f"{k} : i64"),
     "sdy.sharding_constraint": _constraint,
     "stablehlo.broadcast_in_dim": _with_dims,

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from lazytpu.ir import collectives
+from lazytpu.ir.attention import ATTENTION
 from lazytpu.ir.instructions import (
     CONSTANT,
     CONTROL_FLOW,
     FENCE,
     FOREIGN,
+    PER_DEVICE,
     Block,
     Id,
     Instruction,
@@ -132,7 +134,7 @@ _TYPINGS: dict[str, Callable[[Module, Instruction, Types, Types], bool]] = {
     CONSTANT: lambda m, x, a, r: len(x.attributes["elements"]) == r[0].nbytes,
     **{f"stablehlo.{kind}": _keeps_dtype for kind in collectives.KINDS},
     FENCE: lambda m, x, a, r: a == r,
-    FOREIGN: lambda m, x, a, r: True,
+    **dict.fromkeys((ATTENTION, FOREIGN, PER_DEVICE), lambda m, x, a, r: True),
     "chlo.top_k": _keeps_dtype,
     "stablehlo.bitcast_convert": lambda m, x, a, r: a[0].nbytes == r[0].nbytes,
     "stablehlo.broadcast_in_dim": _broadcast,

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Code:
     has_fence: bool = False
     ranks: tuple[int, ...] = ()
     """The processes that run it together, each on its own chip, if it has collectives."""
+    kernels: tuple[Any, ...] = ()
+    """The attention kernels that it calls."""
 
     @functools.cached_property
     def digest(self) -> str:

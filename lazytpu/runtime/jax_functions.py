@@ -78,15 +78,20 @@ class JaxTrace:
         self.has_rules = any(name.startswith(("custom_jvp", "custom_vjp")) for name in primitives)
         self._lowered: dict[str, Lowered] = {}
 
-    def lowered(self, platform: str) -> Lowered:
+    def lowered(self, platform: str, kernel_rule: Callable[..., Any] | None = None) -> Lowered:
+        """Pallas kernels are interpreted, but on a TPU or with a `kernel_rule` for a GPU."""
         if platform not in self._lowered:
+            rules = None
+            if self._has_kernels and platform != "tpu":
+                from jax._src.pallas.pallas_call import pallas_call_p
+
+                rules = ((pallas_call_p, (platform == "cuda" and kernel_rule) or _interpreted),)
             with _configured(self.x64):
-                self._lowered[platform] = Lowered(*_as_functions(self._module(platform)))
+                self._lowered[platform] = Lowered(*_as_functions(self._module(platform, rules)))
         return self._lowered[platform]
 
-    def _module(self, platform: str) -> Any:
+    def _module(self, platform: str, rules: Any) -> Any:
         jaxpr = self._jaxpr
-        rules = (_interpreted_kernels(),) if self._has_kernels and platform != "tpu" else None
         # Newer releases require the types of the results, which older ones do not take.
         taken = inspect.signature(mlir.lower_jaxpr_to_module).parameters
         return mlir.lower_jaxpr_to_module(
@@ -133,15 +138,12 @@ def _primitives(jaxpr: Any) -> Iterator[str]:
         yield from _primitives(inner)
 
 
-def _interpreted_kernels() -> tuple[Any, Callable[..., Any]]:
-    """Pallas's primitive, and a rule that lowers it to plain ops."""
+def _interpreted(context: Any, *operands: Any, **parameters: Any) -> Any:
+    """Lowers a Pallas kernel to plain ops."""
     from jax._src.pallas.pallas_call import pallas_call_p
 
-    def lower(context: Any, *operands: Any, **parameters: Any) -> Any:
-        rule = mlir._lowerings[pallas_call_p].rule
-        return rule(context, *operands, **parameters | {"interpret": True})
-
-    return pallas_call_p, lower
+    rule = mlir._lowerings[pallas_call_p].rule
+    return rule(context, *operands, **parameters | {"interpret": True})
 
 
 def _as_functions(module: Any) -> tuple[str, str]:
@@ -164,11 +166,3 @@ def _as_functions(module: Any) -> tuple[str, str]:
             if op.operation.name == "func.func":
                 ir.SymbolTable.set_visibility(op, "private")
     return f"{prefix}_main", text()
-
-
-def flash_attention(q: Any, k: Any, v: Any, causal: bool, scale: str) -> Any:
-    """JAX's Pallas kernel for a TPU. The scale is text, so that it stays a constant."""
-    from jax.experimental.pallas.ops.tpu import flash_attention as kernel
-
-    k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-    return kernel.flash_attention(q, k, v, causal=causal, sm_scale=float(scale))

@@ -7,7 +7,7 @@ import torch
 
 from lazytpu.lowering.registry import aten
 from lazytpu.patching import When, changes, patch
-from lazytpu.record.composites import long_attention
+from lazytpu.record.composites import attention
 from lazytpu.record.dispatch_table import handler
 from lazytpu.untraced import untraced
 
@@ -26,8 +26,8 @@ def _attention(
 ) -> torch.Tensor:
     grouped = options.get("enable_gqa", False)
     is_fused = not dropout and _fits_one_op(q, k, v, mask, causal, grouped)
-    if long_attention.applies(q, k, v, mask, dropout, causal, grouped):
-        out = long_attention.attend(q, k, v, mask, dropout, causal, options.get("scale"))
+    if attention.applies(q, k, v, mask, dropout, causal, grouped):
+        out = attention.scaled_dot_product(q, k, v, mask, dropout, causal, options.get("scale"))
     elif is_fused:
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -math.inf)

@@ -83,7 +83,10 @@ class _StepAmongRanks:
                 raise LazyTPUError("a step cannot have both collectives and tensors on a Mesh")
             pending = all_of(self.step)
             while pending:
-                pending = self._launch_next(pending).rest
+                try:
+                    pending = self._launch_next(pending).rest
+                except recovery.REFUSALS as refusal:
+                    self._raise_unless_retried(refusal)
         except BaseException as error:
             self.rendezvous.fail(str(error) or type(error).__name__)
             if isinstance(error, PeerLostError | RanksDisagreeError) and pending:
@@ -146,13 +149,10 @@ class _StepAmongRanks:
         def prepare(step: Step, program: Program) -> Run:
             return _SharedRun(step, program, executor.running, lambda: None)
 
-        try:
-            part = self.progress.step_for(stage, stage.out_spec)
-            if chosen := shared.common_pieces(part, executor.target, exchange):
-                chosen.launch(prepare, self.cause, start)
-                executor.running = in_flight.latest()
-        except recovery.REFUSALS as refusal:
-            self._raise_unless_padded(refusal)
+        part = self.progress.step_for(stage, stage.out_spec)
+        if chosen := shared.common_pieces(part, executor.target, exchange):
+            chosen.launch(prepare, self.cause, start)
+            executor.running = in_flight.latest()
         return chosen is not None
 
     def _share(self, pending: Pending, stage: Stage[Pending], terms: Terms) -> bool:
@@ -163,10 +163,7 @@ class _StepAmongRanks:
             out_spec = stage.out_spec_with(set().union(*exchange(out_spec.outputs)))
         shared = pending.cache.memoized(SharedStage, stage, out_spec, terms)
         part = self.progress.step_for(stage, out_spec)
-        try:
-            program = shared.common_program(part, self.executor.target, exchange)
-        except recovery.REFUSALS as refusal:
-            self._raise_unless_padded(refusal)
+        program = shared.common_program(part, self.executor.target, exchange)
         if program is not None:
             self._launch_shared(part, program, lambda: exchange("ready"))
             pending.last_shared = shared
@@ -175,10 +172,7 @@ class _StepAmongRanks:
     def _launch_shared(self, part: Step, program: Program, meet: Callable[[], Any]) -> None:
         executor, outputs = self.executor, range(len(part.out_spec.outputs))
         run = _SharedRun(part, program, executor.running, meet)
-        try:
-            executor.start(run, outputs, self.cause, time.perf_counter())
-        except recovery.REFUSALS as refusal:
-            self._raise_unless_padded(refusal)
+        executor.start(run, outputs, self.cause, time.perf_counter())
         executor.running = in_flight.latest()
 
     def _run_alone(self, stage: Stage[Pending]) -> Stage[Pending]:
@@ -188,9 +182,9 @@ class _StepAmongRanks:
                 self.executor.launch(part, self.cause, Run)
                 return stage
             except recovery.REFUSALS as refusal:
-                self._raise_unless_padded(refusal)
+                self._raise_unless_retried(refusal)
 
-    def _raise_unless_padded(self, refusal: recovery.Refusal) -> None:
+    def _raise_unless_retried(self, refusal: recovery.Refusal) -> None:
         if error := recovery.drop_failed_work(Tape(), refusal, self.executor.target):
             raise CompileError(str(error).partition("\n")[0]) from None
 

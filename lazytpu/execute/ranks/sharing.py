@@ -64,7 +64,7 @@ class SharedStage:
     def cached_program(self, step: Step) -> Program | None:
         for program in self._programs:
             assumed = program.interface.assumptions
-            if assumed.dynamic == self._dynamic and assumed.hold(step.recording.numbers):
+            if assumed.dynamic == self._dynamic and program.serves(step.recording.numbers):
                 return program
         return None
 

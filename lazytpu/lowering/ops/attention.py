@@ -1,70 +1,50 @@
-"""Attention: from the whole matrix of scores, or in tiles if the sequences are long."""
+"""Attention: by the platform's kernel, in tiles, or from the whole matrix of scores."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from lazytpu import hlo
-from lazytpu.hlo.value import Scalar, Value
+from lazytpu import hlo, settings
+from lazytpu.hlo.value import Value
+from lazytpu.ir.attention import CAUSAL, EVERYTHING
 from lazytpu.ir.numbers import Number
 from lazytpu.ir.sizes import lift
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.math.attention_tiles import Dropout, Tiles
-from lazytpu.lowering.math.banded import repeat
-from lazytpu.lowering.ops.activations import masked_softmax
-from lazytpu.lowering.private_ops import is_long, tiled_attention, tiled_attention_backward
-from lazytpu.lowering.promotion import wide
+from lazytpu.lowering.math import attention_kernels
+from lazytpu.lowering.math.attention import Attention, Dropout, Saved, Whole, or_else
+from lazytpu.lowering.math.attention_kernels import InKernel
+from lazytpu.lowering.math.attention_tiles import Tiles
+from lazytpu.lowering.private_ops import (
+    is_long,
+    tile_side,
+    tiled_attention,
+    tiled_attention_backward,
+)
 from lazytpu.lowering.registry import aten, rule
 
 
-def _scale(q: Value, given: Scalar | None) -> Scalar:
-    return 1 / lift(math.sqrt, q.shape[3]) if given is None else given
+def _lowering(
+    b: Context, a: Attention, setting: str, total_learns: bool = False
+) -> InKernel | Tiles | Whole:
+    long = is_long(a.q.shape[2], a.k.shape[2])
+    platform, chip = b.target.platform, b.target.chip
+    if kernel := attention_kernels.choose(a, setting, platform, chip, long, total_learns):
+        order = b.op.results[0].order  # which follows the queries'
+        return InKernel(a, kernel, heads_inside=order.index(2) < order.index(1))
+    return Tiles(a, tile_side(platform)) if long else Whole(a)
 
 
-def _tiles(
-    b: Context,
-    inputs: Sequence[Value],
-    mask: Value | None,
-    dropout: Dropout | None,
-    causal: bool,
-    scale: Number | None,
-) -> Tiles:
+def _of_aten(
+    b: Context, inputs: Sequence[Value], causal: bool, mask: Value | None, scale: Number | None
+) -> InKernel | Tiles | Whole:
+    q, k, v = inputs
     if mask is not None:
         mask = hlo.reshape(mask, (1,) * (4 - mask.rank) + mask.shape)
-    options = _scale(inputs[0], scale), b.op.precision, b.target.platform
-    return Tiles(inputs, mask, dropout, causal, *options)
-
-
-class _Attention:
-    """On tensors of shape (batch, head, position, feature)."""
-
-    def __init__(
-        self, b: Context, q: Value, k: Value, causal: bool, mask: Value | None, scale: Scalar | None
-    ) -> None:
-        self.precision, self.heads = b.op.precision, q.shape[1]
-        self.scale = _scale(q, scale)
-        scores = self.dot(q, self.for_each_head(k), 3, 3) * self.scale
-        if mask is not None:
-            scores = scores + mask.to(scores.dtype)
-        if causal:
-            grid = scores.shape[2:]
-            scores = hlo.where(b.iota(grid, 1) <= b.iota(grid, 0), scores, -math.inf)
-        self.weights, self.log_total = masked_softmax(scores, [3])
-
-    def dot(self, x: Value, y: Value, x_dim: int, y_dim: int) -> Value:
-        batch = ([0, 1], [0, 1])
-        return hlo.dot_general(x.to(y.dtype), y, ([x_dim], [y_dim]), batch, self.precision)
-
-    def for_each_head(self, x: Value) -> Value:
-        """Repeats keys or values that a group of query heads shares."""
-        return repeat(x, 1, self.heads // x.shape[1])
-
-    def for_each_group(self, grad: Value, like: Value) -> Value:
-        batch, shared, *rest = like.shape
-        if shared == self.heads:
-            return grad
-        return hlo.sum(hlo.reshape(grad, (batch, shared, self.heads // shared, *rest)), [2])
+    factor = 1 / lift(math.sqrt, q.shape[3]) if scale is None else scale
+    a = Attention(q, k, v, factor, b.op.precision, mask, CAUSAL if causal else EVERYTHING)
+    return _lowering(b, a, settings.attention())
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu, precision="matmul", name="attention")
@@ -80,11 +60,8 @@ def attention(
     scale: Number | None,
 ) -> tuple[Value, Value]:
     b.require(dropout == 0, RuntimeError, "this attention kernel does not support dropout")
-    if is_long(q.shape[2], k.shape[2]):
-        out, top, total = _tiles(b, (q, k, v), attn_mask, None, causal, scale).forward()
-        return out, top + hlo.log(total)
-    a = _Attention(b, q, k, causal, attn_mask, scale)
-    return a.dot(a.weights, a.for_each_head(v), 3, 2), hlo.reshape(a.log_total, q.shape[:3])
+    out, top, total = _of_aten(b, (q, k, v), causal, attn_mask, scale).forward()
+    return out, top + hlo.log(or_else(total, 0, 1))
 
 
 @rule(
@@ -106,56 +83,49 @@ def attention_backward(
     attn_mask: Value | None,
     scale: Number | None,
 ) -> Sequence[Value]:
-    if is_long(q.shape[2], k.shape[2]):
-        tiles = _tiles(b, (q, k, v), attn_mask, None, causal, scale)
-        return tiles.backward(grad, out, log_total, b.full(q.shape[:3], 1, tiles.dtype), False)
-    # Written as the forward pass is, so that within one step the two share their weights.
-    a = _Attention(b, q, k, causal, attn_mask, scale)
-    weights_grad = a.dot(grad, a.for_each_head(v), 3, 3)
-    along = hlo.sum(wide(grad) * wide(out), [3], keepdim=True)
-    scores_grad = a.weights * (weights_grad - along) * a.scale
-    return (
-        a.dot(scores_grad, a.for_each_head(k), 3, 2),
-        a.for_each_group(a.dot(scores_grad, q, 2, 2), k),
-        a.for_each_group(a.dot(a.weights, grad, 2, 2), v),
-    )
+    saved = Saved(out, log_total, b.full(log_total.shape, 1, log_total.dtype))
+    return _of_aten(b, (q, k, v), causal, attn_mask, scale).backward(grad, saved, None, False)
+
+
+def _described(
+    b: Context,
+    seed: Value,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    q_segments: Value | None,
+    k_segments: Value | None,
+    diagonal: Value | None,
+    rate: Number | None,
+    before: int | None,
+    after: int | None,
+    scale: Number,
+) -> Attention:
+    segments = None if q_segments is None or k_segments is None else (q_segments, k_segments)
+    if not is_long(q.shape[2], k.shape[2]):  # as constants, both passes can share their weights
+        scale, rate = scale.specialize(), None if rate is None else rate.specialize()
+    dropout = None if rate is None else Dropout(rate, seed)
+    window = before, after
+    return Attention(q, k, v, scale, b.op.precision, mask, window, segments, diagonal, dropout)
 
 
 @rule(tiled_attention, precision="matmul", name="tiled_attention")
-def in_tiles(
-    b: Context,
-    q: Value,
-    k: Value,
-    v: Value,
-    mask: Value | None,
-    rate: Number | None,
-    causal: bool,
-    scale: Number,
-) -> list[Value]:
-    seed, dropout = b.full((3,), 0, torch.int32), None
-    if rate is not None:
+def any_attention(b: Context, *args: Any) -> list[Value]:
+    *arguments, setting = args
+    seed = b.full((3,), 0, torch.int32)
+    if arguments[7] is not None:  # the rate of dropout
         b.draws += 1
         first, second = (b.value(word, torch.uint32) for word in b.random_key)
-        dropout = Dropout(rate, seed := hlo.seed_of((first, second), b.draws))
-    return [*_tiles(b, (q, k, v), mask, dropout, causal, scale).forward(), seed]
+        seed = hlo.seed_of((first, second), b.draws)
+    return [*_lowering(b, _described(b, seed, *arguments), setting).forward(), seed]
 
 
 @rule(tiled_attention_backward, precision="matmul", name="tiled_attention_backward")
-def in_tiles_backward(
-    b: Context,
-    grad: Value,
-    q: Value,
-    k: Value,
-    v: Value,
-    mask: Value | None,
-    out: Value,
-    top: Value,
-    total: Value,
-    seed: Value,
-    rate: Number | None,
-    causal: bool,
-    scale: Number,
-    mask_learns: bool,
+def any_attention_backward(
+    b: Context, grad: Value, total_grad: Value | None, saved: list[Value], *args: Any
 ) -> list[Value]:
-    tiles = _tiles(b, (q, k, v), mask, None if rate is None else Dropout(rate, seed), causal, scale)
-    return tiles.backward(grad, out, top, total, mask_learns)
+    *arguments, setting, mask_learns = args
+    a = _described(b, saved[3], *arguments)
+    lowering = _lowering(b, a, "tiles" if mask_learns else setting, total_grad is not None)
+    return lowering.backward(grad, Saved(*saved[:3]), total_grad, mask_learns)

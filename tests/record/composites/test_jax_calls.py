@@ -211,7 +211,7 @@ def test_pallas_attention_is_a_setting_and_lowers_for_a_tpu(monkeypatch):
 
     inputs = leaf(1, 2, 512, 8), leaf(1, 1, 512, 8), leaf(1, 1, 512, 8)
     monkeypatch.setattr(barrier, "executor", OneDevice())
-    assert "call_jax" not in str(lazytpu.graph(attend(*to_device(inputs))))
+    assert not lazytpu.graph(attend(*to_device(inputs)))._code.kernels
     monkeypatch.setenv("LAZYTPU_ATTENTION", "pallas")
     assert_matches_cpu(attend, *inputs, rtol=1e-4, atol=1e-4)
     out = attend(*to_device(inputs))

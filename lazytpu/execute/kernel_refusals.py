@@ -1,0 +1,62 @@
+"""When a compiler refuses a program that has attention kernels: does without them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lazytpu.diagnostics import journal
+from lazytpu.errors import CompileError
+from lazytpu.execute import programs
+from lazytpu.execute.program import Program
+from lazytpu.ir.attention import Kernel, refused
+from lazytpu.padding import loops
+from lazytpu.passes.attention import KernelError
+from lazytpu.runtime.code import Code
+
+#: A kernel that needs more than the chip has of these is reported as out of memory.
+_FAST_MEMORIES = ("shared memory", "vmem", "smem")
+#: The kernels that were given up for the latest step, by what stands for that step.
+_suspects: dict[object, list[Kernel]] = {}
+
+
+def give_up(kernels: Sequence[Kernel], reason: str, step: object = None) -> bool:
+    """Whether kernels may be to blame, so that the step is worth lowering again.
+
+    If the same `step` is refused with no kernel, those that were given up for it are taken back.
+    """
+    reason = reason.strip()
+    if "RESOURCE_EXHAUSTED" in reason and not any(x in reason.lower() for x in _FAST_MEMORIES):
+        return False
+    if step not in _suspects:
+        _suspects.clear()
+    if not kernels:
+        for kernel in _suspects.pop(step, ()):
+            refused.discard(kernel)
+            journal.kernel_taken_back(str(kernel))
+        return False
+    for kernel in (x for x in kernels if x not in refused):
+        refused.add(kernel)
+        _suspects.setdefault(step, []).append(kernel)
+        journal.kernel_refused(str(kernel), reason.partition("\n")[0][:200])
+    loops.forget()  # their symbolic steps have the kernels
+    return True
+
+
+def build(*args: Any) -> Program:
+    """`programs.build` outside a barrier, without the kernels that JAX cannot write."""
+    while True:
+        try:
+            return programs.build(*args)
+        except KernelError as error:
+            give_up([error.kernel], str(error))
+
+
+@contextlib.contextmanager
+def retried(code: Code, step: object) -> Iterator[None]:
+    """Around a compile for absent chips. It makes the barrier lower the step again."""
+    try:
+        yield
+    except CompileError as error:
+        if give_up(code.kernels, str(error), step):
+            raise KernelError(code.kernels[0], error) from None
+        raise
