@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--steps", type=_positive, default=400, help="default: %(default)s")
     commands.add_parser("doctor", help="check the installation")
-    run = commands.add_parser("run", help="run a script that was written for GPUs, unchanged")
+    run = commands.add_parser("run", help="run a script that was written for GPUs or PyTorch/XLA")
     run.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name")
     run.add_argument("--explain", action="store_true", help="print explain() at the end")
     run.add_argument(

@@ -15,11 +15,15 @@ _TRUE, _FALSE = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 @dataclass
 class GpuScript:
-    """Set by `python -m lazytpu run`, under which CUDA means this device."""
+    """Set by `python -m lazytpu run`, under which CUDA and XLA mean this device."""
 
     is_running: bool = False
     cuda_index: int = 0
     """What the script last gave to `torch.cuda.set_device`. Any index is this process's chip."""
+    device_type: str = "cuda"
+    """The script's name for this device. It is "xla" once the script has used that."""
+    is_spmd: bool = False
+    """Whether a script for PyTorch/XLA drives all of a host's chips from one process."""
 
 
 gpu_script = GpuScript()

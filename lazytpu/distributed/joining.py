@@ -40,7 +40,9 @@ class World(NamedTuple):
 #: Devices are joined once, for the life of the process.
 _executor: AmongRanks | None = None
 _generations = itertools.count()
-_kept: list[Any] = []
+#: The store and the world that `join_if_launched` has joined. Rank 0 may be that store's server,
+#: which the script's own store then shares.
+launched: tuple[Any, World] | None = None
 _exit_code: Any = None
 
 
@@ -52,12 +54,12 @@ def note_exit(code: Any) -> None:
 
 def join_if_launched() -> None:
     """Under `torchrun`, for a script that may use the device before it makes a process group."""
+    global launched
     size = settings.count("WORLD_SIZE", 1)
     if size > 1 and {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         timeout = datetime.timedelta(seconds=_JOINING_SECONDS)
         store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
-        _kept.append(store)  # rank 0 may be its server, which the script's own store then shares
-        join(store, rank, size)
+        launched = store, join(store, rank, size)
 
 
 def join(store: Any, rank: int, size: int) -> World:

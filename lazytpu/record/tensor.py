@@ -33,10 +33,10 @@ instance_dict: Callable[[Any], dict[str, Any]] = vars(torch.Tensor)["__dict__"].
 
 
 def as_reported(device: torch.device) -> torch.device:
-    """For a `device` property. The files of a GPU script, and no others, see ours as CUDA."""
+    """For a `device` property. Under `run`, the script's own files see ours as CUDA or XLA."""
     script = settings.gpu_script
     if script.is_running and device == DEVICE and source.is_users(sys._getframe(2).f_code):
-        return torch.device("cuda", script.cuda_index)
+        return torch.device(script.device_type, script.cuda_index)
     return device
 
 

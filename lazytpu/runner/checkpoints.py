@@ -28,8 +28,14 @@ def _save(original: Any, obj: Any, archive: Any, *args: Any, **kwargs: Any) -> N
     on_device: dict[int, bool] = {}
     with changes.assigned(_saving, "on_device", on_device):
         original(obj, archive, *args, **kwargs)
-    if any(flags := bytes(on_device.values())):
+    if any(flags := bytes(on_device.values())) and not hasattr(_saving, "is_for_cpu"):
         archive.write_record(_RECORD, flags, len(flags))
+
+
+def save_for_cpu(obj: Any, file: Any) -> None:
+    """`torch.save`, of a file whose tensors load on the CPU."""
+    with changes.assigned(_saving, "is_for_cpu", True):
+        torch.save(obj, file)
 
 
 def _load(original: Any, archive: Any, map_location: Any, *args: Any, **kwargs: Any) -> Any:

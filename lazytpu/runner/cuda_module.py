@@ -45,7 +45,8 @@ _PROXIES = {"torch.random", "torch._dynamo.variables.torch"}
 
 def _expects_gpu(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__") or ""
-    return module in _PROXIES or module.partition(".")[0] not in _SEE_NO_GPU
+    is_told = module in _PROXIES or module.partition(".")[0] not in _SEE_NO_GPU
+    return is_told and gpu_script.device_type == "cuda"
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

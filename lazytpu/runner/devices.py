@@ -1,4 +1,4 @@
-"""`"cuda"`, `"cuda:N"` and a bare index name this device, wherever a device is taken."""
+"""`"cuda"`, `"xla"`, `"cuda:N"` and a bare index name this device, wherever one is taken."""
 
 import functools
 from typing import Any
@@ -11,19 +11,29 @@ from lazytpu.device import factories
 from lazytpu.device.tensors import pinning
 from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE, as_reported
+from lazytpu.settings import gpu_script
 
+#: The device types that stand for this one.
+ALIASES = ("cuda", "xla")
 _true_device = vars(torch._C.TensorBase)["device"].__get__
 
 
-def is_gpu(device: Any) -> bool:
+def _type_of(device: Any) -> str | None:
     if isinstance(device, str):
-        return device.partition(":")[0] in ("cuda", DEVICE_TYPE)
+        return device.partition(":")[0]
     if isinstance(device, torch.device):
-        return device.type in ("cuda", DEVICE_TYPE)
-    return isinstance(device, int) and not isinstance(device, bool)
+        return device.type
+    return "cuda" if isinstance(device, int) and not isinstance(device, bool) else None
+
+
+def is_gpu(device: Any) -> bool:
+    """Whether it is one of the script's names for this device."""
+    return _type_of(device) in (*ALIASES, DEVICE_TYPE)
 
 
 def translated(device: Any) -> Any:
+    if _type_of(device) == "xla" and gpu_script.device_type != "xla":
+        gpu_script.device_type = "xla"
     return DEVICE if is_gpu(device) else device
 
 
@@ -85,7 +95,7 @@ _TENSOR_TYPES = {
 
 
 def _tensor_type(kind: Any) -> _TensorType | None:
-    kind = _TENSOR_TYPES.get(kind) if isinstance(kind, str) else kind
+    kind = _TENSOR_TYPES.get(kind.replace(".xla.", ".cuda.")) if isinstance(kind, str) else kind
     return kind if isinstance(kind, _TensorType) else None
 
 
@@ -93,7 +103,7 @@ def _type(original: Any, tensor: torch.Tensor, dtype: Any = None, *args: Any, **
     if kind := _tensor_type(dtype):
         return tensor.to(DEVICE, kind.dtype)
     if dtype is None:
-        return original(tensor).replace(f".{DEVICE_TYPE}.", ".cuda.")
+        return original(tensor).replace(f".{DEVICE_TYPE}.", f".{gpu_script.device_type}.")
     return original(tensor, dtype, *args, **kwargs)
 
 
@@ -127,7 +137,7 @@ def _data_parallel(
 
 
 class _Reported:
-    """Takes the place of `Tensor.device` or `Tensor.is_cuda`."""
+    """Takes the place of `Tensor.device`, `is_cuda` or `is_xla`."""
 
     def __init__(self, original: Any) -> None:
         self._original = original
@@ -136,7 +146,8 @@ class _Reported:
         if tensor is None:  # Dynamo and `__torch_function__` know the getter by this descriptor
             return self._original
         device = as_reported(_true_device(tensor))
-        return device if self._original.__name__ == "device" else device.type == "cuda"
+        name = self._original.__name__
+        return device if name == "device" else name == f"is_{device.type}"
 
     def __set__(self, tensor: Any, value: Any) -> None:
         self._original.__set__(tensor, value)
@@ -172,7 +183,7 @@ patch(
     changes.wrap("torch.utils._device:DeviceContext.__init__", _by_first_argument),
     changes.wrap("torch:set_default_tensor_type", _set_default_tensor_type),
     *(changes.replace(name.replace(".", ":", 1), kind) for name, kind in _TENSOR_TYPES.items()),
-    why="CUDA means this device",
+    why="CUDA and XLA mean this device",
     test="runner/test_scripts.py::test_cuda_means_this_device",
 )
 patch(
@@ -185,9 +196,9 @@ patch(
 )
 patch(
     When.RUN,
-    "`Tensor.device`, `Tensor.is_cuda` and `get_default_device`, in the user's own files",
+    "`Tensor.device`, `is_cuda`, `is_xla` and `get_default_device`, in the user's own files",
     changes.derive("torch:Tensor.device", _Reported),
-    changes.derive("torch:Tensor.is_cuda", _Reported),
+    *(changes.derive(f"torch:Tensor.is_{alias}", _Reported) for alias in ALIASES),
     changes.derive("torch:get_default_device", _default_device),
     why="The script finds its tensors where it put them. Installed libraries do not, so they "
     "choose no CUDA kernel",

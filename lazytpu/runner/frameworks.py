@@ -9,6 +9,7 @@ from typing import Any
 from lazytpu.integrations.lightning_connector import CONNECTORS
 from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
+from lazytpu.runtime import chips
 
 _INTEGRATIONS = {
     "accelerate": "accelerate",
@@ -35,7 +36,12 @@ def _integrate(imported: str) -> None:
 
 
 def _connect(init: Any, connector: Any, **options: Any) -> None:
-    if options.get("accelerator") in ("gpu", "cuda"):
+    if options.get("strategy") == "xla":
+        options |= {"strategy": "auto", "accelerator": "tpu"}
+    is_tpu = options.get("accelerator") in ("tpu", "xla")
+    if is_tpu and options.get("devices", "auto") in ("auto", -1, "-1"):
+        options["devices"] = chips.most_processes()  # the batch size is that of each
+    if is_tpu or options.get("accelerator") in ("gpu", "cuda"):
         options["accelerator"] = DEVICE_TYPE
         gpus = options.get("devices")
         gpus = gpus.strip(",").split(",") if isinstance(gpus, str) and "," in gpus else gpus
@@ -54,13 +60,18 @@ def _lightning_changes() -> Iterator[changes.Change]:
         launcher = f"{package}.strategies.launchers.subprocess_script"
         yield changes.wrap(f"{package}.{connector}.__init__", _connect)
         yield changes.wrap(f"{launcher}:_basic_subprocess_cmd", _through_the_runner)
+    for package in ("lightning.fabric", "lightning_fabric"):
+        requirement = f"{package}.accelerators.xla:_XLA_AVAILABLE"
+        yield changes.add(f"{requirement}.available", False)
+        yield changes.add(f"{requirement}.message", 'Under lazytpu, give accelerator="tpu".')
 
 
 patch(
     When.RUN,
-    "Lightning's `accelerator` and `devices`, and the command of the processes that it starts",
+    "Lightning's `accelerator` and `devices`, the command of the processes that it starts, and its "
+    "test for `torch_xla`",
     *_lightning_changes(),
-    why="A GPU is a chip, with a process of its own that runs as this one does",
+    why="A GPU or a TPU is a chip, with a process of its own that runs as this one does",
     test="runner/test_scripts.py::test_frameworks_on_two_hosts",
     waits_for_import=True,
 )

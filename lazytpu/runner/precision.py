@@ -1,4 +1,4 @@
-"""Autocast and loss scaling, as they are set for CUDA."""
+"""Autocast and loss scaling, as they are set for CUDA or XLA."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import torch
 
 from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
-from lazytpu.runner.devices import translated_type
+from lazytpu.runner.devices import ALIASES, translated_type
 
 
 def _autocast(init: Any, self: Any, device_type: str, dtype: Any = None, *a: Any, **k: Any) -> None:
-    if device_type == "cuda" and dtype is None:
-        dtype = torch.get_autocast_dtype("cuda")
+    if device_type in ALIASES and dtype is None:
+        dtype = torch.get_autocast_dtype(device_type)
     init(self, translated_type(device_type), dtype, *a, **k)
 
 
@@ -29,13 +29,13 @@ def _ask(original: Any, device_type: str = "cuda") -> Any:
 
 def _set(original: Any, *args: Any) -> None:
     device_type, value = args if len(args) == 2 else ("cuda", *args)
-    if device_type == "cuda" and value and not torch.is_autocast_enabled(DEVICE_TYPE):
-        torch.set_autocast_dtype(DEVICE_TYPE, torch.get_autocast_dtype("cuda"))
+    if device_type in ALIASES and value and not torch.is_autocast_enabled(DEVICE_TYPE):
+        torch.set_autocast_dtype(DEVICE_TYPE, torch.get_autocast_dtype(device_type))
     original(translated_type(device_type), value)
 
 
 def _dtype(original: Any, device_type: str = "cuda") -> Any:
-    """Outside an autocast, the answer is CUDA's default dtype and not this device's."""
+    """Outside an autocast, the answer is CUDA's or XLA's default dtype, and not this device's."""
     is_inside = torch.is_autocast_enabled(DEVICE_TYPE)
     return original(translated_type(device_type) if is_inside else device_type)
 
@@ -48,7 +48,7 @@ def _set_dtype(original: Any, device_type: str, dtype: torch.dtype) -> None:
 
 patch(
     When.RUN,
-    '`torch.autocast("cuda")`, the functions that ask about it, and `GradScaler`',
+    '`torch.autocast("cuda")` and `"xla"`, the functions that ask about them, and `GradScaler`',
     changes.wrap("torch:autocast.__init__", _autocast),
     changes.wrap("torch:amp.GradScaler.__init__", _scaler),
     changes.wrap("torch:amp.custom_fwd", _decorator),
@@ -60,6 +60,6 @@ patch(
     ),
     changes.wrap_builtin("torch:set_autocast_enabled", _set),
     changes.wrap_builtin("torch:set_autocast_dtype", _set_dtype),
-    why="They apply to this device, and the default is CUDA's float16",
+    why="They apply to this device, and the default is CUDA's float16 or XLA's bfloat16",
     test="runner/test_scripts.py::test_cuda_means_this_device",
 )

@@ -1,4 +1,4 @@
-"""NCCL is the `lazytpu` back end, and processes that the script spawns see CUDA as it does."""
+"""NCCL and XLA are the `lazytpu` back end, and processes that the script spawns run as it does."""
 
 from importlib import import_module
 from typing import Any
@@ -9,6 +9,7 @@ from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.runner import devices
 from lazytpu.runner.cuda_module import if_gpu_expected
+from lazytpu.settings import gpu_script
 
 
 class _InstallsWhenUnpickled:
@@ -24,11 +25,12 @@ def _prepare_child(original: Any, name: str) -> dict[str, Any]:
 def _new_group(
     original: Any, size: int, rank: int, ranks: list[int], backend: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Replaces NCCL, and Gloo in the default group. Other Gloo groups are for CPU tensors."""
-    if "nccl" not in backend and not (backend.endswith("gloo") and not ranks):
+    """Replaces NCCL, XLA, and Gloo in the ranks' default group. Others are for CPU tensors."""
+    is_for_device = "nccl" in backend or backend == "xla"
+    if not is_for_device and (ranks or gpu_script.is_spmd or not backend.endswith("gloo")):
         return original(size, rank, ranks, backend, *args, **kwargs)
     group, store = original(size, rank, ranks, dist.Backend(DEVICE_TYPE), *args, **kwargs)
-    if store is not None and "nccl" in backend:
+    if store is not None and is_for_device:
         dist.distributed_c10d._world.pg_map[group] = backend, store  # for `get_backend`
     return group, store
 
@@ -42,12 +44,13 @@ def _default_timeout(original: Any, backend: Any) -> Any:
 
 
 def _mesh(original: Any, self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-    original(self, devices.translated_type(device_type), *args, **kwargs)
+    is_spmd = device_type == "xla" and gpu_script.is_spmd  # PyTorch then calls `torch_xla`
+    original(self, "xla" if is_spmd else devices.translated_type(device_type), *args, **kwargs)
 
 
 patch(
     When.RUN,
-    'The back ends `"nccl"` and, for the default group, `"gloo"`; and `DeviceMesh("cuda")`',
+    'The back ends `"nccl"`, `"xla"` and, for the default group, `"gloo"`; and `DeviceMesh`',
     changes.wrap("torch.distributed.distributed_c10d:_new_process_group_helper", _new_group),
     changes.wrap("torch.distributed.distributed_c10d:_get_default_timeout", _default_timeout),
     changes.wrap("torch.distributed:init_process_group", _without_device_id),

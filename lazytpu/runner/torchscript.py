@@ -1,4 +1,4 @@
-"""A CUDA device that reaches C++, as through TorchScript, means this device too."""
+"""A CUDA or XLA device that reaches C++, as through TorchScript, means this device too."""
 
 import functools
 from typing import Any
@@ -14,7 +14,7 @@ from lazytpu.untraced import untraced
 
 
 def _with_our_device(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if tree_any_only(torch.device, lambda device: device.type == "cuda", (args, kwargs)):
+    if tree_any_only(torch.device, lambda device: device.type in devices.ALIASES, (args, kwargs)):
         args, kwargs = tree_map_only(torch.device, devices.translated, (args, kwargs))
     return original(*args, **kwargs)
 
@@ -42,11 +42,11 @@ def _kernels() -> changes.Kernels:
 
 patch(
     When.RUN,
-    "The arguments and attributes of TorchScript code, and CUDA's kernels for factories",
+    "The arguments and attributes of TorchScript code, and CUDA's and XLA's kernels for factories",
     changes.wrap("torch:_C.ScriptFunction.__call__", _call),
     changes.wrap("torch:_C.ScriptMethod.__call__", _call),
     changes.wrap("torch:_C.ScriptModule.setattr", _with_our_device),
-    changes.kernels("CUDA", _kernels, overrides=True),
-    why="`x.device` is CUDA to the script, and TorchScript calls no function of Python's",
+    *(changes.kernels(alias.upper(), _kernels, overrides=True) for alias in devices.ALIASES),
+    why="`x.device` is CUDA or XLA to the script, and TorchScript calls no function of Python's",
     test="runner/test_scripts.py::test_cuda_means_this_device",
 )

@@ -62,10 +62,10 @@ def most_processes() -> int:
 def visible() -> list[str]:
     """The chips that this process may use, on the platform that it will choose."""
     finders = {"tpu": hardware.visible_tpus, "cuda": hardware.visible_gpus, "cpu": list}
-    return finders[_platform()]()
+    return finders[platform()]()
 
 
-def _platform() -> str:
+def platform() -> str:
     present = (name for name in settings.PLATFORMS if not hardware.why_absent(name))
     return settings.platform() or next(present)
 
@@ -73,7 +73,7 @@ def _platform() -> str:
 def take(peers: Sequence[Peer], rank: int, has_ranks: bool) -> int | None:
     """Takes a chip, as one of a job's processes. If it shares some, gives the index of its own."""
     global _met_on_host
-    own, is_tpu = peers[rank], _platform() == "tpu"
+    own, is_tpu = peers[rank], platform() == "tpu"
     mates = [other for other, peer in enumerate(peers) if peer.machine == own.machine]
     sharers = [other for other in mates if [*peers[other].chips] == [*own.chips]]
     _met_on_host, index = len(mates), sharers.index(rank)
@@ -93,7 +93,7 @@ def take_alone() -> None:
     if processes_on_host() == 1 or len(chips := visible()) < 2:
         return
     index = settings.count("LOCAL_RANK", 0)
-    if _platform() == "cuda":
+    if platform() == "cuda":
         jax.config.update("jax_cuda_visible_devices", str(index % len(chips)))
     elif not {"TPU_VISIBLE_CHIPS", "TPU_PROCESS_BOUNDS"} <= os.environ.keys():
         _require_enough(chips, processes_on_host())
@@ -102,7 +102,7 @@ def take_alone() -> None:
 
 def _require_enough(chips: Sequence[str], processes: int) -> None:
     if processes > len(chips) > 0:
-        kind = "TPU chip" if _platform() == "tpu" else "GPU"
+        kind = "TPU chip" if platform() == "tpu" else "GPU"
         raise PlatformError(
             f"{processes} processes were started on this host, which has {len(chips)} "
             f"{kind}{'s' * (len(chips) > 1)} for them. Start one for each."

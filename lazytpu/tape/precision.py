@@ -20,7 +20,7 @@ def current(kind: str) -> str:
     Convolutions follow matmuls unless `torch.backends.mkldnn.conv` is set. cuDNN's own setting is
     ignored, but in a GPU script: it is TF32 by default, and the default must be the CPU's.
     """
-    if kind == "conv" and gpu_script.is_running:
+    if kind == "conv" and gpu_script.is_running and gpu_script.device_type == "cuda":
         return "high" if _setting("cuda", "conv") == "tf32" else "highest"
     if kind == "conv":
         return _NAMES.get(_setting("mkldnn", "conv")) or current("matmul")

@@ -167,5 +167,5 @@ def _role(name: str, args: Args, kwargs: Kwargs, hosts: list[Any]) -> Role | Non
         return Role.READ if name == "copy_" and kinds.is_host_tensor(args[0]) else Role.PLACE
     given = map(raw, (*args[1:], kwargs.get("device")))
     targets = [str(x) for x in given if isinstance(x, str | torch.device)]
-    is_leaving = not all(target.startswith((DEVICE_TYPE, "cuda")) for target in targets)
+    is_leaving = not all(target.startswith((DEVICE_TYPE, "cuda", "xla")) for target in targets)
     return Role.READ if hosts or is_leaving else None
