@@ -1,6 +1,6 @@
 """Ops of our own that are recorded in place of an aten op."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -58,18 +58,28 @@ def row_order(rows: torch.Tensor) -> torch.Tensor:
     return order
 
 
-@define("grouped_product(Tensor x, Tensor y, Tensor ends) -> Tensor")
-def grouped_product(x: torch.Tensor, y: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """`_grouped_mm` without its demands on dtypes and alignment. What no group covers is zero."""
-    out = x.new_zeros((*[len(ends)] * (x.dim() == y.dim()), x.shape[-2], y.shape[-1]))
-    stops = [] if x.is_meta else ends.tolist()
-    for group, part in enumerate(map(slice, [0, *stops], stops)):
-        if x.dim() == y.dim():
-            out[group] = x[:, part] @ y[part]
-        elif x.dim() == 2:
-            out[part] = x[part] @ y[group]
-        else:
-            out[:, part] = x[group] @ y[:, part]
+def _groups(ends: torch.Tensor) -> Iterator[tuple[int, slice]]:
+    stops = [] if ends.is_meta else ends.tolist()
+    return enumerate(map(slice, [0, *stops], stops))
+
+
+@define("grouped_product(Tensor x, Tensor weights, Tensor ends, int dim) -> Tensor")
+def grouped_product(
+    x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor, dim: int
+) -> torch.Tensor:
+    """Each group of rows times its matrix, summed over `dim` of `weights`. Other rows give zero."""
+    out = x.new_zeros((x.shape[0], weights.shape[3 - dim]))
+    for group, rows in _groups(ends):
+        out[rows] = x[rows] @ weights.movedim(dim, 1)[group]
+    return out
+
+
+@define("grouped_outer_product(Tensor x, Tensor y, Tensor ends) -> Tensor")
+def grouped_outer_product(x: torch.Tensor, y: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """`x.T @ y` for each group of rows."""
+    out = x.new_zeros((ends.shape[0], x.shape[1], y.shape[1]))
+    for group, rows in _groups(ends):
+        out[group] = x[rows].T @ y[rows]
     return out
 
 

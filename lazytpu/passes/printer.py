@@ -207,6 +207,20 @@ def _dot(p: _Printer, x: Instruction, batch: Any, contract: Any, precision: str)
     return p.short(x, f"{dims}, precision = [{precision}, {precision}]")
 
 
+def _ragged_dot(p: _Printer, x: Instruction, contract: Any, precision: str) -> str:
+    numbers = _fields(
+        lhs_contracting_dimensions=contract[0],
+        rhs_contracting_dimensions=contract[1],
+        lhs_ragged_dimensions=[0],
+        rhs_group_dimensions=[0] if len(p.shape(x.operands[1])) == 3 else None,
+    )
+    return p.generic(
+        x,
+        ragged_dot_dimension_numbers=f"#chlo.ragged_dot<{numbers}>",
+        precision_config=_list([f"#chlo<precision {precision}>"] * 2),
+    )
+
+
 def _convolution(p: _Printer, x: Instruction, precision: str, **given: Any) -> str:
     axes = ", ".join(map(str, range(len(given["strides"]))))
     return p.generic(
@@ -329,6 +343,7 @@ _FORMS: dict[str, Callable[..., str]] = {
     FENCE: _Printer.generic,
     FOREIGN: _foreign,
     PER_DEVICE: _per_device,
+    "chlo.ragged_dot": _ragged_dot,
     "chlo.top_k": lambda p, x, k: p.generic(x, k=f"{k} : i64"),
     "sdy.sharding_constraint": _constraint,
     "stablehlo.broadcast_in_dim": _with_dims,

@@ -25,6 +25,10 @@ def _of_dot(x: Instruction, left: Shape, right: Shape, result: Shape) -> int:
     return math.prod(result) * math.prod(left[dim] for dim in x.attributes["contract"][0])
 
 
+def _of_ragged_dot(x: Instruction, rows: Shape, other: Shape, sizes: Shape, result: Shape) -> int:
+    return math.prod(rows) * result[-1]
+
+
 def _of_convolution(x: Instruction, image: Shape, kernel: Shape, result: Shape) -> int:
     """Leaves out the taps that fall on padding, or in the holes of a dilated image."""
     total, window = result[0] * math.prod(kernel[-2:]), x.attributes
@@ -41,4 +45,8 @@ def _of_convolution(x: Instruction, image: Shape, kernel: Shape, result: Shape) 
     return total
 
 
-_MULTIPLIES = {"stablehlo.dot_general": _of_dot, "stablehlo.convolution": _of_convolution}
+_MULTIPLIES = {
+    "chlo.ragged_dot": _of_ragged_dot,
+    "stablehlo.dot_general": _of_dot,
+    "stablehlo.convolution": _of_convolution,
+}

@@ -135,6 +135,7 @@ _TYPINGS: dict[str, Callable[[Module, Instruction, Types, Types], bool]] = {
     **{f"stablehlo.{kind}": _keeps_dtype for kind in collectives.KINDS},
     FENCE: lambda m, x, a, r: a == r,
     **dict.fromkeys((ATTENTION, FOREIGN, PER_DEVICE), lambda m, x, a, r: True),
+    "chlo.ragged_dot": lambda m, x, a, r: a[0].dtype == a[1].dtype == r[0].dtype,
     "chlo.top_k": _keeps_dtype,
     "stablehlo.bitcast_convert": lambda m, x, a, r: a[0].nbytes == r[0].nbytes,
     "stablehlo.broadcast_in_dim": _broadcast,

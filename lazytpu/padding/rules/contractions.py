@@ -38,6 +38,19 @@ def dot(p: Padder, x: Instruction, *operands: Value, **attributes: Any) -> Any:
     return unchanged(p, x, *masked, **attributes)
 
 
+@pads("chlo.ragged_dot")
+def ragged_dot(
+    p: Padder, x: Instruction, rows: Value, other: Value, sizes: Value, **attributes: Any
+) -> Value:
+    """The groups count rows from the first, so the rows are packed."""
+    left, right, groups = map(p.dims, x.operands)
+    p.require_fixed(x, groups, left[1:], right[other.rank == 2 :])
+    rows = _filled(p, rows, left, [0], 0)
+    other = _filled(p, other, right, [0], 0)
+    (result,) = unchanged(p, x, rows, other, sizes, **attributes)
+    return p.axes.unpacked(result, p.dims(x.results[0]), [0])
+
+
 def _zeroed(p: Padder, value: Value, dims: Dims, axes: Sequence[int]) -> Value:
     """A matrix is masked alike for all of its products, so that XLA keeps one copy of it."""
     if value.rank != 2:
