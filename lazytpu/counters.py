@@ -37,14 +37,12 @@ class Metrics:
 class Clock:
     """Recording is timed per op, so its time is kept where it is cheapest to add to."""
 
-    __slots__ = ("accounted", "recording", "uploaded")
+    __slots__ = ("accounted", "recording")
 
     def __init__(self) -> None:
         self.recording = 0.0
         #: The time given to any phase so far. It keeps a nested phase from counting twice.
         self.accounted = 0.0
-        #: All the bytes ever uploaded, which no reset clears.
-        self.uploaded = 0
 
 
 totals, clock = Metrics(), Clock()
@@ -75,7 +73,6 @@ def time_this_thread_apart() -> None:
 
 def count_upload(nbytes: int) -> None:
     totals.bytes["upload"] += nbytes
-    clock.uploaded += nbytes
 
 
 def count_replay(start: float) -> None:

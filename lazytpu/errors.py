@@ -1,5 +1,7 @@
 """The exceptions and warnings that are lazytpu's own."""
 
+import torch
+
 
 class LazyTPUError(RuntimeError):
     """Base of the errors that eager PyTorch has no counterpart for."""
@@ -11,6 +13,10 @@ class PlatformError(LazyTPUError):
 
 class CompileError(LazyTPUError):
     """XLA refused a program, or the program needs more memory than there is."""
+
+
+class OutOfMemoryError(CompileError, torch.OutOfMemoryError):
+    """A step or an upload does not fit in the device's memory."""
 
 
 class ExecutionError(LazyTPUError):

@@ -1,5 +1,6 @@
 """What many tests share."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -113,3 +114,31 @@ def public_functions(module):
         for name, value in vars(module).items()
         if getattr(value, "__module__", None) == module.__name__ and not name.startswith("_")
     }
+
+
+def leave_room(monkeypatch, nbytes):
+    """Sets the device's limit to this many bytes more than are in use."""
+    lazytpu.mark_step(wait=True)
+    gc.collect()  # or the tensors of earlier tests would make room later
+    limit = torch.lazytpu.memory_allocated() + nbytes
+    monkeypatch.setenv("LAZYTPU_MEMORY_MB", repr(limit / 2**20))
+
+
+class Hungry(torch.nn.Module):
+    """Gives a loss. Its memory grows with the square of the batch, whatever is recomputed."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4, affine=False)
+        self.table = None
+
+    def forward(self, x):
+        if self.table is None:  # a cache that the first step fills
+            self.table = torch.arange(4.0, device=x.device).cos()
+        x = self.norm(self.linear(x).tanh() * self.table)
+        largest = (x.detach() @ x.detach().T).sort().values[:, -1:]
+        return (x * largest).mean()
+
+    @staticmethod
+    def batch(rows):
+        return torch.randn(rows, 4, generator=torch.Generator().manual_seed(rows))

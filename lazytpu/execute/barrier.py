@@ -5,10 +5,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from lazytpu.diagnostics import journal
+from lazytpu.errors import OutOfMemoryError
 from lazytpu.execute import in_flight, recovery
 from lazytpu.execute.executor import Executor, Peeked
 from lazytpu.execute.meshes import OnMeshes
 from lazytpu.execute.one_device import OneDevice
+from lazytpu.runtime import memory
 from lazytpu.tape import listener
 from lazytpu.tape.step import Step
 from lazytpu.tape.storage import Storage
@@ -52,24 +54,38 @@ def flush(cause: str, reading: Sequence[Storage] = ()) -> Peeked:
     `reading` has the pending storages whose values are wanted. If other hosts are not reading
     them, all work stays pending, and their buffers are returned.
     """
-    tape, failure = state.tape, None
+    tape = state.tape
     if tape.tracing:
         raise UntraceableError("it has a barrier")
     if tape.entries:
         _step_lengths.append(len(tape.entries) if cause == journal.BARRIER else 0)
+    failures: list[Exception] = []
     while state.tape is tape:  # again, after a step that could run only in part
         try:
             peeked = executor.run(tape.take(executor.shards), cause, reading)
         except recovery.REFUSALS as refusal:
-            error = recovery.drop_failed_work(tape, refusal, executor.target)
-            failure = failure or error
+            failures += filter(None, [_recover(refusal, cause, is_first=not failures)])
         else:
-            if peeked is not None:
+            if peeked is not None and not failures:
                 return peeked
-    if failure is not None:
-        raise failure
+            if peeked is not None:
+                break
+    if failures:
+        del tape, failures[1:]  # the traceback would keep the step's inputs alive
+        memory.gauge.failures += isinstance(failures[0], OutOfMemoryError)
+        raise failures.pop()
     in_flight.finish_old()
     return {}
+
+
+def _recover(refusal: recovery.Refusal, cause: str, is_first: bool) -> Exception | None:
+    """The error to raise, or `None` if the same work is worth another try."""
+    if not recovery.is_out_of_memory(refusal):
+        return recovery.drop_failed_work(state.tape, refusal, executor.target)
+    if is_first and executor.is_alone and recovery.free_garbage():  # others have been told
+        return None
+    step = state.tape.take(executor.shards)
+    return recovery.drop_step(step, refusal, executor.target, cause == journal.BARRIER)
 
 
 def launch_beside_tape(step: Step) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from lazytpu.execute.flights import Flight
 from lazytpu.execute.program import Program
 from lazytpu.pieces.plans import Piece
-from lazytpu.runtime import buffers, client, executables, memory
+from lazytpu.runtime import buffers, client, executables
 from lazytpu.tape import sharded
 from lazytpu.tape.step import Step
 
@@ -64,7 +64,6 @@ class Chain:
                 self.flag, self.place = results[-2], run.place
                 self._gated.append(results[-1])
             self._statuses.append(results[-1])
-        memory.gauge.allocate(program.artifact.footprint.results)  # type: ignore[union-attr]
         step.inputs.clear()
         self.launched, self._started = self.launched + 1, (None, [])
 

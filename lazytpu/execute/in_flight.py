@@ -89,11 +89,12 @@ def wait() -> None:
             buffers.wait(flight.status)
 
 
-def require_room(nbytes: int) -> None:
+def require_room(nbytes: int, subject: str = "the step") -> None:
     if memory.gauge.shortfall(nbytes):
-        wait()  # steps that are running hold their temporaries
-        if why := memory.gauge.shortfall(nbytes):
-            raise executables.RefusedError(why)
+        with state.lock:
+            wait()  # steps that are running hold their temporaries
+        if why := memory.gauge.shortfall(nbytes, subject):
+            raise executables.NoRoomError(why)
 
 
 def finish_all() -> None:

@@ -12,9 +12,8 @@ from lazytpu.ir.attention import Kernel, refused
 from lazytpu.padding import loops
 from lazytpu.passes.attention import KernelError
 from lazytpu.runtime.code import Code
+from lazytpu.runtime.executables import RefusedError
 
-#: A kernel that needs more than the chip has of these is reported as out of memory.
-_FAST_MEMORIES = ("shared memory", "vmem", "smem")
 #: The kernels that were given up for the latest step, by what stands for that step.
 _suspects: dict[object, list[Kernel]] = {}
 
@@ -25,7 +24,7 @@ def give_up(kernels: Sequence[Kernel], reason: str, step: object = None) -> bool
     If the same `step` is refused with no kernel, those that were given up for it are taken back.
     """
     reason = reason.strip()
-    if "RESOURCE_EXHAUSTED" in reason and not any(x in reason.lower() for x in _FAST_MEMORIES):
+    if RefusedError(reason).out_of_memory:
         return False
     if step not in _suspects:
         _suspects.clear()

@@ -9,13 +9,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lazytpu.diagnostics import journal
-from lazytpu.execute import agreement, programs
+from lazytpu.execute import agreement, programs, recovery
 from lazytpu.execute.executor import Peeked
 from lazytpu.execute.one_device import OneDevice, Run
 from lazytpu.execute.program import Program
 from lazytpu.ir.sharding import Sharding, device_count
 from lazytpu.lowering.partitioning import Partitioning, SeveralMeshesError
-from lazytpu.runtime import buffers, client, executables, meshes
+from lazytpu.runtime import buffers, client, executables, job, meshes
 from lazytpu.tape import sharded
 from lazytpu.tape.sharded import ShardedBuffer
 from lazytpu.tape.step import OutputSpec, Step
@@ -37,6 +37,9 @@ class OnMeshes(OneDevice):
             except SeveralMeshesError as one_mesh:
                 prepare = functools.partial(_prepare, agreement.Recourse((), own_work))
                 self.launch(step.part(one_mesh.positions, one_mesh.values), cause, prepare)
+        except programs.StepRefusedError as refusal:
+            _tell_other_hosts(refusal)
+            raise
         except agreement.RetryError:
             if reading and not any(map(state.tape.is_pending, reading)):
                 return {}
@@ -78,6 +81,14 @@ class OnMeshes(OneDevice):
         receipt: list[Any] = []
         executables.launch(executable, run.arguments(executable), receipt)
         return run.outputs(executables.results(receipt, program.artifact.wrappers))
+
+
+def _tell_other_hosts(refusal: programs.StepRefusedError) -> None:
+    """They wait to compare programs, and must run out of memory with this one."""
+    partitioning = refusal.program.interface.partitioning
+    is_shared = client.host_count() > 1 and partitioning is not None and partitioning.is_split
+    if job.current and is_shared and recovery.is_out_of_memory(refusal):
+        job.current.rendezvous.withdraw(tuple(range(job.current.count)), str(refusal))
 
 
 def _is_split(mark: Sharding | None) -> bool:

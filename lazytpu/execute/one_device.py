@@ -161,9 +161,11 @@ class OneDevice(Executor):
             try:
                 executables.launch(executable, arguments, receipt)
                 collect()
-            except BaseException:
+            except BaseException as error:
                 if receipt:  # by a signal that does not wait, with the old buffers already donated
                     collect()
+                elif type(error) is executables.RefusedError and error.has_spared(arguments):
+                    raise programs.StepRefusedError(step, program, error) from None
                 raise
         journal.launched(launch)
 
@@ -180,5 +182,4 @@ def _executable_with_room(step: Step, program: Program) -> tuple[executables.Exe
         in_flight.require_room(sum(artifact.footprint))
     except executables.RefusedError as refusal:
         raise programs.StepRefusedError(step, program, refusal) from None
-    memory.gauge.allocate(artifact.footprint.results)
     return executable, was_loaded

@@ -1,27 +1,46 @@
 """When a step cannot be run: finds the op at fault, and saves the rest of the work."""
 
-from collections.abc import Iterable, Sequence
+import gc
+import threading
+from collections.abc import Callable, Iterable, Sequence
 
-from lazytpu.errors import CompileError
-from lazytpu.execute import kernel_refusals, programs
+from lazytpu import interrupts
+from lazytpu.errors import CompileError, OutOfMemoryError
+from lazytpu.execute import failed_steps, in_flight, kernel_refusals, out_of_memory, programs
 from lazytpu.execute.programs import StepRefusedError
-from lazytpu.ir import Function, Layout, Node, Recording, primitives
+from lazytpu.ir import Function, Layout, Node, Recording, TensorType, locations, primitives, source
+from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.source import describe
 from lazytpu.lowering.partitioning import MeshConflictError
 from lazytpu.lowering.program import LoweringError, location_of, lower
 from lazytpu.lowering.target import Target
+from lazytpu.padding import resizing
 from lazytpu.passes import pipeline
 from lazytpu.passes.attention import KernelError
 from lazytpu.runtime import executables, memory
+from lazytpu.runtime.rendezvous import WithdrawnError
+from lazytpu.tape.step import Step
 from lazytpu.tape.storage import Storage
-from lazytpu.tape.tape import Tape
+from lazytpu.tape.tape import Tape, state
 
-REFUSALS = (StepRefusedError, LoweringError, MeshConflictError, KernelError)
-Refusal = StepRefusedError | LoweringError | MeshConflictError | KernelError
+REFUSALS = (StepRefusedError, LoweringError, MeshConflictError, KernelError, WithdrawnError)
+Refusal = StepRefusedError | LoweringError | MeshConflictError | KernelError | WithdrawnError
 
-_LONGEST_QUOTE = 2000
-#: XLA gives these no memory of their own, unless the program returns them.
-_WEIGHTLESS = {"stablehlo.broadcast_in_dim", "stablehlo.iota", "stablehlo.reshape"}
+_LONGEST_QUOTE, _LONGEST_OP = 2000, 200
+_STEP_UNDONE = (
+    "Nothing of the step was applied: weights, optimizers, running statistics and gradients are as "
+    "before it."
+)
+_REST_DONE = (
+    "The other pending work was done. In-place updates that depend on this op were not applied."
+)
+
+
+def is_out_of_memory(refusal: BaseException) -> bool:
+    """Here or in another process, and with no padding left to give up."""
+    if isinstance(refusal, StepRefusedError):
+        return refusal.out_of_memory and refusal.program.padding is None
+    return isinstance(refusal, WithdrawnError)
 
 
 def drop_failed_work(tape: Tape, refusal: Refusal, target: Target) -> CompileError | None:
@@ -35,43 +54,110 @@ def drop_failed_work(tape: Tape, refusal: Refusal, target: Target) -> CompileErr
         return None
     if isinstance(refusal, StepRefusedError):
         programs.discard(refusal.program, target)
-        if kernel_refusals.give_up(refusal.program.artifact.code.kernels, str(refusal), tape.epoch):
+        kernels = refusal.program.artifact.code.kernels
+        if not refusal.out_of_memory and kernel_refusals.give_up(kernels, str(refusal), tape.epoch):
             return None
         if (padding := refusal.program.padding) is not None:
             series, bucket = padding.choice.series, padding.choice.bucket
             series.withdraw(bucket, str(refusal)[:200], refusal.out_of_memory)
             return None
-        find = _hungriest if refusal.out_of_memory else _refused_op
-        culprit, reason = refusal.origin(find(refusal, target)), str(refusal)
+        culprit, reason = refusal.origin(_refused_op(refusal, target)), str(refusal)
     else:
+        assert not isinstance(refusal, WithdrawnError)
         is_fault = isinstance(refusal, LoweringError)
         culprit, reason = refusal.node, repr(refusal.__cause__) if is_fault else str(refusal)
-    error = CompileError(
-        f"cannot run {culprit.op!r}, at {describe(culprit.source)}: {reason[:_LONGEST_QUOTE]}\n"
-        "The other pending work was done. In-place updates that depend on this op were not applied."
+    why = f"cannot run {culprit.op!r}, at {describe(culprit.source)}: {reason[:_LONGEST_QUOTE]}"
+    drop(tape, {culprit.value, *culprit.results}, CompileError(why.partition("\n")[0]))
+    return CompileError(f"{why}\n{_REST_DONE}")
+
+
+def drop_step(
+    step: Step, refusal: Refusal, target: Target, is_at_barrier: bool
+) -> OutOfMemoryError:
+    """For lack of memory. A model's step goes whole, so that it can be tried again."""
+    if isinstance(refusal, StepRefusedError):
+        programs.discard(refusal.program, target)
+    tape, function = state.tape, step.function()
+    tensors = out_of_memory.largest_tensors(function, step.out_spec, target)
+    culprit = tensors[0][1]
+    failed = failed_steps.FailedStep(tape, function, culprit, is_at_barrier)
+    error = out_of_memory.error(
+        f"The largest op is {locations.clipped(repr(culprit.op), _LONGEST_OP)}, "
+        f"at {out_of_memory.place_of(culprit)}, and {str(refusal)[:_LONGEST_QUOTE]}.",
+        *out_of_memory.listing(function, tensors, step.out_spec.placement is not None),
+        _REST_DONE if failed.first is None else _STEP_UNDONE,
     )
-    drop(tape, {culprit.value, *culprit.results}, str(error))
+    with interrupts.deferred():
+        transactions = [*tape.transactions]
+        drop(tape, failed.values, OutOfMemoryError(str(error).partition("\n")[0]), failed.start)
+        if failed.first is not None:
+            failed_steps.autograd.reset([x for x in transactions if x.is_undone])
     return error
 
 
-def drop(tape: Tape, values: Iterable[int], why: str) -> None:
-    """Takes these values, and all that depends on them, out of the pending work."""
-    tainted = _abort_transactions(tape, tape.dependents(values))
+def free_garbage() -> bool:
+    """Tensors in reference cycles, and inputs that no pending op needs. Says if it found any."""
+    with state.lock:
+        tape = state.tape
+        before = memory.gauge.held(), len(tape.pending_storages())
+        gc.collect()
+        held = [value for storage in tape.live_storages() for value in storage.past_values()]
+        needed = set(tape.function(held, tape.checks).inputs)
+        for value, owner in tape.owners.items():
+            if owner() is None and value not in needed:  # a cached program may yet take it
+                shape = tape.type_of(value).shape
+                tape.inputs[value] = resizing.placeholder(tape.inputs[value], shape)
+        return (memory.gauge.held(), len(tape.pending_storages())) < before
+
+
+def upload_with_room(
+    upload: Callable[[], Storage], type_: TensorType, sharding: Sharding | None
+) -> Storage:
+    """If there is none, a forward pass that this interrupts leaves no trace in its modules."""
+    nbytes = type_.nbytes // sharding.ways if sharding else type_.nbytes
+    while True:
+        try:
+            in_flight.require_room(nbytes, "it")
+            return upload()
+        except (executables.NoRoomError, RuntimeError) as error:
+            refusal = executables.RefusedError(reason := str(error)[:_LONGEST_QUOTE])
+            if isinstance(error, RuntimeError) and not refusal.out_of_memory:
+                raise
+        if not free_garbage():
+            break
+    first_line = (
+        f"Cannot upload {type_}, at {locations.printable(describe(source.here()))}: {reason}."
+    )
+    if threading.current_thread() is threading.main_thread():  # others load the next step's data
+        with state.lock, interrupts.deferred():
+            for storage, writes in failed_steps.unfinished_updates(state.tape):
+                _roll_back(storage, writes, OutOfMemoryError(first_line))
+    memory.gauge.failures += 1
+    raise out_of_memory.error(first_line)
+
+
+def drop(tape: Tape, values: Iterable[int], why: CompileError, start: int | None = None) -> None:
+    """Takes these values, and all that depends on them, out of the pending work.
+
+    A tensor that is left with no value gets `why`. Transactions that end after `start` go too.
+    """
+    tainted = _abort_transactions(tape, tape.dependents(values), start)
     tape.checks = [value for value in tape.checks if value not in tainted]
     for storage in tape.live_storages():
         if storage.value in tainted and storage.value != storage.input:
             _roll_back(storage, tainted, why)
 
 
-def _abort_transactions(tape: Tape, tainted: set[int]) -> set[int]:
+def _abort_transactions(tape: Tape, tainted: set[int], start: int | None) -> set[int]:
     """An optimizer's step is applied whole or not at all, its counts on the host included."""
     aborted = []
     for transaction in tape.transactions:
         storages = transaction.before.storages()
         values = (value for storage in storages for value in storage.past_values())
         written = {value for value in values if value in transaction.values} - tape.inputs.keys()
-        if not tainted.isdisjoint(written):
-            tainted = tape.dependents(tainted | written)
+        is_late = start is not None and transaction.values.stop > start
+        if is_late or not tainted.isdisjoint(written):
+            tainted = tainted if written <= tainted else tape.dependents(tainted | written)
             aborted.append(transaction)
     for transaction in reversed(aborted):
         tape.transactions.remove(transaction)
@@ -83,28 +169,6 @@ def _function_of(refusal: StepRefusedError) -> Function:
     return refusal.recording.function(
         refusal.program.out_spec.outputs, refusal.program.out_spec.checks
     )
-
-
-def _hungriest(refusal: StepRefusedError, target: Target) -> Node:
-    """The op with the largest result or temporary. Of equals the last, as in eager."""
-    program, function = refusal.program, _function_of(refusal)
-    makers = {value: node for node in function.nodes for value in node.results}
-    sizes = [
-        (refusal.recording.type_of(value).nbytes, makers[value])
-        for value, donor, _ in program.out_spec.described_outputs()
-        if donor is None
-    ]
-    if not memory.gauge.shortfall(program.least_new_bytes()):
-        dynamic = program.interface.assumptions.dynamic
-        module, _ = programs.lower_step(refusal.recording, program.out_spec, target, dynamic)
-        nodes = {location_of(node, position): node for position, node in enumerate(function.nodes)}
-        sizes += [
-            (sum(module.types[result].nbytes for result in x.results), nodes[x.location])
-            for x in module.main.instructions
-            if x.location and x.name not in _WEIGHTLESS
-        ]
-    sizes = sizes or [(0, function.largest())]
-    return max(sizes, key=lambda pair: (pair[0], pair[1].value))[1]
 
 
 def _refused_op(refusal: StepRefusedError, target: Target) -> Node:
@@ -137,7 +201,7 @@ def _is_refused(nodes: Sequence[Node], target: Target) -> bool:
     return False
 
 
-def _roll_back(storage: Storage, tainted: set[int], why: str) -> None:
+def _roll_back(storage: Storage, tainted: set[int], why: CompileError) -> None:
     """Gives the storage its last value that can be computed, or else marks it as lost."""
     while storage.history is not None:
         value, layout, storage.history = storage.history
@@ -150,4 +214,4 @@ def _roll_back(storage: Storage, tainted: set[int], why: str) -> None:
         if value not in tainted:
             storage.value = value
             return
-    storage.assign(CompileError(why.partition("\n")[0]))
+    storage.assign(why)

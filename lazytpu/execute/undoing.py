@@ -41,6 +41,6 @@ def zero_gradients(tape: Tape, failed: Sequence[Flight]) -> None:
         if type(held := storage.buffer) is sharded.ShardedBuffer:
             storage.buffer = sharded.scatter(zeros, held.sharding)
         else:
-            storage.buffer = buffers.put(zeros)
+            storage.buffer = buffers.charged(buffers.put(zeros), zeros.nbytes)
         if storage.input is not None:
             tape.inputs[storage.input] = storage.buffer

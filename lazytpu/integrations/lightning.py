@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from importlib.util import find_spec
+from operator import methodcaller
 from typing import Any
 
 from lazytpu.integrations import (
@@ -12,6 +13,7 @@ from lazytpu.integrations import (
 )
 from lazytpu.patching import AnyFunc, When, changes, patch, table, versions
 from lazytpu.record.tensor import DEVICE_TYPE
+from lazytpu.record.transactions import gradients
 from lazytpu.runtime import platforms
 
 __all__: list[str] = []
@@ -63,6 +65,9 @@ if not _installed:
     raise ModuleNotFoundError("Lightning is not installed: pip install 'lazytpu[lightning]'")
 for _package in _installed:
     versions.require(_package.partition(".")[0])
+    # Its teardown would read what a step that ran out of memory has logged.
+    _logging = f"{_package}.trainer.connectors.logger_connector.logger_connector"
+    gradients.repairs[_logging, "_LoggerConnector"] = methodcaller("reset_metrics")
 
 
 patch(

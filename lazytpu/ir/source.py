@@ -141,6 +141,11 @@ def _calling_module(line: FrameType) -> weakref.ref[torch.nn.Module] | None:
     return None
 
 
+def places_with_grad() -> set[int]:
+    """The ids of the sources that have lately recorded an op with gradients on."""
+    return set(map(id, _forward_sources.values()))
+
+
 def is_users(code: CodeType) -> bool:
     return _kinds[code.co_filename] == _USER
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from lazytpu import counters
 from lazytpu.ir import TensorType
 from lazytpu.ir.types import Shape
 from lazytpu.padding.dims import Dims
@@ -42,9 +41,14 @@ def upload(array: np.ndarray, type_: TensorType) -> Any:
     """An array that will likely need padding waits on the host, until a program says how much."""
     for pattern in tuple(_expected.get((type_.dtype, array.ndim), ())):
         if all(fixed in (None, size) for fixed, size in zip(pattern, array.shape, strict=True)):
-            counters.count_upload(array.nbytes)
-            return PaddedBuffer(array.copy(), array.shape)
+            return PaddedBuffer(buffers.stage(array), array.shape)
     return buffers.upload(array)
+
+
+def placeholder(held: Any, shape: Shape) -> PaddedBuffer:
+    """Zeros that take no memory until a program wants them."""
+    zero = np.zeros((), getattr(held, "array", held).dtype)
+    return PaddedBuffer(np.broadcast_to(zero, shape), shape)
 
 
 def padded_to(held: Any) -> Shape | None:
@@ -71,7 +75,9 @@ def resized(held: Any, shape: Shape, extents: Shape) -> Any:
     sharded.download(held, array[sharded.corner(shape)])
     if type(held) is ShardedBuffer:
         return with_true_shape(sharded.scatter(array, held.sharding), shape)
-    return with_true_shape(buffers.put(array) if is_staged(held) else buffers.upload(array), shape)
+    if is_staged(held):  # its upload has been counted
+        return with_true_shape(buffers.charged(buffers.put(array), array.nbytes), shape)
+    return with_true_shape(buffers.upload(array), shape)
 
 
 def with_true_shape(buffer: Any, shape: Shape) -> Any:

@@ -1,5 +1,6 @@
 """Moves tensors between the host and the device."""
 
+import functools
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from lazytpu import counters
 from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUError
-from lazytpu.execute import barrier, in_flight
+from lazytpu.execute import barrier, in_flight, recovery
 from lazytpu.ir import Layout, primitives
 from lazytpu.ir.dtypes import SIGNED
 from lazytpu.ir.sharding import Sharding
@@ -65,7 +66,10 @@ def upload(
 
     if sharding:
         barrier.use_meshes()
-    return whole(barrier.executor.upload(values, layout, sharding))
+    send = functools.partial(barrier.executor.upload, values, layout, sharding)
+    if barrier.executor.why_no_values():
+        return whole(send())
+    return whole(recovery.upload_with_room(send, layout.type, sharding))
 
 
 def _converted(host: torch.Tensor, layout: Layout) -> torch.Tensor:

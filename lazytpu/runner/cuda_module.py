@@ -24,7 +24,7 @@ _AS_IN_TORCH_LAZYTPU = """
     random.get_rng_state random.get_rng_state_all random.set_rng_state random.set_rng_state_all
     memory.empty_cache memory.memory_allocated memory.max_memory_allocated memory.memory_reserved
     memory.max_memory_reserved memory.memory_stats memory.mem_get_info
-    memory.reset_peak_memory_stats
+    memory.reset_peak_memory_stats memory.memory_summary
 """
 _NOTHING_TO_DO = """
     ipc_collect set_sync_debug_mode memory.reset_accumulated_memory_stats
@@ -101,15 +101,6 @@ def _properties(device: Any = None) -> SimpleNamespace:
     return SimpleNamespace(**true, major=major, minor=minor, multi_processor_count=1)
 
 
-def _memory_stats(device: Any = None) -> dict[str, int]:
-    return memory.memory_stats() | {"num_alloc_retries": 0, "num_ooms": 0}
-
-
-def _memory_summary(device: Any = None, abbreviated: bool = False) -> str:
-    figures = memory.memory_allocated(), memory.max_memory_allocated(), memory.mem_get_info()[1]
-    return "{:,} bytes in use, at most {:,}, of {:,}".format(*figures)
-
-
 _OWN_ANSWERS: dict[str, Any] = {
     "is_available": if_gpu_expected(lambda: True, False),
     "is_initialized": if_gpu_expected(torch_module.is_initialized, False),
@@ -125,12 +116,10 @@ _OWN_ANSWERS: dict[str, Any] = {
     "is_tf32_supported": lambda: True,
     "is_current_stream_capturing": lambda: False,
     "default_generators": (rng.stream,) * 8,
-    "memory.memory_cached": memory.memory_allocated,
-    "memory.max_memory_cached": memory.max_memory_allocated,
+    "memory.memory_cached": memory.memory_reserved,
+    "memory.max_memory_cached": memory.max_memory_reserved,
     "memory.reset_max_memory_allocated": memory.reset_peak_memory_stats,
     "memory.reset_max_memory_cached": memory.reset_peak_memory_stats,
-    "memory.memory_stats": _memory_stats,
-    "memory.memory_summary": _memory_summary,
 }
 
 

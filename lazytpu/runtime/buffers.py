@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lazytpu import counters
-from lazytpu.runtime import client
+from lazytpu.runtime import client, memory
 
 Buffer = Any
 """A `jax.Array`."""
@@ -60,11 +60,27 @@ def put(array: np.ndarray, device: Any = None) -> Buffer:
     return _uploader(array.shape, array.dtype, device)([array])
 
 
+def charged(buffer: Buffer, nbytes: int) -> Buffer:
+    """Counts it as this much memory in use, on each of its devices, for as long as it lives."""
+    buffer.allocation = memory.gauge.upload(nbytes)
+    return buffer
+
+
 def upload(array: np.ndarray) -> Buffer:
     client.get()
     with counters.timed("upload"):
         counters.count_upload(array.nbytes)
-        return put(array)
+        return charged(put(array), array.nbytes)
+
+
+class _Staged(np.ndarray):
+    allocation: memory.Allocation
+
+
+def stage(array: np.ndarray) -> np.ndarray:
+    """A copy that stays on the host for now, and already counts as uploaded."""
+    counters.count_upload(array.nbytes)
+    return charged(array.view(_Staged).copy(), array.nbytes).view(np.ndarray)
 
 
 def are_plain(held: Iterable[Any]) -> bool:
@@ -76,8 +92,11 @@ def copies(arrays: list[Any]) -> list[Any]:
     """On the same devices. An array that is still on the host is never written, and so stays."""
     import jax
 
+    def copy(array: Buffer) -> Buffer:
+        return charged(jax.device_put(array, may_alias=False), memory.bytes_per_device(array))
+
     with jax.enable_x64(True):
-        return [x if type(x) is np.ndarray else jax.device_put(x, may_alias=False) for x in arrays]
+        return [x if type(x) is np.ndarray else copy(x) for x in arrays]
 
 
 def wait(buffer: Buffer) -> None:

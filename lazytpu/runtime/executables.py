@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,19 @@ import numpy as np
 
 from lazytpu import counters, settings
 from lazytpu.lru import LRU
-from lazytpu.runtime import client, compiling, disk_cache, job, meshes, options
+from lazytpu.runtime import client, compiling, disk_cache, job, memory, meshes, options
 from lazytpu.runtime.buffers import Buffer
 from lazytpu.runtime.code import Code
 
 Executable = Any
 """A `jaxlib.xla_client.LoadedExecutable`."""
 
+#: XLA reports a kernel that needs too much of these as exhausted too. A smaller step is no cure.
+_FAST_MEMORIES = re.compile(r"shared memory|[vs]mem", re.IGNORECASE)
+
 _loaded: LRU[Executable] = LRU(capacity=1024)
+#: By the executable's id, since it takes no attribute and no weak reference.
+_accounts: LRU[memory.Account] = LRU(capacity=_loaded.capacity)
 
 
 class RefusedError(Exception):
@@ -28,7 +34,20 @@ class RefusedError(Exception):
 
     @property
     def out_of_memory(self) -> bool:
-        return "RESOURCE_EXHAUSTED" in str(self)
+        """Only the first line counts: a TPU's report goes on to list all its memories."""
+        first_line = str(self).strip().partition("\n")[0]
+        return "RESOURCE_EXHAUSTED" in str(self) and not _FAST_MEMORIES.search(first_line)
+
+    def has_spared(self, arguments: Sequence[Buffer]) -> bool:
+        """Whether a launch lacked memory before it took an input or met another process."""
+        is_intact = not any(argument.is_deleted() for argument in arguments)
+        return self.out_of_memory and is_intact and job.current is None
+
+
+class NoRoomError(RefusedError):
+    """A run would take the memory in use past the limit. XLA has not been asked."""
+
+    out_of_memory = True
 
 
 def key_of(code: Code) -> str:
@@ -159,7 +178,8 @@ def launch(executable: Executable, arguments: Sequence[Buffer], receipt: list[An
     """
     with counters.timed("executing"):
         try:
-            receipt.extend(map(executable.execute_sharded, [arguments]))
+            handle = map(executable.execute_sharded, [arguments])
+            receipt.extend(zip(handle, [executable], [arguments], strict=True))
         except RuntimeError as error:
             raise RefusedError(str(error)) from None
         counters.totals.executions += 1
@@ -170,6 +190,10 @@ def results(receipt: list[Any], wrappers: Sequence[Any]) -> list[Buffer]:
 
     `wrappers` has a `buffers.wrapper` for each output.
     """
+    handle, executable, arguments = receipt[0]
     if len(receipt) == 1:
-        receipt.extend(map(type(receipt[0]).consume_with_handlers, receipt[:1], [wrappers]))
+        receipt.extend(map(type(handle).consume_with_handlers, [handle], [wrappers]))
+    if (account := _accounts.get(id(executable))) is None:
+        _accounts.put(id(executable), account := memory.Account(executable, arguments, receipt[1]))
+    account.charge(arguments, receipt[1])
     return receipt[1]

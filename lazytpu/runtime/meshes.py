@@ -159,13 +159,15 @@ class Grid:
     def upload(self, parts: Sequence[np.ndarray], spec: Spec, shape: tuple[int, ...]) -> Buffer:
         with counters.timed("upload"):
             counters.count_upload(sum(part.nbytes for part in parts))
-            return self.put(parts, spec, shape)
+            return buffers.charged(self.put(parts, spec, shape), parts[0].nbytes)
 
     def adopt(self, array: Buffer) -> Buffer:
         """An array on this grid, or replicas that another grid left on the same devices."""
         if array.sharding.mesh is self._mesh:
             return array
-        return self._join(parts_of(array), (), array.shape)
+        adopted = self._join(parts_of(array), (), array.shape)
+        adopted.allocation = getattr(array, "allocation", None)
+        return adopted
 
     def _join(self, parts: Sequence[Buffer], spec: Spec, shape: tuple[int, ...]) -> Buffer:
         import jax

@@ -22,10 +22,15 @@ Ranks = tuple[int, ...]
 
 #: How often a wait looks for a peer that will not come.
 _POLL_MILLISECONDS = 100
+_WITHDRAWN = "withdrawn because"
 
 
 class PeerLostError(LazyTPUError):
     """Another process died, failed, left, or did not arrive in time."""
+
+
+class WithdrawnError(Exception):
+    """Another member has given up its step. It is no failure: later rounds go on as usual."""
 
 
 class Rendezvous:
@@ -57,6 +62,8 @@ class Rendezvous:
             raise PeerLostError(f"the process group can no longer be used: {self.failure}")
         try:
             return self._round("", ranks, message, timeout)
+        except WithdrawnError:
+            raise
         except BaseException as error:
             self.fail(str(error) or type(error).__name__)
             raise
@@ -83,6 +90,11 @@ class Rendezvous:
                 return series, number
             if not topic:
                 raise PeerLostError(json.loads(reason))
+
+    def withdraw(self, ranks: Ranks, why: str) -> None:
+        """In place of the next `exchange`, which then raises `WithdrawnError` in the others."""
+        with contextlib.suppress(RuntimeError):
+            self.announce("", ranks, {_WITHDRAWN: f"on {self._peer} {self.rank} {why}"})
 
     def waiting(self) -> set[int]:
         """The peers that are waiting for this rank, in rounds that it has not entered."""
@@ -125,6 +137,9 @@ class Rendezvous:
                 for old in range(self._undeleted[series], number):
                     self.store.key_value_delete(f"{self._root}/rounds/{series}/{old}")
                 self._undeleted[series] = number
+        for (message,) in found:
+            if type(message) is dict and _WITHDRAWN in message:
+                raise WithdrawnError(message[_WITHDRAWN])
         return [message for (message,) in found]
 
     def _wait(

@@ -40,6 +40,8 @@ class HostState(Protocol):
     """A snapshot of what an object keeps on the host."""
 
     owner: weakref.ref[Any]
+    ends_step: bool
+    """Whether the owner is an optimizer."""
 
     def storages(self) -> Iterable[Storage]:
         """Those that the owner may write."""

@@ -89,6 +89,13 @@ def main(folder, timeout):
         say(**{name: error_of(lazytpu.mark_step)})
         del held
 
+    before = state["model"][0].bias.sum().item()
+    os.environ["LAZYTPU_MEMORY_MB"] = "0.001" if rank else ""
+    backward(state, rows)
+    say(no_room=error_of(lambda: update(state)))
+    del os.environ["LAZYTPU_MEMORY_MB"]
+    say(is_unchanged=state["model"][0].bias.sum().item() == before)
+
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     backward(state, rows)

@@ -58,6 +58,7 @@ def test_two_hosts_train_as_one_and_a_lost_host_is_an_error(tmp_path):
     assert seen[0]["losses"] == pytest.approx(expected[:-2], abs=1e-5)
     assert seen[0]["total"] == seen[0]["losses"][2]
     for rank, facts in enumerate(seen):
+        assert " out of memory." in facts["no_room"] and facts["is_unchanged"]
         assert facts["groups"] == [[rank, 2], [rank, 2], [0, 1]]
         assert facts["shared"] == pytest.approx(host_script.batch(0).sum().item(), abs=1e-5)
         assert "both in data group 0, but gave different rows" in facts["rows"]

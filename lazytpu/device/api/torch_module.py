@@ -21,10 +21,10 @@ from lazytpu.runtime import chips, client
 #: Whether the user has chosen this device. Activation checkpointing reads it by this name.
 _initialized = False
 
-memory_allocated = memory_reserved = memory.memory_allocated
-max_memory_allocated = max_memory_reserved = memory.max_memory_allocated
+memory_allocated, max_memory_allocated = memory.memory_allocated, memory.max_memory_allocated
+memory_reserved, max_memory_reserved = memory.memory_reserved, memory.max_memory_reserved
 reset_peak_memory_stats = memory.reset_peak_memory_stats
-memory_stats = memory.memory_stats
+memory_stats, memory_summary = memory.memory_stats, memory.memory_summary
 mem_get_info = memory.mem_get_info
 empty_cache = memory.empty_cache
 

@@ -23,7 +23,7 @@ from lazytpu.ir import source
 from lazytpu.ir.collectives import COLLECTIVE, Call, call_of
 from lazytpu.pieces import schedules
 from lazytpu.runtime import buffers, client, executables
-from lazytpu.runtime.rendezvous import PeerLostError, Rendezvous
+from lazytpu.runtime.rendezvous import PeerLostError, Ranks, Rendezvous, WithdrawnError
 from lazytpu.tape.step import Step
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import Tape, state
@@ -41,8 +41,12 @@ class AmongRanks(OnMeshes):
         self.rendezvous = rendezvous
         #: The status of the last shared program, if it may still be running.
         self.running: buffers.Buffer | None = None
+        #: Why the ranks gave up the pending work while the script was busy elsewhere.
+        self._given_up: list[Exception] = []
 
     def run(self, step: Step, cause: str, reading: Sequence[Storage] = ()) -> Peeked | None:
+        if self._given_up:
+            raise self._given_up.pop()
         entries = step.recording.entries
         collectives = [x for x in step.out_spec.checks if entries[x][0].target == COLLECTIVE]
         if not collectives:
@@ -50,7 +54,9 @@ class AmongRanks(OnMeshes):
         try:
             _StepAmongRanks(self, step, cause).run()
         except BaseException as error:  # some collectives may have run, so none can be tried again
-            recovery.drop(state.tape, collectives, str(error) or type(error).__name__)
+            if not recovery.is_out_of_memory(error):  # for which the barrier drops the whole step
+                why = (str(error) or type(error).__name__).partition("\n")[0]
+                recovery.drop(state.tape, collectives, CompileError(why))
             raise
         return None
 
@@ -62,9 +68,12 @@ class AmongRanks(OnMeshes):
     def serve_waiting_ranks(self) -> None:
         """Runs pending work if another rank waits for it. The next barrier raises errors."""
         with state.lock, contextlib.suppress(RuntimeError):
-            if self.is_awaited(pending_calls()):
+            if not self._given_up and self.is_awaited(pending_calls()):
                 step = state.tape.take(with_shardings=True)
-                _StepAmongRanks(self, step, journal.OTHER_RANK).run()
+                try:
+                    _StepAmongRanks(self, step, journal.OTHER_RANK).run()
+                except recovery.REFUSALS as refusal:
+                    self._given_up.append(refusal.with_traceback(None))
 
 
 class _ChangedError(Exception):
@@ -75,6 +84,8 @@ class _StepAmongRanks:
     def __init__(self, executor: AmongRanks, step: Step, cause: str) -> None:
         self.executor, self.rendezvous = executor, executor.rendezvous
         self.step, self.cause, self.progress = step, cause, Progress(step)
+        #: The members of the round that this rank comes to next, if that is known.
+        self._next_round: Ranks = ()
 
     def run(self) -> None:
         pending: Pending | None = None
@@ -88,13 +99,24 @@ class _StepAmongRanks:
                 except recovery.REFUSALS as refusal:
                     self._raise_unless_retried(refusal)
         except BaseException as error:
+            if recovery.is_out_of_memory(error):
+                self._give_up(error)
+                raise
             self.rendezvous.fail(str(error) or type(error).__name__)
             if isinstance(error, PeerLostError | RanksDisagreeError) and pending:
                 place = source.describe(self.step.recording.sources[pending.collectives[0].value])
                 raise type(error)(f"{error}\nThe call here is at {place}.") from None
             raise
 
+    def _give_up(self, error: BaseException) -> None:
+        """The ranks can try again only if one round tells all that have a part in the step."""
+        if not {rank for call in pending_calls() for rank in call.ranks} <= {*self._next_round}:
+            self.rendezvous.fail(f"it ran out of memory. {error}")
+        elif not isinstance(error, WithdrawnError):
+            self.rendezvous.withdraw(self._next_round, str(error))
+
     def _launch_next(self, pending: Pending) -> Stage[Pending]:
+        first_round = self._next_round = pending.calls[0].members if pending.calls else ()
         if not pending.calls:
             return self._run_alone(pending.everything)
         try:
@@ -103,7 +125,7 @@ class _StepAmongRanks:
             terms, notes = offers.negotiate(self.rendezvous, pending, self._is_long(pending))
         except _ChangedError as changed:
             (terms,), notes = changed.args, [False]
-        pending.last_shared = None
+        pending.last_shared, self._next_round = None, terms.ranks
         is_long = terms.is_all_alike and all(note is True for note in notes)
         if is_long and self._share_in_pieces(pending, terms):
             return pending.everything
@@ -114,6 +136,7 @@ class _StepAmongRanks:
                 return stage
         if terms.are_ready:  # then they can differ only in how XLA is set up
             raise RanksDisagreeError("the ranks lower one collective differently")
+        self._next_round = first_round
         return self._run_alone(pending.cache.memoized(pending.before, terms.independent))
 
     def _repeat(self, pending: Pending) -> Stage[Pending] | None:
@@ -151,6 +174,7 @@ class _StepAmongRanks:
 
         part = self.progress.step_for(stage, stage.out_spec)
         if chosen := shared.common_pieces(part, executor.target, exchange):
+            self._next_round = ()  # the others have begun
             chosen.launch(prepare, self.cause, start)
             executor.running = in_flight.latest()
         return chosen is not None
@@ -185,6 +209,8 @@ class _StepAmongRanks:
                 self._raise_unless_retried(refusal)
 
     def _raise_unless_retried(self, refusal: recovery.Refusal) -> None:
+        if recovery.is_out_of_memory(refusal):
+            raise refusal
         if error := recovery.drop_failed_work(Tape(), refusal, self.executor.target):
             raise CompileError(str(error).partition("\n")[0]) from None
 

@@ -11,6 +11,7 @@ from lazytpu.lowering.registry import aten
 from lazytpu.record import transfers
 from lazytpu.record.dispatch_table import handler
 from lazytpu.record.tensor import LazyTPUTensor
+from lazytpu.runtime import memory
 from lazytpu.tape import sharded
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import state
@@ -34,4 +35,6 @@ def zeros_like(x: torch.Tensor, *, dtype: torch.dtype | None = None, **options: 
         return NotImplemented
     if _first_asked.setdefault(storage, tape.epoch) is not tape.epoch:
         return NotImplemented
+    if memory.gauge.shortfall(layout.packed(dtype).type.nbytes):
+        return NotImplemented  # an error here would leave the optimizer with half of its state
     return transfers.upload(torch.zeros((), device="cpu"), layout.packed(dtype))

@@ -9,6 +9,7 @@ import torch
 
 from lazytpu.execute import in_flight
 from lazytpu.record.tensor import LazyTPUTensor, wrap
+from lazytpu.record.transactions import gradients
 from lazytpu.tape.listener import Event, tell
 from lazytpu.tape.step import Transaction
 from lazytpu.tape.storage import Ref, Storage
@@ -20,9 +21,13 @@ _ABSENT = object()
 class HostState:
     """An optimizer's state as it is now. Of the tensors, it copies only the counts on the CPU."""
 
+    ends_step = True
+
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.owner = weakref.ref(optimizer)
         self._refs, self._state = _refs(optimizer), dict(optimizer.state)
+        #: Those that earlier steps have summed, which `zero_grad` may be about to let go of.
+        self.gradients = gradients.summed(_parameters(optimizer))
         self._groups = list(map(dict.copy, optimizer.param_groups))
         #: The settings that the step itself has changed: each one's group, key and old value.
         self._settings: list[tuple[dict[str, Any], str, Any]] = []
