@@ -31,7 +31,7 @@ from lazytpu.lowering import standalone
 from lazytpu.lowering.target import Target
 from lazytpu.parallel.preflighting import NO_MASK_READS
 from lazytpu.passes import pipeline
-from lazytpu.record import debugging
+from lazytpu.record import dispatch
 from lazytpu.record.tensor import DEVICE, ref_of
 from lazytpu.runtime import buffers, exports
 from lazytpu.runtime.jax_functions import Spec
@@ -174,7 +174,7 @@ class _RecordOnly(OneDevice):
 @contextlib.contextmanager
 def _recording() -> Iterator[_RecordOnly]:
     recording = _RecordOnly(barrier.executor)
-    with barrier.using(recording), NO_MASK_READS.applied(), debugging.intercepting(None):
+    with barrier.using(recording), NO_MASK_READS.applied(), dispatch.intercepting(None):
         tape = state.tape
         review_at, tape.review_at = tape.review_at, sys.maxsize
         try:

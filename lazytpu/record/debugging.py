@@ -13,7 +13,7 @@ from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier, in_flight
 from lazytpu.ir import Layout, locations
 from lazytpu.record import arguments, dispatch, fallback, transfers
-from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs, Runner
+from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs
 from lazytpu.record.host import cpu_dispatch
 from lazytpu.record.tensor import LazyTPUTensor
 from lazytpu.tape.tape import state
@@ -47,17 +47,8 @@ def debug(*, nan: bool = False, compare: bool = False) -> Iterator[None]:
     with state.lock:
         barrier.flush(journal.BARRIER)
         in_flight.finish_all()
-    with intercepting(_Stepper(nan, compare)):
+    with dispatch.intercepting(_Stepper(nan, compare)):
         yield
-
-
-@contextlib.contextmanager
-def intercepting(interceptor: Runner | None) -> Iterator[None]:
-    outer, dispatch.interceptor = dispatch.interceptor, interceptor
-    try:
-        yield
-    finally:
-        dispatch.interceptor = outer
 
 
 def enable_from_environment() -> None:

@@ -1,8 +1,9 @@
 """Where every op on a device tensor arrives, and is sent on by its dispatch entry."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
@@ -16,8 +17,8 @@ from lazytpu.record import (
     arguments,
     barrier_policy,
     copying,
+    custom_ops,
     dispatch_table,
-    fallback,
     geometry,
     mutation,
     recording,
@@ -40,8 +41,18 @@ _entries = dispatch_table.known
 _NO_KWARGS: Kwargs = {}
 _OURS = (DeviceParameter, LazyTPUTensor)  # the usual pair, in the order that PyTorch gives it
 _clock = counters.clock
-#: The debug mode's, which is then called in place of each entry's own runner.
+#: It is called in place of each entry's own runner, in the debug mode and inside a custom op.
 interceptor: Runner | None = None
+
+
+@contextlib.contextmanager
+def intercepting(runner: Runner | None) -> Iterator[None]:
+    global interceptor
+    outer, interceptor = interceptor, runner
+    try:
+        yield
+    finally:
+        interceptor = outer
 
 
 @untraced
@@ -115,7 +126,8 @@ def _runner(entry: DispatchEntry) -> Runner:
     if entry.name.startswith("aten._foreach_") and not entry.outs:
         return functools.partial(foreach.record_foreach, call)
     if func.namespace != "aten":
-        return recording.record if func.namespace == "prims" else fallback.run_custom_op
+        is_prim = func.namespace == "prims"
+        return recording.record if is_prim else functools.partial(custom_ops.run, intercepting)
     twin = mutation.functional_twin(func)
     if twin is None:
         return recording.record

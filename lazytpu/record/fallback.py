@@ -9,7 +9,7 @@ import torch
 
 from lazytpu import counters, settings
 from lazytpu.diagnostics import journal
-from lazytpu.errors import FallbackError, FallbackWarning, LazyTPUError
+from lazytpu.errors import FallbackError, FallbackWarning
 from lazytpu.ir import Layout, source
 from lazytpu.ir.op import substitute
 from lazytpu.record import arguments, geometry, rng, transfers
@@ -21,24 +21,8 @@ from lazytpu.tape.tape import UntraceableError, state
 
 #: Arguments that an op updates, though its schema does not say so.
 _UNDECLARED_WRITES = {"aten.batch_norm_update_stats.default": ["running_mean", "running_var"]}
-#: PyTorch's own namespaces whose ops have composite kernels, which run on the device.
-_MADE_OF_OTHER_OPS = ("torch_nn", "_c10d_functional", "_dtensor")
 
 _warned: set[str] = set()
-
-
-def run_custom_op(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Any:
-    """An op from `torch.library` that has no rule. Its author may have given it a kernel for us."""
-    if entry.func.namespace == "c10d":
-        raise LazyTPUError(
-            "this process group does not take tensors on the device. Make it with the back end "
-            '"lazytpu", which takes CPU tensors too, or move the tensor to the CPU.'
-        )
-    if entry.has_kernel("PrivateUse1"):
-        return entry.func._op_dk(torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
-    if entry.func.namespace in _MADE_OF_OTHER_OPS:
-        return entry.func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-    return run_on_cpu(entry, args, kwargs, "it has no lowering")
 
 
 def run_on_cpu(entry: DispatchEntry, args: Args, kwargs: Kwargs, reason: str) -> Any:
@@ -53,7 +37,7 @@ def run_on_cpu(entry: DispatchEntry, args: Args, kwargs: Kwargs, reason: str) ->
         may_stay = tensor.is_cpu and (not tensor.dim() or entry.func.namespace != "aten")
         if not (may_stay or isinstance(tensor, LazyTPUTensor)):
             raise arguments.mixed_devices(tensor)
-    _announce(entry.name, reason)
+    announce(entry.name, reason)
 
     ours = list({id(t): t for t in operands if isinstance(t, LazyTPUTensor)}.values())
     hosts = transfers.download_together([tensor._ref for tensor in ours]) if ours else []
@@ -80,9 +64,13 @@ def run_on_cpu(entry: DispatchEntry, args: Args, kwargs: Kwargs, reason: str) ->
         return leaf.to(DEVICE)
 
     result = substitute(returned, to_device)
-    counters.totals.fallbacks[entry.name] = counters.totals.fallbacks.get(entry.name, 0) + 1
-    journal.fallback(entry.name, reason, time.perf_counter() - start)
+    count(entry.name, reason, time.perf_counter() - start)
     return result
+
+
+def count(name: str, reason: str, seconds: float) -> None:
+    counters.totals.fallbacks[name] = counters.totals.fallbacks.get(name, 0) + 1
+    journal.fallback(name, reason, seconds)
 
 
 def host_arguments(to_host: Callable[[Any], Any], args: Args, kwargs: Kwargs) -> Any:
@@ -96,7 +84,7 @@ def written_by(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> list[torch.T
     return arguments.tensors_in(*map(passed.get, names + _UNDECLARED_WRITES.get(entry.name, [])))
 
 
-def _announce(name: str, reason: str) -> None:
+def announce(name: str, reason: str) -> None:
     if settings.strict():
         raise FallbackError(
             f"{name} at {source.describe(state.source)} cannot run on the device, because "

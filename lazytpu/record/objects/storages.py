@@ -13,7 +13,7 @@ import torch
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier
 from lazytpu.ir import Layout, primitives
-from lazytpu.record import copying, transfers
+from lazytpu.record import copying, custom_ops, transfers
 from lazytpu.record.tensor import (
     DEVICE,
     LazyTPUTensor,
@@ -126,6 +126,7 @@ class DeviceStorage(torch.UntypedStorage):
         return wrap(self.window(_flat(self.nbytes())))
 
     def data_ptr(self) -> int:
+        custom_ops.refuse_address()
         return self._identity.address if self.nbytes() else 0
 
     @property
@@ -343,6 +344,7 @@ def untyped_storage(tensor: LazyTPUTensor) -> DeviceStorage:
 
 
 def data_ptr(tensor: LazyTPUTensor) -> int:
+    custom_ops.refuse_address()
     storage, layout, offset = ref_of(tensor)
     return _identity(storage).address + offset * layout.dtype.itemsize if layout.extent else 0
 
