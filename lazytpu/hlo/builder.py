@@ -147,6 +147,8 @@ class Builder:
         """Converts as PyTorch does."""
         if x.dtype == dtype:
             return x
+        if dtypes.EXPONENT in (x.dtype, dtype):
+            return self._convert_exponent(x, dtype)
         if dtype == torch.bool:
             return self.compare("NE", x, 0)
         if x.dtype.is_complex and not dtype.is_complex:
@@ -159,6 +161,20 @@ class Builder:
         elif x.dtype.is_floating_point and dtypes.is_integer(dtype) and dtype.itemsize < 4:
             x = self.convert(x, torch.int32)  # XLA saturates where PyTorch wraps
         return self.elementwise("stablehlo.convert", x, dtype=dtype)
+
+    def _convert_exponent(self, x: Value, dtype: torch.dtype) -> Value:
+        """To or from float32's exponent bits, where 0 stands for 2⁻¹²⁷ and 255 for NaN."""
+
+        def bits_as(value: Value, dtype: torch.dtype) -> Value:
+            return self.elementwise("stablehlo.bitcast_convert", value, dtype=dtype)
+
+        if x.dtype == dtypes.EXPONENT:
+            field = bits_as(x, torch.uint8).to(torch.uint32)
+            is_special = ((field == 0) | (field == 255)).to(torch.uint32)
+            return bits_as(field << 23 | is_special << 22, torch.float32).to(dtype)
+        bits, half = bits_as(x.to(torch.float32), torch.uint32) & 0x7FFFFFFF, 1 << 22
+        field = (bits + half - (bits == half).to(torch.uint32)) >> 23
+        return bits_as(self.elementwise("stablehlo.minimum", field, 255).to(torch.uint8), dtype)
 
     def _convert_by_parts(self, x: Value, dtype: torch.dtype) -> Value:
         """The TPU compiler aborts the process on a `convert` to complex128."""

@@ -13,6 +13,10 @@ from lazytpu.ir.op import PyNumber
 
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+#: A power of two, which scales a block in microscaling, and two 4-bit floats in one byte.
+EXPONENT, FLOAT4_PAIR = torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
+#: XLA holds these as uint8. It has no such pair, and its own exponents round otherwise.
+HELD_AS_BYTES = (EXPONENT, FLOAT4_PAIR)
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -63,6 +67,8 @@ def tensor_bytes(values: torch.Tensor) -> bytes:
 def scalar_bytes(_exact: str, value: PyNumber, dtype: torch.dtype) -> bytes:
     """`_exact` is the value's `repr`. It is in the cache's key because 0.0 and -0.0 are equal."""
     value = converted(value, dtype)
+    if dtype == FLOAT4_PAIR:  # PyTorch converts nothing to it, so this is zeros or poison
+        return b"\xff" if value else b"\0"
     if not is_inexact(dtype):
         return int(value.real).to_bytes(dtype.itemsize, sys.byteorder, signed=dtype.is_signed)
     widest = torch.complex128 if dtype.is_complex else torch.float64

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lazytpu.ir.dtypes import FLOAT4_PAIR
 from lazytpu.ir.op import NumberRef, Op, OperandRef, ResultRef
 from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.types import Layout, TensorType
@@ -61,6 +62,8 @@ def write_op(base: Layout, view: Layout) -> Op:
 @_signature
 def cast_op(source: TensorType, result: Layout) -> Op:
     """Converts and broadcasts, as `copy_` does."""
+    if (source.dtype == FLOAT4_PAIR) != (result.dtype == FLOAT4_PAIR):
+        raise NotImplementedError(f"cannot convert {source.dtype} to {result.dtype}")
     return _primitive(CAST, (source,), result)
 
 

@@ -47,7 +47,7 @@ def _fits(number: Any, dtype: torch.dtype) -> bool:
         parts_fit = all(_fits(part, dtype.to_real()) for part in (number.real, number.imag))
         return parts_fit and (dtype.is_complex or number.imag == 0)
     if dtypes.is_inexact(dtype):
-        return not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max
+        return not number or not math.isfinite(number) or abs(number) <= torch.finfo(dtype).max
     limits = torch.iinfo(dtype)
     wraps = not dtype.is_signed and isinstance(number, int)
     return bool((-limits.max if wraps else limits.min) <= number <= limits.max)

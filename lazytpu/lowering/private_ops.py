@@ -63,12 +63,16 @@ def _groups(ends: torch.Tensor) -> Iterator[tuple[int, slice]]:
     return enumerate(map(slice, [0, *stops], stops))
 
 
+def _zeros_for_sums(x: torch.Tensor, *shape: int) -> torch.Tensor:
+    return x.new_zeros(shape, dtype=torch.float32 if x.itemsize == 1 else x.dtype)
+
+
 @define("grouped_product(Tensor x, Tensor weights, Tensor ends, int dim) -> Tensor")
 def grouped_product(
     x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor, dim: int
 ) -> torch.Tensor:
     """Each group of rows times its matrix, summed over `dim` of `weights`. Other rows give zero."""
-    out = x.new_zeros((x.shape[0], weights.shape[3 - dim]))
+    out = _zeros_for_sums(x, x.shape[0], weights.shape[3 - dim])
     for group, rows in _groups(ends):
         out[rows] = x[rows] @ weights.movedim(dim, 1)[group]
     return out
@@ -77,10 +81,35 @@ def grouped_product(
 @define("grouped_outer_product(Tensor x, Tensor y, Tensor ends) -> Tensor")
 def grouped_outer_product(x: torch.Tensor, y: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     """`x.T @ y` for each group of rows."""
-    out = x.new_zeros((ends.shape[0], x.shape[1], y.shape[1]))
+    out = _zeros_for_sums(x, ends.shape[0], x.shape[1], y.shape[1])
     for group, rows in _groups(ends):
         out[group] = x[rows].T @ y[rows]
     return out
+
+
+@define(
+    "scaled_product(Tensor x, Tensor y, Tensor x_scales, Tensor y_scales, int block, bool is_fast)"
+    " -> Tensor",
+    "Meta",
+)
+def scaled_product(x: torch.Tensor, y: torch.Tensor, *_: object) -> torch.Tensor:
+    """`x @ y.T` in float32, where each `block` elements of a row have a scale, or with 0 all do.
+
+    Scales are (row, block), and one row of them may serve all rows.
+    """
+    return x.new_empty((x.shape[0], y.shape[0]), dtype=torch.float32)
+
+
+@define("int4_product(Tensor x, Tensor words, Tensor scales_and_zeros) -> Tensor", "Meta")
+def int4_product(x: torch.Tensor, words: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """`_weight_int4pack_mm`, whose meta kernel takes only fake tensors."""
+    return x.new_empty((x.shape[0], scales.shape[1]))
+
+
+@define("nibble_values(Tensor packed, Tensor table) -> Tensor")
+def nibble_values(packed: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """Which of 16 values the high and the low half of each byte stand for, as a last dimension."""
+    return table[torch.stack([packed >> 4, packed & 15], -1).long()]
 
 
 #: With this many queries and this many keys, attention goes tile by tile.

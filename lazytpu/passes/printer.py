@@ -28,6 +28,9 @@ _ELEMENT_TYPES = DTYPE_NAMES | {
     **{dtype: f"ui{8 * size}" for size, dtype in dtypes.UNSIGNED.items()},
     torch.float8_e4m3fn: "f8E4M3FN",
     torch.float8_e5m2: "f8E5M2",
+    torch.float8_e4m3fnuz: "f8E4M3FNUZ",
+    torch.float8_e5m2fnuz: "f8E5M2FNUZ",
+    **dict.fromkeys(dtypes.HELD_AS_BYTES, "ui8"),
     torch.complex64: "complex<f32>",
     torch.complex128: "complex<f64>",
 }
@@ -167,6 +170,7 @@ def _scalar(elements: bytes, dtype: torch.dtype) -> str:
     if dtype.is_complex:
         half, part = len(elements) // 2, dtype.to_real()
         return f"({_scalar(elements[:half], part)}, {_scalar(elements[half:], part)})"
+    dtype = torch.uint8 if dtype in dtypes.HELD_AS_BYTES else dtype
     value = dtypes.scalar_of(elements, dtype)
     if not dtype.is_floating_point:
         return str(value).lower()

@@ -21,7 +21,6 @@ from lazytpu.tape import listener, sharded
 from lazytpu.tape.storage import Ref, Storage
 from lazytpu.tape.tape import Tape, UntraceableError, state
 
-_NOT_IN_NUMPY = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 #: A small view of a storage larger than this is cut out on the device before it is read.
 _LARGE_STORAGE_BYTES = 2**24
 
@@ -77,7 +76,7 @@ def _converted(host: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    if tensor.dtype not in _NOT_IN_NUMPY:
+    if tensor.dtype != torch.bfloat16 and not (tensor.itemsize == 1 and tensor.is_floating_point()):
         return tensor.numpy()
     dtype = buffers.numpy_dtype(str(tensor.dtype).removeprefix("torch."))
     return tensor.view(SIGNED[dtype.itemsize]).numpy().view(dtype)

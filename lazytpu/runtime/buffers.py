@@ -18,6 +18,8 @@ Buffer = Any
 def numpy_dtype(name: str) -> np.dtype:
     import ml_dtypes
 
+    if name in ("float8_e8m0fnu", "float4_e2m1fn_x2"):  # programs take these as bytes
+        return np.dtype(np.uint8)
     return np.dtype(getattr(ml_dtypes, name, name))
 
 

@@ -18,7 +18,7 @@ from lazytpu.ir.types import DTYPE_NAMES
 def _edges() -> list[float]:
     """The first value of each range."""
     spans: list[tuple[Any, Any]] = [(0, 0), (1, 1), (-1, -1)]
-    for dtype in DTYPE_NAMES.keys() - {torch.bool}:
+    for dtype in DTYPE_NAMES.keys() - {torch.bool, torch.float4_e2m1fn_x2}:
         inexact = dtype.is_floating_point or dtype.is_complex
         limits: Any = torch.finfo(dtype) if inexact else torch.iinfo(dtype)
         spans.append((limits.min or -limits.max, limits.max))  # an unsigned type wraps these

@@ -65,13 +65,19 @@ def make(
         # Some kernels take an expanded tensor for a dense one.
         sizes[owner] = max(sizes.get(owner, 0), offset + max(layout.extent, layout.type.numel))
     memories = {
-        owner: torch.full((size,), fills[owner], dtype=operands[owner][1].dtype, device="cpu")
+        owner: _memory(size, fills[owner], operands[owner][1].dtype)
         for owner, size in sizes.items()
     }
     return [
         memories[owner].as_strided(layout.shape, layout.strides, offset)
         for (_, layout), (owner, offset) in zip(operands, places, strict=True)
     ]
+
+
+def _memory(size: int, fill: float, dtype: torch.dtype) -> torch.Tensor:
+    if dtype == torch.float4_e2m1fn_x2:  # PyTorch cannot fill it
+        return torch.zeros(size, dtype=torch.uint8, device="cpu").view(dtype)
+    return torch.full((size,), fill, dtype=dtype, device="cpu")
 
 
 def _operands(entry: DispatchEntry, args: Args, kwargs: Kwargs) -> Iterator[tuple[str, Any]]:

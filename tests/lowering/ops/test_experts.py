@@ -127,3 +127,23 @@ def test_bad_offsets_are_refused():
         grouped(x, weights, offsets(8).to(DEVICE))
     with pytest.raises(RuntimeError, match="must not decrease"):
         grouped(x, weights, offsets(8, 2).to(DEVICE)).cpu()
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((12, 4), (3, 4, 8)), ((3, 4, 8), (8, 12)), ((4, 12), (12, 8)), ((3, 4, 4), (3, 4, 8))],
+)
+def test_float8_experts_with_scales_for_rows_and_columns(left, right):
+    x, y = torch.randn(left).to(torch.float8_e4m3fn), torch.randn(right).to(torch.float8_e5m2)
+    ends = None if x.dim() == y.dim() == 3 else offsets(4, 4, 12)
+    rows = torch.rand(3, left[-2]) if x.dim() >= y.dim() else torch.rand(12)
+    columns = torch.rand(3, right[-1]) if y.dim() >= x.dim() else torch.rand(12)
+    if x.dim() == y.dim() == 2:
+        expected = grouped(x.float(), y.float(), ends) * rows[:, :, None] * columns[:, None]
+        rows, columns = rows.flatten(), columns.flatten()
+    else:
+        expected = grouped(x.float() * rows[..., None], y.float() * columns[..., None, :], ends)
+    x, y, rows, columns, ends = to_device((x, y, rows, columns, ends))
+    recipe = F.ScalingType.RowWise
+    actual = F.scaled_grouped_mm(x, y, rows, recipe, columns, recipe, offs=ends)
+    assert_same(actual, expected.bfloat16())
