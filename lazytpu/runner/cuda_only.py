@@ -13,7 +13,6 @@ _OTHER_DEVICE = 'If it takes a device, give it "lazytpu". Otherwise take it out.
 _NO_CUDA = ("not linked with support for cuda", "Cannot initialize CUDA", "CUDA error:")
 _INSTEAD_OF_PACKAGE = {
     "apex": "Use torch.autocast, and torch.optim with fused=True.",
-    "bitsandbytes": "Use bfloat16 weights, and torch.optim.",
     "cupy": "Use PyTorch's own ops.",
     "deepspeed": "Use torch.distributed.fsdp.fully_shard.",
     "flash_attn": _ATTENTION,
