@@ -14,7 +14,7 @@ from tests.support import DEVICE
 pytestmark = pytest.mark.filterwarnings("ignore::lazytpu.errors.FallbackWarning")
 
 
-@torch.library.custom_op("late::double", mutates_args=())
+@torch.library.custom_op("late::double", mutates_args=(), device_types="cpu")
 def double(x: torch.Tensor) -> torch.Tensor:
     return x * 2
 

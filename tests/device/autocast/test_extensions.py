@@ -87,8 +87,7 @@ def test_a_rule_may_read_the_dtype_and_cast_the_result(half):
 
 def test_a_rule_that_comes_after_the_first_call_counts():
     op, x = strict_product(), matrix().to(DEVICE)
-    with pytest.raises(RuntimeError, match="same dtype"):
-        mixed(op, x)
+    assert mixed(op, x).dtype == torch.bfloat16
     op.register_autocast("cpu", torch.float32)
     assert mixed(op, x).dtype == torch.float32
 
