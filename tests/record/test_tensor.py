@@ -40,9 +40,11 @@ def test_recording_runs_nothing():
 
 @pytest.mark.parametrize("dtype", DTYPE_NAMES, ids=str)
 def test_each_dtype_survives_a_round_trip(dtype):
-    host = torch.tensor([[0, 1, 2], [3, 4, 6]]).to(dtype)
-    back = host.to(DEVICE).t().clone().cpu()
-    assert (back.dtype, back.tolist()) == (dtype, host.t().tolist())
+    is_pair = dtype == torch.float4_e2m1fn_x2  # PyTorch converts nothing to or from it
+    plain = torch.uint8 if is_pair else dtype
+    host = torch.tensor([[0, 1, 2], [3, 4, 6]]).to(plain)
+    back = host.view(dtype).to(DEVICE).t().clone().cpu()
+    assert (back.dtype, back.view(plain).tolist()) == (dtype, host.t().tolist())
 
 
 @pytest.mark.parametrize(
