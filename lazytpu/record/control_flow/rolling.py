@@ -82,7 +82,8 @@ class Roller:
         """Gives the layers of each loop that it has made."""
         tape, start = self.tape, self._cuts[0]
         runs = self._runs()
-        if not runs or any(each.values.stop > start for each in tape.transactions):
+        inside = [each for each in tape.transactions if each.values.stop > start]
+        if not runs or any(each.before.ends_step for each in inside):
             return []
         first = self._cuts[runs[0].layers.start]
         storages = [x for x in tape.live_storages() if x.value >= first]
@@ -100,6 +101,11 @@ class Roller:
         for storage in storages:
             storage.value = self._now(storage.value)
             _forget_writes(storage, first)
+        for each in inside:  # assignments to `.data`, which a failure in a loop must still undo
+            if each.values.stop > first:
+                moved = [self._moved[x] for x in each.values if x in self._moved]
+                last = max(moved, default=len(tape.entries) - 1)
+                each.values = range(self._now(each.values.start), last + 1)
         return [run.layers for run in runs]
 
     def _unfenced(self, value: int) -> int:

@@ -336,6 +336,23 @@ def test_all_that_a_layer_does_happens_once(body, recompute):
         assert re.search(f"4 of 4 layers.*{UNSCANNED[body]}{place}", finding.causes[0])
 
 
+def test_a_bad_index_in_a_loop_undoes_the_assignments_after_it():
+    def body(layer, x, index):
+        y = x[index] * layer.weight
+        layer.kept.data = layer.kept + y.detach()
+        return y
+
+    layers = stack(4, lambda: Calls(body))
+    for layer in layers:
+        layer.register_buffer("kept", torch.zeros(3))
+    x, index = torch.ones(3).to(DEVICE), torch.tensor([0, 1, 7]).to(DEVICE)
+    y = lazytpu.scan_layers(layers.to(DEVICE), x, index)
+    with pytest.raises(IndexError):
+        y.cpu()
+    assert not plain_loops()
+    assert_same([layer.kept for layer in layers], [torch.zeros(3)] * 4)
+
+
 def test_hooks_of_every_kind_run_as_in_the_loop():
     handles = []
 
