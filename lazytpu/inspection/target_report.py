@@ -111,7 +111,8 @@ class TargetReport:
         return cls(topology, False, needed, hbm, flops, devices=devices)
 
     def with_passes_of(self, code: Code) -> Self:
-        """XLA counts a product's flops once, whatever its precision."""
+        """XLA counts a product's flops once, whatever its precision, and a kernel's not at all."""
+        self = replace(self, flops=self.flops + code.kernel_flops / self.devices)
         flops, costs = dict(code.product_flops), topologies.parse(self.topology).chip.costs
         repeated = sum((costs.get(passes, passes) - 1) * count for passes, count in flops.items())
         # The compiler may have dropped products, and then counts fewer than were written.

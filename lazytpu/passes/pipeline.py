@@ -10,7 +10,9 @@ from lazytpu.runtime.code import Code
 
 def to_code(module: Module) -> Code:
     module = scalars.keep_out_of_kernels(ieee.keep_float_semantics(module))
+    kernel_flops = 0
     if kernels := attention.kernels_in(module):
+        kernel_flops = products.flops_of_kernels(module)
         module = attention.call_kernels(module)
     if settings.checks_itself("programs"):
         verifier.verify(module)
@@ -23,4 +25,5 @@ def to_code(module: Module) -> Code:
         tuple(products.flops_by_passes(module).items()),
         any(x.name == FENCE for x in module.walk()),
         kernels=kernels,
+        kernel_flops=kernel_flops,
     )

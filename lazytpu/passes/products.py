@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
+from lazytpu.ir.attention import ATTENTION
 from lazytpu.ir.instructions import Instruction, Module
 from lazytpu.ir.types import Shape
 
@@ -19,6 +21,22 @@ def flops_by_passes(module: Module) -> Counter[int]:
             shapes = [module.types[id_].shape for id_ in (*x.operands, *x.results)]
             found[_PASSES[x.attributes["precision"]]] += 2 * _MULTIPLIES[x.name](x, *shapes)
     return found
+
+
+def flops_of_kernels(module: Module) -> int:
+    """Those of attention kernels, which XLA cannot count. Only their windows spare any."""
+    total = 0
+    for x in module.walk():
+        if x.name == ATTENTION:
+            q, k, v = (module.types[id_].shape for id_ in x.operands[:3])
+            (before, after), rows = x.attributes["window"], np.arange(q[2])
+            stops = (
+                np.full_like(rows, k[2]) if after is None else np.minimum(rows + after + 1, k[2])
+            )
+            pairs = np.maximum(stops - (0 if before is None else np.maximum(rows - before, 0)), 0)
+            passes = 2 if "grad" in x.attributes["names"] else 1
+            total += 2 * passes * q[0] * q[1] * int(pairs.sum()) * (q[3] + v[3])
+    return total
 
 
 def _of_dot(x: Instruction, left: Shape, right: Shape, result: Shape) -> int:
@@ -45,7 +63,7 @@ def _of_convolution(x: Instruction, image: Shape, kernel: Shape, result: Shape) 
     return total
 
 
-_MULTIPLIES = {
+_MULTIPLIES: dict[str, Callable[..., int]] = {
     "chlo.ragged_dot": _of_ragged_dot,
     "stablehlo.dot_general": _of_dot,
     "stablehlo.convolution": _of_convolution,

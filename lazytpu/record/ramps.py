@@ -32,7 +32,8 @@ def start_of(x: torch.Tensor) -> int | None:
         entries: list[Any] = tape.entries
         value, added = storage.value, 0
         while entries[value] is not None:
-            (op, *operands), numbers = entries[value], tape.numbers.get(value, ())
+            op, *operands = entries[value]
+            numbers: tuple[Any, ...] = tuple(tape.numbers.get(value, ()))
             if any(type(number) is not int for number in numbers):
                 return None
             if op.target == ramp:

@@ -22,6 +22,8 @@ class Code:
     """The processes that run it together, each on its own chip, if it has collectives."""
     kernels: tuple[Any, ...] = ()
     """The attention kernels that it calls."""
+    kernel_flops: int = 0
+    """Theirs, which `product_flops` leaves out."""
 
     @functools.cached_property
     def digest(self) -> str:

@@ -91,23 +91,23 @@ class Attention:
 
     def by_rows(self, x: Value, y: Value, dim: int) -> Value:
         """`x`, which has the queries' heads, times `y` along `dim`, which has the keys' heads."""
-        grouped = self._grouped(x)
-        product = self._dot(grouped, y, [grouped.rank - 1], [dim])
-        return hlo.reshape(product, (*x.shape[:3], product.shape[-1]))
+        product = self._dot(self._grouped(x), y, 3, dim)
+        return hlo.reshape(product, (*x.shape[:3], product.shape[3]))
 
     def by_columns(self, x: Value, y: Value) -> Value:
         """The transpose of `x` times `y`, summed over the heads that share their keys."""
-        x, y = self._grouped(x), self._grouped(y)
-        dims = list(range(2, x.rank - 1))
-        return self._dot(x, y, dims, dims)
+        return self._dot(self._grouped(x), self._grouped(y), 2, 2)
 
     def _grouped(self, x: Value) -> Value:
-        (batch, heads, *rest), groups = x.shape, self.k.shape[1]
-        return x if heads == groups else hlo.reshape(x, (batch, groups, heads // groups, *rest))
+        """With the rows of all heads that share their keys as those of one head."""
+        (batch, heads, rows, width), groups = x.shape, self.k.shape[1]
+        if heads == groups:
+            return x
+        return hlo.reshape(x, (batch, groups, heads // groups * rows, width))
 
-    def _dot(self, x: Value, y: Value, x_dims: list[int], y_dims: list[int]) -> Value:
+    def _dot(self, x: Value, y: Value, x_dim: int, y_dim: int) -> Value:
         x, y = x.to(self.q.dtype), y.to(self.q.dtype)
-        return hlo.dot_general(x, y, (x_dims, y_dims), ([0, 1], [0, 1]), self.precision)
+        return hlo.dot_general(x, y, ([x_dim], [y_dim]), ([0, 1], [0, 1]), self.precision)
 
     def masked(self, scores: Value, rows: Span, columns: Span) -> Value:
         """The scores of these queries and keys, with minus infinity for those that do not meet."""

@@ -22,7 +22,7 @@ _LARGEST_BIAS = 8192**2
 _LARGEST_GRID = 2**16 - 1
 
 #: For each value of `LAZYTPU_ATTENTION` and each platform, the kernels to try in turn.
-CANDIDATES = {
+CANDIDATES: dict[str, dict[str, tuple[str, ...]]] = {
     "auto": {"cuda": ("cudnn", "triton", "cudnn with a bias"), "tpu": ("splash",)},
     "pallas": {"cuda": ("triton",), "tpu": ("splash",), "cpu": ("splash",)},
     "tiles": {},

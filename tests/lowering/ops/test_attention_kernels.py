@@ -239,6 +239,13 @@ def test_accelerators_get_their_kernels_once_and_no_loop(target, dropout, kernel
     assert "stablehlo.while" not in text and "2048x2048" not in text
 
 
+def test_a_kernels_flops_are_counted(use):
+    tensors = to_device(inputs(100, 100, use("cudnn")))
+    results = with_gradients(attend(*tensors, Visibility(window=CAUSAL)), tensors)
+    pairs = 2 * 4 * 100 * 101 // 2
+    assert lazytpu.graph(*results)._code.kernel_flops == pairs * 8 * 2 * 6
+
+
 def test_the_setting_turns_kernels_off(monkeypatch):
     monkeypatch.setenv("LAZYTPU_ATTENTION", "tiles")
     assert "custom_call" not in text_for(H100)
