@@ -6,6 +6,8 @@ It stays one instruction through padding and partitioning, which know its tensor
 from typing import NamedTuple
 
 ATTENTION = "lazytpu.attention"
+#: The ops of attention whose scores a traced function changes.
+FLEX, FLEX_BACKWARD = "flex_attention", "flex_attention_backward"
 
 Window = tuple[int | None, int | None]
 """How many keys a query sees before its diagonal, and after it. `None` is all of them."""

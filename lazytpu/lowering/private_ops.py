@@ -125,9 +125,12 @@ def is_long(queries: int, keys: int) -> bool:
     return lift(min, queries, keys) >= LONG
 
 
-def tile_side(platform: str) -> int:
-    """A CPU wants a tile that stays in its cache, and an accelerator few turns of the loop."""
-    return 256 if platform == "cpu" else 512
+def tile_side(platform: str, block: int | None = None) -> int:
+    """A CPU wants a tile that stays in its cache, and an accelerator few turns of the loop.
+
+    `block` is the side of what a sparse mask can rule out.
+    """
+    return 512 if platform != "cpu" else 128 if block and block <= 128 else 256
 
 
 @define(f"tiled_attention({_ATTENTION}) -> (Tensor, Tensor, Tensor, Tensor)", "Meta")

@@ -50,6 +50,8 @@ class _Log(TorchFunctionMode):
         self._new_memory: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.HigherOrderOperator):  # Dynamo must trace this call whole
+            return func(*args, **(kwargs or {}))
         operands = tensors_in(args, *(kwargs or {}).values())
         for tensor in operands:
             self._note_tensor(tensor)

@@ -5,6 +5,7 @@ They have a dispatcher of their own, in Python, which knows neither this device 
 
 import contextlib
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import _pop_mode_temporarily
 from lazytpu.errors import LazyTPUError
 from lazytpu.patching import AnyFunc, When, changes, patch
 from lazytpu.record import rng
+from lazytpu.record.composites import flex_attention
 from lazytpu.record.control_flow import operators
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
 from lazytpu.untraced import untraced
@@ -46,6 +48,8 @@ def _refuse_triton(*args: Any, **kwargs: Any) -> Any:
 _KERNELS: dict[str, AnyFunc] = {
     "cond": operators.cond,
     "while_loop": operators.while_loop,
+    "flex_attention": flex_attention.operator,
+    "flex_attention_backward": flex_attention.backward_operator,
     "run_and_save_rng_state": _run_and_save_rng_state,
     "run_with_rng_state": _run_with_rng_state,
     "triton_kernel_wrapper_functional": _refuse_triton,
@@ -91,6 +95,12 @@ def _dispatching(original: AnyFunc) -> AnyFunc:
             return _autocast(op, args, kwargs)
         if key == _Key.BackendSelect and _names_device(args, kwargs):
             return _run_on_device(op, *args, **kwargs)
+        if key == _Key.AutogradPrivateUse1 and op.name() == "flex_attention":
+            # PyTorch's rule traces a graph at each call, and cannot see into a closure.
+            is_traced = torch._C._len_torch_dispatch_stack()
+            result = NotImplemented if is_traced else flex_attention.operator(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         if key != _Key.Python:
             return original(op, key, *args, **kwargs)
         ours = {type(x) for x in _get_tensors(args, kwargs) if isinstance(x, LazyTPUTensor)}
@@ -117,13 +127,31 @@ def _differentiable_loop(
 def _validate_other_devices(validate: Any, query: torch.Tensor, *rest: torch.Tensor) -> None:
     if query.device.type != DEVICE_TYPE:
         validate(query, *rest)
+    elif not torch.compiler.is_compiling():  # the warning that all scores are held is untrue here
+        shown: set[str] = getattr(sys.modules[validate.__module__], "_WARNINGS_SHOWN", set())
+        shown.add("flex_attention_performance")
+
+
+def _block_kinds(
+    convert: Any,
+    mask: torch.Tensor,
+    Q_BLOCK_SIZE: int = 128,
+    KV_BLOCK_SIZE: int = 128,
+    separate_full_blocks: bool = False,
+) -> Any:
+    if mask.device.type != DEVICE_TYPE or mask.dtype != torch.bool or mask.dim() != 4:
+        return convert(mask, Q_BLOCK_SIZE, KV_BLOCK_SIZE, separate_full_blocks)
+    some, full = flex_attention.block_kinds(mask, Q_BLOCK_SIZE, KV_BLOCK_SIZE)
+    if not separate_full_blocks:
+        return some.to(torch.int8), None
+    return (some & ~full).to(torch.int8), full.to(torch.int8)
 
 
 patch(
     When.FIRST_USE,
     changes.derive("torch._ops:HigherOrderOperator.dispatch", _dispatching),
-    why="It refuses a tensor subclass, and this device's autocast. `cond` and `while_loop` become "
-    "one op each, and the others get PyTorch's reference kernels",
+    why="It refuses a tensor subclass, and this device's autocast. `cond`, `while_loop` and "
+    "`flex_attention` become one op each, and the others get PyTorch's reference kernels",
     test="record/control_flow/test_operators.py::test_cond_reads_nothing",
 )
 patch(
@@ -139,6 +167,14 @@ patch(
     changes.wrap("torch.nn.attention.flex_attention:_validate_device", _validate_other_devices),
     why="It refuses a device that is not on its list",
     test="device/test_torch_features.py::test_flex_attention",
+    waits_for_import=True,
+    dispensable=True,
+)
+patch(
+    When.FIRST_USE,
+    changes.wrap("torch.nn.attention.flex_attention:_convert_mask_to_block_mask", _block_kinds),
+    why="`create_block_mask` would hold eight bytes for each score",
+    test="record/composites/test_flex_attention.py::test_memory_is_linear",
     waits_for_import=True,
     dispensable=True,
 )

@@ -17,6 +17,7 @@ from lazytpu.lowering.math.attention import Attention, Dropout, Saved, Whole, or
 from lazytpu.lowering.math.attention_kernels import InKernel
 from lazytpu.lowering.math.attention_tiles import Tiles
 from lazytpu.lowering.private_ops import (
+    LONG,
     is_long,
     tile_side,
     tiled_attention,
@@ -33,7 +34,9 @@ def _lowering(
     if kernel := attention_kernels.choose(a, setting, platform, chip, long, total_learns):
         order = b.op.results[0].order  # which follows the queries'
         return InKernel(a, kernel, heads_inside=order.index(2) < order.index(1))
-    return Tiles(a, tile_side(platform)) if long else Whole(a)
+    # A few queries, each of a document of its own, would be scored against all documents' keys.
+    is_packed = a.segments is not None and a.k.shape[2] >= 8 * LONG
+    return Tiles(a, tile_side(platform)) if long or is_packed else Whole(a)
 
 
 def _of_aten(
@@ -87,7 +90,7 @@ def attention_backward(
     return _of_aten(b, (q, k, v), causal, attn_mask, scale).backward(grad, saved, None, False)
 
 
-def _described(
+def described(
     b: Context,
     seed: Value,
     q: Value,
@@ -110,15 +113,20 @@ def _described(
     return Attention(q, k, v, scale, b.op.precision, mask, window, segments, diagonal, dropout)
 
 
+def drawn_seed(b: Context, arguments: Sequence[Any]) -> Value:
+    """That of the dropout, given what `described` takes after it."""
+    if arguments[7] is None:
+        return b.full((3,), 0, torch.int32)
+    b.draws += 1
+    first, second = (b.value(word, torch.uint32) for word in b.random_key)
+    return hlo.seed_of((first, second), b.draws)
+
+
 @rule(tiled_attention, precision="matmul", name="tiled_attention")
 def any_attention(b: Context, *args: Any) -> list[Value]:
     *arguments, setting = args
-    seed = b.full((3,), 0, torch.int32)
-    if arguments[7] is not None:  # the rate of dropout
-        b.draws += 1
-        first, second = (b.value(word, torch.uint32) for word in b.random_key)
-        seed = hlo.seed_of((first, second), b.draws)
-    return [*_lowering(b, _described(b, seed, *arguments), setting).forward(), seed]
+    seed = drawn_seed(b, arguments)
+    return [*_lowering(b, described(b, seed, *arguments), setting).forward(), seed]
 
 
 @rule(tiled_attention_backward, precision="matmul", name="tiled_attention_backward")
@@ -126,6 +134,6 @@ def any_attention_backward(
     b: Context, grad: Value, total_grad: Value | None, saved: list[Value], *args: Any
 ) -> list[Value]:
     *arguments, setting, mask_learns = args
-    a = _described(b, saved[3], *arguments)
+    a = described(b, saved[3], *arguments)
     lowering = _lowering(b, a, "tiles" if mask_learns else setting, total_grad is not None)
     return lowering.backward(grad, Saved(*saved[:3]), total_grad, mask_learns)

@@ -66,10 +66,15 @@ def attend(
 
     `with_log_totals` adds the logarithm of each softmax's denominator to the result.
     """
-    window = [None if side is None or side >= _WIDEST else side for side in visible.window]
-    scale = 1 / math.sqrt(q.shape[3]) if scale is None else float(scale)
-    options = dropout or None, *window, scale, settings.attention()
+    options = options_of(q, visible, dropout, scale)
     return _Attend.apply(q, k, v, *visible[:4], options, with_log_totals)
+
+
+def options_of(q: Tensor, visible: Visibility, dropout: float, scale: float | None) -> Any:
+    """The op's arguments that come after its tensors."""
+    window = [None if side is None or side >= _WIDEST else side for side in visible.window]
+    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
+    return float(dropout) or None, *window, scale, settings.attention()
 
 
 class _Attend(torch.autograd.Function):
@@ -190,9 +195,13 @@ def applies(
     return (
         (mask is None or mask.dtype in (torch.bool, torch.float32, q.dtype))
         and (torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled())
-        and not torch._C._are_functorch_transforms_active()
-        and forward_ad._current_level < 0
+        and not is_transformed()
     )
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or a forward-mode derivative is at work, which the op cannot serve."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _heads(x: Tensor) -> int:
