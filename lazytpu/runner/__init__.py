@@ -19,6 +19,7 @@ from lazytpu.runner import (  # noqa: F401  each declares its patches
     processes,
     torchscript,
 )
+from lazytpu.runner.flash_attn import importing as _  # noqa: F401  it declares its patch
 from lazytpu.runner.xla import importing  # noqa: F401  it declares its patches
 
 

@@ -15,7 +15,7 @@ _INSTEAD_OF_PACKAGE = {
     "apex": "Use torch.autocast, and torch.optim with fused=True.",
     "cupy": "Use PyTorch's own ops.",
     "deepspeed": "Use torch.distributed.fsdp.fully_shard.",
-    "flash_attn": _ATTENTION,
+    "flash_attn_interface": "Use the functions of flash_attn, which run on this device.",
     "transformer_engine": "Use torch.nn under torch.autocast.",
     "triton": _KERNELS,
     "xformers": _ATTENTION,

@@ -1,16 +1,20 @@
-"""What flash attention computes for transformers, in PyTorch's own ops.
+"""What flash attention computes for transformers.
 
 Flash attention takes padding out, and attends within each document. Here shapes stay as they are,
-and a mask says the same. So no value is read, and other documents are not another program.
+and attention is told which tokens meet. So no value is read, and other documents are not another
+program.
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lazytpu.errors import LazyTPUError
+from lazytpu.ir.attention import CAUSAL, EVERYTHING, Window
+from lazytpu.record import ramps
+from lazytpu.record.composites import flash_attention
+from lazytpu.record.composites.attention import Visibility
 
 
 def padding_mask(*_: Any, kv_length: int, attention_mask: Tensor | None = None, **__: Any) -> Any:
@@ -64,38 +68,34 @@ def attend(
     if target_dtype and q.dtype == torch.float32:
         q, k, v = (x.to(target_dtype) for x in (q, k, v))
     window = _window(sliding_window, is_causal, k.shape[1])
-    allowed: Tensor | None
     if padding is not None and padding.dim() == 4:  # a full mask from the caller
-        allowed, padding = padding, None
+        visible, padding = Visibility(padding), None
     elif cu_seq_lens_q is not None and cu_seq_lens_k is not None and _is_full(padding):
         q, k, v = (x.reshape(1, -1, *x.shape[2:]) for x in (q, k, v))
-        q_document, q_place = _places(cu_seq_lens_q, q)
-        k_document, k_place = _places(cu_seq_lens_k, k)
-        allowed, padding = (
-            _within(window, q_place, k_place, q_document[:, None] == k_document),
-            None,
-        )
-    else:
-        if padding is not None:  # a static cache has more room than tokens
-            padding, k, v = padding.bool(), k[:, : padding.shape[1]], v[:, : padding.shape[1]]
-        allowed = _mask_of_rows(q, k, padding, position_ids, window)
-    out = _attention(q, k, v, allowed, window, dropout, softmax_scale, softcap, s_aux)
+        visible, padding = flash_attention.packed(q, k, cu_seq_lens_q, cu_seq_lens_k, window), None
+    elif padding is None:
+        visible = _with_documents(flash_attention.in_rows(q, k, window), q, k, position_ids, None)
+    else:  # a static cache has more room than tokens
+        padding, k, v = padding.bool(), k[:, : padding.shape[1]], v[:, : padding.shape[1]]
+        visible = flash_attention.in_rows(q, k, window)._replace(mask=padding[:, None, None])
+        if window not in (EVERYTHING, CAUSAL):
+            k, v, visible = _with_padding_last(q, k, v, padding, window)
+        visible = _with_documents(visible, q, k, position_ids, padding)
+    out, log_totals = flash_attention.attend(
+        q, k, v, visible, dropout, softmax_scale, softcap, with_log_totals=s_aux is not None
+    )
+    if s_aux is not None and log_totals is not None:  # a score that takes weight and has no value
+        out = (out * (log_totals.mT - s_aux.float()).sigmoid()[..., None]).to(out.dtype)
     queries = q.shape[1]
     if padding is not None and (queries == k.shape[1] or (is_causal and queries > 1)):
         out = torch.where(padding[:, -queries:, None, None], out, 0)
     return out.reshape(*query_states.shape[:3], -1)
 
 
-Window = tuple[int | None, int | None]
-"""How many keys a query sees before its own place, and after it. None is all."""
-_CAUSAL, _ALL = (None, 0), (None, None)
-
-
 def _window(size: int | tuple[int, int] | None, is_causal: bool, keys: int) -> Window:
     if not isinstance(size, tuple):
         size = (size - 1, size - 1) if size is not None and keys > size else (-1, -1)
-    before, after = (None if side is None or side < 0 else side for side in size)
-    return before, 0 if is_causal else after
+    return flash_attention.window_of(size, is_causal)
 
 
 def _is_full(padding: Tensor | None) -> bool:
@@ -103,84 +103,28 @@ def _is_full(padding: Tensor | None) -> bool:
     return padding is None or bool(padding.all())
 
 
-def _places(bounds: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's document, and its place counted from that document's end."""
-    tokens = torch.arange(states.shape[1], dtype=torch.int32, device=states.device)
-    ends = bounds[1:].to(states.device, torch.int32)
-    is_past = tokens[:, None] >= ends
-    end = torch.where(is_past, states.shape[1], ends).amin(1)
-    return is_past.sum(1, dtype=torch.int32), tokens - end
+def _with_documents(
+    visible: Visibility, q: Tensor, k: Tensor, positions: Tensor | None, padding: Tensor | None
+) -> Visibility:
+    """transformers looks for documents only in a batch of one row, with no padding."""
+    if positions is None or len(q) != 1 or not positions.numel() == q.shape[1] == k.shape[1] > 1:
+        return visible
+    if ramps.start_of(positions) is not None:
+        return visible
+    starts = (positions == positions.min()).reshape(1, -1)
+    documents = (starts if padding is None else starts & padding.all()).cumsum(1, dtype=torch.int32)
+    return visible._replace(q_segments=documents, k_segments=documents)
 
 
-def _mask_of_rows(
-    q: Tensor, k: Tensor, padding: Tensor | None, positions: Tensor | None, window: Window
-) -> Tensor | None:
-    """None where `scaled_dot_product_attention` needs none."""
-    (batch, queries), keys = q.shape[:2], k.shape[1]
-    allowed = None if padding is None else padding[:, None, None]
-    # transformers looks for documents only in a batch of one row, with no padding.
-    if positions is not None and batch == 1 and positions.numel() == queries == keys > 1:
-        positions = positions.reshape(-1)
-        starts = positions == positions.min()
-        document = (starts if padding is None else starts & padding.all()).cumsum(
-            0, dtype=torch.int32
-        )
-        same = document[:, None] == document
-        allowed = same if allowed is None else allowed & same
-    is_plain = allowed is None and queries == keys
-    if window == _ALL or (window == _CAUSAL and (queries == 1 or is_plain)):
-        return allowed
-    if padding is None or window == _CAUSAL:
-        k_place = torch.arange(keys, dtype=torch.int32, device=q.device)
-    else:  # a window counts no padding
-        k_place = padding.cumsum(1, dtype=torch.int32)[:, None]
+def _with_padding_last(
+    q: Tensor, k: Tensor, v: Tensor, padding: Tensor, window: Window
+) -> tuple[Tensor, Tensor, Visibility]:
+    """A window counts no padding, so the keys close their gaps."""
+    queries, keys = q.shape[1], k.shape[1]
+    order = (~padding).argsort(dim=1, stable=True)[:, :, None, None]
+    k, v = (x.gather(1, order.expand_as(x)) for x in (k, v))
+    counts = padding.cumsum(1, dtype=torch.int32)
+    visible = flash_attention.in_rows(q, k, window, ends=counts[:, -1])
     if queries == keys or (window[1] == 0 and queries < keys):
-        return _within(window, k_place[..., -queries:], k_place, allowed)
-    from_end = torch.arange(1 - queries, 1, dtype=torch.int32, device=q.device)
-    return _within(window, k_place[..., -1:] + from_end, k_place, allowed)
-
-
-def _within(window: Window, q_place: Tensor, k_place: Tensor, allowed: Tensor | None) -> Any:
-    (before, after), q_place, k_place = window, q_place[..., None], k_place[..., None, :]
-    if before is not None:
-        near = k_place >= q_place - before
-        allowed = near if allowed is None else allowed & near
-    if after is not None:
-        near = k_place <= (q_place + after if after else q_place)
-        allowed = near if allowed is None else allowed & near
-    return allowed
-
-
-def _attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    allowed: Tensor | None,
-    window: Window,
-    dropout: float,
-    scale: float | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    is_causal = allowed is None and window == _CAUSAL and q.shape[2] > 1
-    if not softcap and sinks is None:
-        is_grouped = q.shape[1] != k.shape[1]
-        out = F.scaled_dot_product_attention(
-            q, k, v, allowed, dropout, is_causal, scale=scale, enable_gqa=is_grouped
-        )
-        return out.transpose(1, 2)
-    if is_causal:
-        allowed = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = (q @ k.mT).float() * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if softcap:
-        scores = (scores / softcap).tanh() * softcap
-    if allowed is not None and allowed.dtype != torch.bool:
-        scores = scores + allowed
-    elif allowed is not None:
-        scores = torch.where(allowed, scores, -torch.inf)
-    if sinks is not None:  # a score for each head, which takes weight and has no value
-        scores = torch.cat([scores, sinks.float()[:, None, None].expand(*scores.shape[:3], 1)], 3)
-    weights = torch.ops.aten._safe_softmax(scores, 3)[..., : k.shape[2]]
-    return (F.dropout(weights.to(v.dtype), dropout) @ v).transpose(1, 2)
+        visible = visible._replace(diagonal=counts[:, -queries:] - 1)
+    return k, v, visible

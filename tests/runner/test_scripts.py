@@ -143,7 +143,7 @@ def test_the_script_keeps_its_process(tmp_path):
 @pytest.mark.parametrize(
     ("line", "way_out"),
     [
-        ("import flash_attn", "flash_attn needs a GPU.*scaled_dot_product_attention"),
+        ("import xformers", "xformers needs a GPU.*scaled_dot_product_attention"),
         ("torch.Stream('cuda:99')", 'call into CUDA.*give it "lazytpu"'),  # no host has that GPU
     ],
 )

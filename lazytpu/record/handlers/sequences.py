@@ -1,4 +1,4 @@
-"""Ops on batches of sequences. Those that would make a nested tensor are refused."""
+"""Ops on batches of sequences. Those that would make a strided nested tensor are refused."""
 
 from typing import Any, NoReturn
 
@@ -49,9 +49,7 @@ def ctc_loss_backward(*args: Any) -> Any:
     aten._nested_tensor_from_tensor_list,
     aten._nested_tensor_from_mask,
     aten._nested_from_padded,
-    aten._nested_from_padded_tensor,
     aten._nested_view_from_buffer,
-    aten._nested_view_from_jagged,
 )
 def refuse_nested(*_: Any, **__: Any) -> NoReturn:
     raise transfers.unsupported("nested")

@@ -26,7 +26,7 @@ _MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "r
 _CPU_VARIABLES = {"PJRT_DEVICE": "LAZYTPU_PLATFORM", "CPU_NUM_DEVICES": "JAX_NUM_CPU_DEVICES"}
 
 
-def _is_needed() -> bool:
+def is_needed() -> bool:
     """Whether the script asks for the package, or a library that would fail without it.
 
     Other libraries only look for it, and would take their paths for PyTorch/XLA in a CUDA script.
@@ -72,7 +72,7 @@ class _Importer:
             # It has no `name`, or `from package import x` would swap it for Python's own message.
             raise ModuleNotFoundError(names.refusal(name))
         # An installed PyTorch/XLA must not load for anyone, since it would take the chips.
-        if name == _ROOT and not _is_needed() and PathFinder.find_spec(name) is None:
+        if name == _ROOT and not is_needed() and PathFinder.find_spec(name) is None:
             return None
         return ModuleSpec(name, self, origin="lazytpu", is_package=True)  # type: ignore[arg-type]
 
