@@ -19,15 +19,20 @@ _COPIES = (primitives.VIEW, primitives.CAST, primitives.SHARD)
 
 
 class Autograd(NamedTuple):
-    """What only the package of tensors can do. It sets `autograd` when it is imported."""
+    """What only the package of tensors can do."""
 
     parameters: Callable[[], Sequence[Storage]]
-    """The storages of all leaves that require a gradient."""
+    """The storages of the leaves that require a gradient."""
     reset: Callable[[Sequence[Transaction]], None]
     """Puts gradients back as they were before a step, given its transactions that were undone."""
 
 
 autograd = Autograd(tuple, lambda undone: None)
+
+
+def use(given: Autograd) -> None:
+    global autograd
+    autograd = given
 
 
 class FailedStep:

@@ -1,30 +1,22 @@
 """Works out what the user calls a graph's tensors and modules, at the moment of asking."""
 
-import inspect
 import itertools
-import sys
-from collections.abc import Iterable, Iterator, Mapping
-from types import FrameType, FunctionType, ModuleType
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from lazytpu.diagnostics import journal
+from lazytpu.diagnostics import callers
 from lazytpu.diagnostics.printing import BUFFER, GRADIENT, PARAMETER, STATE, Labels, Name, Scope
-from lazytpu.ir import Function, Node, locations, source
+from lazytpu.ir import Function, Node, locations
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.tape.storage import Storage
-
-_PACKAGE = __name__.partition(".")[0]
-#: A model is found as deep as `self.models["actor"]`, among the first items of each container.
-_SEARCH_DEPTH, _SEARCH_WIDTH = 3, 256
 
 
 def label(graph: Function, holders: Mapping[int, Storage]) -> Labels:
     """`holders` has the storage that holds, or once held, each of some values."""
-    frame = _callers_frame()
-    variables = _variables(frame)
+    variables = callers.variables(callers.nearest_frame())
     called = {
         node.value: module
         for node in graph.nodes
@@ -33,7 +25,8 @@ def label(graph: Function, holders: Mapping[int, Storage]) -> Labels:
     names: dict[Storage, Name] = {}
     scopes: dict[int, Scope] = {}
     if called:
-        everything = _in_reach(frame, [*called.values(), *source.running_modules.values()])
+        everything = [*called.values(), *callers.in_reach(nn.Module, torch.optim.Optimizer)]
+        everything = list({id(x): x for x in everything}.values())
         models = _models({id(module) for module in called.values()}, everything)
         for name, model in _named(models, variables):
             # One model's parts go by their state_dict names, unless those start with a number.
@@ -69,57 +62,6 @@ def _adopt_strays(
             before, strays = node, []
         elif node.value in called:
             strays.append(node.value)
-
-
-def _callers_frame() -> FrameType | None:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:
-        frame = frame.f_back
-    return frame
-
-
-def _variables(frame: FrameType | None) -> dict[str, Any]:
-    if frame is None:
-        return {}
-    local = frame.f_locals
-    variables = dict(local)
-    if type(local) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        # Before Python 3.13 the frame keeps this copy, and would keep its tensors pending.
-        local.clear()
-    return {
-        name: value
-        for name, value in variables.items()
-        if isinstance(name, str) and name.isidentifier() and not name.startswith("_")
-    }
-
-
-def _in_reach(frame: FrameType | None, modules: list[nn.Module]) -> list[Any]:
-    """The modules and optimizers that have run, and those that the callers' variables lead to.
-
-    A model may never run as a whole, as when a script calls `model.encoder` or `model.generate`.
-    """
-    level: list[Any] = []
-    while frame is not None:
-        level += [*_variables(frame).values(), *frame.f_globals.values()]
-        frame = frame.f_back
-    found = {id(x): x for x in (*modules, *journal.optimizers)}
-    for _ in range(_SEARCH_DEPTH):
-        # By type, because isinstance would wake lazy proxies.
-        found |= {id(x): x for x in level if issubclass(type(x), nn.Module | torch.optim.Optimizer)}
-        level = list({id(x): x for holder in level for x in _held_by(holder)}.values())
-    return list(found.values())
-
-
-def _held_by(holder: Any) -> Iterable[Any]:
-    kind = type(holder)
-    if kind in (list, tuple, dict):
-        return list(itertools.islice(holder.values() if kind is dict else holder, _SEARCH_WIDTH))
-    if issubclass(kind, type | ModuleType | FunctionType | torch.Tensor):
-        return ()
-    try:
-        return list(object.__getattribute__(holder, "__dict__").values())
-    except AttributeError:
-        return ()
 
 
 def _models(called: set[int], everything: list[Any]) -> list[nn.Module]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from importlib.util import find_spec
-from operator import methodcaller
 from typing import Any
 
 from lazytpu.integrations import (
@@ -60,14 +59,20 @@ def _in_each_package(make: AnyFunc) -> Iterator[changes.Change]:
     return (change for name in _installed for change in make(name))
 
 
+def _forget_step(logging: Any) -> None:
+    """Lightning's teardown would read what a step that ran out of memory has logged."""
+    logging.reset_metrics()
+    for metric in (logging.trainer._results or {}).values():
+        gradients.reset_metric(metric)
+
+
 _installed = [name for name in lightning_connector.CONNECTORS if find_spec(name.partition(".")[0])]
 if not _installed:
     raise ModuleNotFoundError("Lightning is not installed: pip install 'lazytpu[lightning]'")
 for _package in _installed:
     versions.require(_package.partition(".")[0])
-    # Its teardown would read what a step that ran out of memory has logged.
     _logging = f"{_package}.trainer.connectors.logger_connector.logger_connector"
-    gradients.repairs[_logging, "_LoggerConnector"] = methodcaller("reset_metrics")
+    gradients.add_repair(_logging, "_LoggerConnector", _forget_step)
 
 
 patch(

@@ -10,7 +10,7 @@ from torch import nn
 
 import lazytpu
 from lazytpu.errors import CompileError, LazyTPUError
-from lazytpu.parallel import data_parallel
+from lazytpu.parallel import data_parallel, shard_batch
 from lazytpu.runtime import buffers, executables
 from tests.support import DEVICE, Hungry, assert_same, leave_room
 
@@ -169,6 +169,15 @@ def test_accumulated_gradients_are_kept(is_last):
     assert_alike(ours, theirs)
 
 
+def test_a_leaf_outside_any_module_loses_the_gradient_that_the_step_made():
+    weights = {"scale": torch.ones(4, device=DEVICE, requires_grad=True)}
+    x = batch(LARGE)
+    ((x @ x.T).sort().values[:, -4:] * weights["scale"]).sum().backward()
+    with pytest.raises(torch.OutOfMemoryError):
+        lazytpu.mark_step()
+    assert weights["scale"].grad is None
+
+
 def test_a_gradient_scaler_starts_over():
     theirs, ours = pair()
     scaler = torch.amp.GradScaler(DEVICE, init_scale=256)
@@ -230,7 +239,7 @@ def test_an_upload_that_does_not_fit_ends_the_forward_pass_that_it_interrupts(mo
 
 def test_an_upload_to_a_mesh_counts_each_devices_part():
     mesh, rows = lazytpu.Mesh({"data": 4}), torch.ones(4, MIB)
-    assert lazytpu.parallel.shard_batch(rows, mesh).shape == rows.shape
+    assert shard_batch(rows, mesh).shape == rows.shape
     with pytest.raises(torch.OutOfMemoryError):
         rows.to(DEVICE)
 

@@ -1,18 +1,17 @@
 """Autograd's part in undoing a step that has run out of memory."""
 
-import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+from lazytpu.diagnostics import callers
 from lazytpu.diagnostics.printing import phase_of
 from lazytpu.errors import OutOfMemoryError
 from lazytpu.execute import failed_steps
-from lazytpu.ir import source
 from lazytpu.ir.source import BACKWARD
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, whole
 from lazytpu.tape.step import Transaction
@@ -20,16 +19,24 @@ from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import state
 
 
-def _all(kind: type) -> Iterator[Any]:
-    """Nothing lists them, and a walk over all objects costs a step that fits nothing."""
-    return (x for x in gc.get_objects() if issubclass(type(x), kind))
+def _in_reach(*kinds: type) -> list[Any]:
+    """With those that are parts of a model, however deep."""
+    found = callers.in_reach(torch.nn.Module, *kinds)
+    models = [x for x in found if issubclass(type(x), torch.nn.Module) and "_modules" in vars(x)]
+    seen: set[torch.nn.Module] = set()
+    found += [part for model in models for _, part in model.named_modules(seen)]
+    return [*{id(x): x for x in found if issubclass(type(x), kinds)}.values()]
 
 
 def _leaves() -> list[torch.Tensor]:
-    """`gc.freeze` hides objects, so the modules that have run are asked too."""
-    modules = [*source.running_modules.values()]
-    found: list[Any] = [x for module in modules for x in module._parameters.values()]
-    found += _all(torch.Tensor)
+    found: list[Any] = []
+    for holder in _in_reach(torch.Tensor, torch.nn.Module, torch.optim.Optimizer):
+        if isinstance(holder, torch.Tensor):
+            found.append(holder)
+        elif isinstance(holder, torch.nn.Module):
+            found += vars(holder).get("_parameters", {}).values()
+        else:
+            found += [x for group in vars(holder).get("param_groups", ()) for x in group["params"]]
     with torch._C.DisableTorchFunction():
         return [x for x in found if _storage(x) and x.is_leaf and x.requires_grad]
 
@@ -78,7 +85,7 @@ def _reset_scaler(scaler: Any) -> None:
         scaler._per_optimizer_states.clear()
 
 
-def _reset_metric(metric: Any) -> None:
+def reset_metric(metric: Any) -> None:
     """One that has replaced its sum with a result of the step could never be read again."""
     if any(map(_is_lost, pytree.tree_leaves([getattr(metric, x) for x in metric._defaults]))):
         metric.reset()
@@ -86,10 +93,14 @@ def _reset_metric(metric: Any) -> None:
 
 
 #: By module and name, the classes whose objects keep something of a step, and how to mend one.
-repairs: dict[tuple[str, str], Callable[[Any], None]] = {
+_repairs: dict[tuple[str, str], Callable[[Any], None]] = {
     ("torch.amp", "GradScaler"): _reset_scaler,
-    ("torchmetrics", "Metric"): _reset_metric,
+    ("torchmetrics", "Metric"): reset_metric,
 }
+
+
+def add_repair(module: str, name: str, repair: Callable[[Any], None]) -> None:
+    _repairs[module, name] = repair
 
 
 def _reset(undone: Sequence[Transaction]) -> None:
@@ -98,9 +109,9 @@ def _reset(undone: Sequence[Transaction]) -> None:
     for leaf in _leaves():
         if _is_lost(leaf.grad):
             leaf.grad = None
-    for (module, name), repair in repairs.items():
-        for found in _all(getattr(sys.modules[module], name)) if module in sys.modules else ():
+    for (module, name), repair in _repairs.items():
+        for found in _in_reach(getattr(sys.modules[module], name)) if module in sys.modules else ():
             repair(found)
 
 
-failed_steps.autograd = failed_steps.Autograd(_parameters, _reset)
+failed_steps.use(failed_steps.Autograd(_parameters, _reset))

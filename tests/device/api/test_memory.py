@@ -7,6 +7,7 @@ import torch
 
 import lazytpu
 from lazytpu.padding import resizing
+from lazytpu.parallel import shard_batch
 from lazytpu.runtime import memory
 from tests.support import DEVICE, temporary_bytes
 
@@ -61,7 +62,7 @@ def test_an_update_in_place_takes_no_memory(base, is_cut, request):
 
 
 def test_a_sharded_tensor_counts_for_one_devices_part(base):
-    x = lazytpu.parallel.shard_batch(torch.ones(4, MIB // 4), lazytpu.Mesh({"data": 4}))
+    x = shard_batch(torch.ones(4, MIB // 4), lazytpu.Mesh({"data": 4}))
     y = x + 1
     assert y.cpu().sum() == 2 * MIB
     assert figures(base)[0] == 2 * MIB
