@@ -4,11 +4,12 @@ import torch
 
 from lazytpu import settings
 from lazytpu.ir.instructions import FENCE, Module
-from lazytpu.passes import attention, ieee, printer, products, scalars, verifier
+from lazytpu.passes import attention, ieee, levels, printer, products, scalars, verifier
 from lazytpu.runtime.code import Code
 
 
 def to_code(module: Module) -> Code:
+    module = levels.round_products(module)
     module = scalars.keep_out_of_kernels(ieee.keep_float_semantics(module))
     kernel_flops = 0
     if kernels := attention.kernels_in(module):
