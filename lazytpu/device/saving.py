@@ -9,6 +9,7 @@ from lazytpu.patching import When, changes, patch
 from lazytpu.record import copying
 from lazytpu.record.objects import storages
 from lazytpu.record.objects.pickling import _typed
+from lazytpu.record.sparse import entries
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, ref_of, set_ref
 
 __all__ = ["_typed"]  # stored pickles look for it here
@@ -34,6 +35,23 @@ def _set_tensor_metadata(original: Any, tensor: torch.Tensor, metadata: dict[str
         set_ref(tensor, (storage, Layout.of(tensor), offset))
 
 
+def _reduce(original: Any, tensor: torch.Tensor, protocol: int) -> Any:
+    if not entries.is_ours(tensor):
+        return original(tensor, protocol)
+    parts = (
+        *entries.members(tensor.detach()),
+        tensor.shape,
+        *([tensor.is_coalesced()] if tensor.is_sparse else ()),
+    )
+    return torch._utils._rebuild_sparse_tensor, (tensor.layout, parts)
+
+
+patch(
+    When.FIRST_USE,
+    changes.wrap("torch:Tensor._reduce_ex_internal", _reduce),
+    why="A sparse tensor's file would name the device, and so need lazytpu to open",
+    test="record/sparse/test_tensors.py::test_files_open_on_the_cpu",
+)
 patch(
     When.IMPORT,
     changes.call(

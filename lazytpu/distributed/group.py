@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from lazytpu import counters, settings
 from lazytpu.device.api import torch_module
 from lazytpu.diagnostics import journal
-from lazytpu.distributed import joining, replaying, wrappers  # noqa: F401  they register
+from lazytpu.distributed import joining, replaying, sparse, wrappers  # noqa: F401  they register
 from lazytpu.distributed.exchanges import Exchanges
 from lazytpu.errors import FallbackError, FallbackWarning
 from lazytpu.execute import in_flight
@@ -20,6 +20,7 @@ from lazytpu.execute.ranks import offers
 from lazytpu.ir.collectives import Call
 from lazytpu.patching import table
 from lazytpu.record import collective, reducers
+from lazytpu.record.sparse import entries
 from lazytpu.record.tensor import DEVICE, DEVICE_TYPE, LazyTPUTensor
 from lazytpu.tape.tape import state
 from lazytpu.untraced import untraced
@@ -80,7 +81,11 @@ def _collective(name: str) -> Any:
 
     @untraced
     def serve(self: "Group", *args: Any, **kwargs: Any) -> Any:
-        args = pytree.tree_map_only(torch.Tensor, collective.plain, (*args, *kwargs.values()))
+        args = (*args, *kwargs.values())
+        if name == "allreduce" and any(map(entries.is_ours, given := pytree.tree_leaves(args[0]))):
+            sparse.all_reduce(self, *given, options=args[1:])
+            return Done(given)
+        args = pytree.tree_map_only(torch.Tensor, collective.plain, args)
         tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]
         on_device = [isinstance(x, LazyTPUTensor) for x in tensors]
         if not any(on_device):

@@ -49,6 +49,17 @@ def masked_put(
     return torch.where(chosen, merged + new if accumulate else new, merged).reshape(x.shape)
 
 
+@define(
+    "sparse_product(Tensor rows, Tensor columns, Tensor values, Tensor dense, SymInt height)"
+    " -> Tensor",
+    "Meta",
+)
+def sparse_product(*args: Any) -> torch.Tensor:
+    """A matrix with these entries and `height` rows, times a dense one."""
+    dense, height = args[3:]
+    return dense.new_empty(height, dense.shape[1])
+
+
 @define("row_order(Tensor rows) -> Tensor")
 def row_order(rows: torch.Tensor) -> torch.Tensor:
     """The permutation that puts a matrix's rows in dictionary order."""

@@ -34,7 +34,8 @@ def plain(tensor: Any) -> torch.Tensor:
     tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
     if not isinstance(tensor, LazyTPUTensor):
         if tensor.device.type == DEVICE_TYPE:
-            raise TypeError(f"a collective takes plain tensors, not a {type(tensor).__name__}")
+            kind = "sparse one" if "sparse" in str(tensor.layout) else type(tensor).__name__
+            raise TypeError(f"a collective takes plain tensors, not a {kind}")
         return tensor
     return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
 

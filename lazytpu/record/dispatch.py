@@ -33,6 +33,7 @@ from lazytpu.record.dispatch_table import (
     handlers,
     load_handlers,
 )
+from lazytpu.record.sparse import calls as sparse_calls
 from lazytpu.record.tensor import DeviceParameter, LazyTPUTensor
 from lazytpu.tape.tape import state
 from lazytpu.untraced import untraced
@@ -41,6 +42,7 @@ _entries = dispatch_table.known
 _NO_KWARGS: Kwargs = {}
 _OURS = (DeviceParameter, LazyTPUTensor)  # the usual pair, in the order that PyTorch gives it
 _clock = counters.clock
+_SPARSE = object()
 #: It is called in place of each entry's own runner, in the debug mode and inside a custom op.
 interceptor: Runner | None = None
 
@@ -78,7 +80,12 @@ def dispatch(
         tape = state.tape
         if len(tape.entries) >= tape.review_at:
             barrier_policy.review(entry, args)
-        result = (interceptor or entry.run)(entry, args, kwargs or _NO_KWARGS)
+        try:
+            result = (interceptor or entry.run)(entry, args, kwargs or _NO_KWARGS)
+        except transfers.SparseCallError:  # this way, dense calls pay nothing to look for one
+            result = _SPARSE
+        if result is _SPARSE:
+            result = sparse_calls.run(func, *args, **(kwargs or _NO_KWARGS))
         spent = perf_counter() - _clock.accounted - start
         _clock.recording += spent
         _clock.accounted += spent

@@ -15,6 +15,7 @@ from lazytpu.ir.op import substitute
 from lazytpu.record import arguments, geometry, rng, transfers
 from lazytpu.record.dispatch_table import Args, DispatchEntry, Kwargs
 from lazytpu.record.host import cpu_dispatch
+from lazytpu.record.sparse import entries
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor, wrap
 from lazytpu.tape import listener
 from lazytpu.tape.tape import UntraceableError, state
@@ -31,7 +32,8 @@ def run_on_cpu(entry: DispatchEntry, args: Args, kwargs: Kwargs, reason: str) ->
     listener.tell(listener.Event.UNREPEATABLE, "one of its ops runs on the CPU")
     start = time.perf_counter()
     operands = arguments.tensors_in(args, *kwargs.values())
-    for tensor in operands:
+    sparse = list({id(t): t for t in operands if entries.is_ours(t)}.values())
+    for tensor in (t for t in operands if not entries.is_sparse(t)):
         transfers.refuse_unsupported(tensor)
         # A custom op decides for itself which of its arguments may stay on the host.
         may_stay = tensor.is_cpu and (not tensor.dim() or entry.func.namespace != "aten")
@@ -41,8 +43,9 @@ def run_on_cpu(entry: DispatchEntry, args: Args, kwargs: Kwargs, reason: str) ->
 
     ours = list({id(t): t for t in operands if isinstance(t, LazyTPUTensor)}.values())
     hosts = transfers.download_together([tensor._ref for tensor in ours]) if ours else []
-    host_of = {id(tensor): host for tensor, host in zip(ours, hosts, strict=True)}
-    original_of = {id(host): tensor for tensor, host in zip(ours, hosts, strict=True)}
+    pairs = [*zip(ours, hosts, strict=True), *((t, t.detach().cpu()) for t in sparse)]
+    host_of = {id(tensor): host for tensor, host in pairs}
+    original_of = {id(host): tensor for tensor, host in pairs}
     given, named = host_arguments(lambda t: host_of.get(id(t), t), args, kwargs)
     with cpu_dispatch(), _device_random_stream(entry, args, kwargs):
         returned = entry.func(*given, **named)
@@ -56,6 +59,8 @@ def run_on_cpu(entry: DispatchEntry, args: Args, kwargs: Kwargs, reason: str) ->
             return leaf
         if written and id(leaf) in original_of:
             return original_of[id(leaf)]
+        if entries.is_sparse(leaf):
+            return leaf.to(DEVICE)
         transfers.refuse_unsupported(leaf)
         memory = leaf.untyped_storage()
         bases = (original_of[id(host)] for host in hosts if host.untyped_storage() is memory)
@@ -100,6 +105,8 @@ def announce(name: str, reason: str) -> None:
 
 
 def _write_back(tensor: LazyTPUTensor, host: torch.Tensor) -> None:
+    if entries.is_sparse(tensor):
+        return entries.overwrite(tensor, host.to(DEVICE))
     if tensor.shape != host.shape:
         geometry.resize(tensor, Layout.of(host).packed())
     state.tape.write(tensor._ref, state.tape.read(transfers.upload(host)._ref))

@@ -25,6 +25,10 @@ from lazytpu.tape.tape import Tape, UntraceableError, state
 _LARGE_STORAGE_BYTES = 2**24
 
 
+class SparseCallError(NotImplementedError):
+    """The code for dense tensors has met a sparse one. `dispatch` then passes the call on."""
+
+
 def refuse_unsupported(tensor: torch.Tensor) -> None:
     if tensor.is_nested or tensor.is_quantized:
         raise unsupported("nested" if tensor.is_nested else "quantized")
@@ -32,8 +36,11 @@ def refuse_unsupported(tensor: torch.Tensor) -> None:
 
 
 def refuse_layout(layout: torch.layout | None) -> None:
-    if layout not in (None, torch.strided):
-        raise unsupported("sparse" if "sparse" in str(layout) else str(layout))
+    if layout in (None, torch.strided):
+        return
+    if "sparse" in str(layout):
+        raise SparseCallError("lazytpu takes only dense tensors here; use .to_dense()")
+    raise unsupported(str(layout))
 
 
 def unsupported(kind: str) -> NotImplementedError:

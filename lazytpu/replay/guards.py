@@ -20,6 +20,7 @@ from lazytpu.execute import barrier
 from lazytpu.ir import Layout, locations
 from lazytpu.record.objects import dtensors
 from lazytpu.record.objects.storages import freed_layout
+from lazytpu.record.sparse import entries
 from lazytpu.record.tensor import REF_ATTRIBUTE, LazyTPUTensor, ref_of
 from lazytpu.replay import frames, kinds, refuse
 from lazytpu.replay.plans.code import Code, Register, define, lines
@@ -30,6 +31,7 @@ HELPERS = {
     **{"dereference": weakref.ref.__call__, "referents": gc.get_referents},
     **{"MISSING": kinds.MISSING, "contents_of": kinds.contents_of, "field": kinds.FIELD.read},
     **{"form_of": kinds.form_of, "namespace_of": kinds.namespace_of, "packed": kinds.packed},
+    "members_of": kinds.members_of,
 }
 _IN_MODULE = re.compile(r"(?:\._\w+s|\['_\w+s'\])\['(\w+)'\]")
 MOST_NODES = 300_000
@@ -152,8 +154,8 @@ class GuardBuilder:
         self.objects: dict[int, Node] = {}
         #: The tensors on the device, each with its window, version and `grad_fn` as it was found.
         self.tensors: dict[Register, tuple[Node, Any, int | None, Any]] = {}
-        #: The same for each `DTensor`, with its state in place of a window.
-        self.dtensors: list[tuple[Node, Any, int | None, Any]] = []
+        #: The same for each `DTensor` and sparse tensor, with its state in place of a window.
+        self.holders: list[tuple[Node, Any, int | None, Any]] = []
         #: The registers of each storage and of its first tensor, by the id of its weak reference.
         self.storages: dict[int, tuple[Register, Register, weakref.ref[Any]]] = {}
         #: The arrays and the tensors on the CPU, and the versions of those that have one.
@@ -281,7 +283,12 @@ class GuardBuilder:
             self.check(node, "not {0}.is_leaf" if tensor.is_leaf else "{0}.is_leaf")
         if dtensors.is_dtensor(tensor):  # its ops look inside it unseen
             self.read(node, "{0}._local_tensor", tensor._local_tensor, ".to_local()")
-            self.dtensors.append((node, dtensors.state_of(tensor), version, tensor.grad_fn))
+        elif entries.is_ours(tensor):
+            members = self.step(node, "members_of({0})", kinds.members_of(tensor))
+            for place, member in enumerate(members.value):
+                self.read(members, "{0}[{1}]", member, f" (its part {place})", place)
+        if dtensors.is_dtensor(tensor) or entries.is_ours(tensor):
+            self.holders.append((node, kinds.state_of(tensor), version, tensor.grad_fn))
         if not isinstance(tensor, LazyTPUTensor):
             if kinds.is_host_tensor(tensor) and version is not None:
                 self.host_versions[id(tensor)] = version
@@ -316,5 +323,5 @@ class GuardBuilder:
     def tensors_written(self, storages: Container[int]) -> list[Register]:
         """The given tensors on these storages whose versions have moved."""
         ids = {id(x()) for register, _, x in self.storages.values() if register in storages}
-        written = [x for x in self.tensors.values() if id(x[1][0]) in ids] + self.dtensors
+        written = [x for x in self.tensors.values() if id(x[1][0]) in ids] + self.holders
         return [x[0] for x, _, old, _ in written if old not in (None, kinds.version_of(x.value))]

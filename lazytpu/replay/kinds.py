@@ -18,6 +18,8 @@ import torch
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
 from lazytpu.record.objects import dtensors
+from lazytpu.record.sparse import entries
+from lazytpu.record.tensor import ref_of
 from lazytpu.replay import frames
 
 #: What an empty place holds.
@@ -67,7 +69,7 @@ def is_value(value: Any) -> bool:
 
 def is_host_tensor(value: Any) -> bool:
     """A subclass that wraps tensors on the device is none."""
-    is_tensor = issubclass(type(value), torch.Tensor)
+    is_tensor = issubclass(type(value), torch.Tensor) and not entries.is_ours(value)
     return is_tensor and not torch._C._dispatch_keys(value).has(torch._C.DispatchKey.PrivateUse1)
 
 
@@ -122,7 +124,23 @@ def form_of(value: Any) -> tuple[Any, ...]:
         return value.dtype, value.shape, value.strides
     if dtensors.is_dtensor(value):
         return dtensors.form_of(value)
+    if entries.is_sparse(value):
+        is_coalesced = value.is_sparse and value.is_coalesced()
+        return value.shape, value.layout, is_coalesced, *map(form_of, members_of(value))
     return value.device, value.dtype, value.shape, value.layout == torch.strided and value.stride()
+
+
+def members_of(sparse: torch.Tensor) -> list[torch.Tensor]:
+    with torch.no_grad():
+        return [member.detach() for member in entries.members(sparse)]
+
+
+def state_of(holder: Any) -> Any:
+    """What no replay changes of a `DTensor` or a sparse tensor, which hold other tensors."""
+    if dtensors.is_dtensor(holder):
+        return dtensors.state_of(holder)
+    windows = [(id(ref[0]), *ref[1:]) for ref in map(ref_of, members_of(holder))]
+    return form_of(holder), windows, holder.grad_fn
 
 
 def version_of(tensor: torch.Tensor) -> int | None:

@@ -239,3 +239,18 @@ def overlapping_groups(rank, folder):
         if rank in pair:
             dist.all_reduce(x, group=group)
     assert x.item() == [6, 9, 9, 4][rank]
+
+
+def ddp_with_a_sparse_embedding(rank, _):
+    def weights(device):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(nn.Embedding(9, 2, sparse=True).to(device))
+        optimizer = torch.optim.SparseAdam(model.parameters(), 0.1)
+        for step in range(2):
+            optimizer.zero_grad()
+            rows = torch.tensor([step, 4, 4, 8][: 2 + 2 * rank])
+            model(rows.to(device)).square().sum().backward()
+            optimizer.step()
+        return model.module.weight
+
+    assert_same(weights(DEVICE), weights("cpu"))

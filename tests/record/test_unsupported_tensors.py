@@ -1,4 +1,4 @@
-"""Sparse, nested and quantized tensors are refused by name."""
+"""Nested and quantized tensors are refused by name."""
 
 import pytest
 import torch
@@ -13,17 +13,6 @@ def quantized(x):
 
 
 ATTEMPTS = {
-    "sparse": [
-        lambda x: x.to_sparse(),
-        lambda x: x.to_sparse_csr(),
-        lambda x: torch.eye(2).to_sparse().to(DEVICE),
-        lambda x: torch.eye(2).to_sparse_csr().to(DEVICE),
-        lambda x: torch.eye(2).to_sparse() @ x,
-        lambda x: x + torch.eye(2).to_sparse(),
-        lambda x: torch.sparse_coo_tensor([[0]], [1.0], (2,), device=DEVICE),
-        lambda x: torch.sparse_coo_tensor(x.long(), x[0], (2, 2)),
-        lambda x: torch.zeros(2, layout=torch.sparse_coo, device=DEVICE),
-    ],
     "nested": [
         lambda x: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]).to(DEVICE),
         lambda x: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], device=DEVICE) + 1,

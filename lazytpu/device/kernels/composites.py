@@ -51,10 +51,6 @@ def _ctc_loss(log_probs: torch.Tensor, *rest: Any) -> torch.Tensor:
     return aten.ctc_loss.Tensor._op_dk(_COMPOSITE, log_probs, *moved, *rest[3:])
 
 
-def _gather_backward(x: torch.Tensor, dim: int, index: Any, grad: torch.Tensor) -> torch.Tensor:
-    return aten.gather_backward(grad, x, dim, index, False)
-
-
 patch(
     When.IMPORT,
     "An autograd kernel for the device: `linear`",
@@ -83,17 +79,4 @@ patch(
     why="It takes lengths and targets on the CPU, as CUDA does. PyTorch moves them only for "
     "plain tensors",
     test="device/kernels/test_overrides.py::test_ctc_loss_takes_targets_and_lengths_from_the_cpu",
-)
-patch(
-    When.IMPORT,
-    "Autograd kernels for the device: the sparse backwards of `embedding` and `gather`",
-    changes.kernels(
-        _KEY,
-        {
-            "embedding_sparse_backward": aten.embedding_dense_backward.default,
-            "_gather_sparse_backward": _gather_backward,
-        },
-    ),
-    why="They give dense gradients, as for `nn.Embedding(sparse=True)`",
-    test="lowering/ops/test_indexing.py::test_sparse_gradients_come_dense",
 )

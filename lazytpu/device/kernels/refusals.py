@@ -1,4 +1,4 @@
-"""Refuses sparse, nested and quantized tensors by name, where PyTorch would try to make one."""
+"""Refuses nested and quantized tensors by name, where PyTorch would try to make one."""
 
 import functools
 from typing import Any, NoReturn
@@ -7,8 +7,6 @@ from lazytpu.patching import When, changes, patch
 from lazytpu.record import transfers
 
 _KINDS = {
-    "SparsePrivateUse1": "sparse",
-    "SparseCsrPrivateUse1": "sparse",
     "NestedTensorPrivateUse1": "nested",
     "QuantizedPrivateUse1": "quantized",
 }
@@ -20,7 +18,7 @@ def _refuse(kind: str, /, *_: Any, **__: Any) -> NoReturn:
 
 patch(
     When.IMPORT,
-    "Kernels for the device that refuse sparse, nested and quantized tensors",
+    "Kernels for the device that refuse nested and quantized tensors",
     *(changes.fallback(key, functools.partial(_refuse, kind)) for key, kind in _KINDS.items()),
     why="The error then names them",
     test="record/test_unsupported_tensors.py::test_refused_by_name",

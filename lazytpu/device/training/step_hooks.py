@@ -6,17 +6,20 @@ from typing import Any
 import torch
 
 from lazytpu import interrupts
+from lazytpu.device.training import sparse_gradients
 from lazytpu.diagnostics import journal
 from lazytpu.record import barrier_policy
 from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.record.transactions import optimizer_steps
 
 
-def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def before_step(optimizer: torch.optim.Optimizer, *call: Any) -> Any:
     """Ctrl-C waits until every group's parameters, state and step counts have moved together."""
     if _steps_on_device(optimizer):
         interrupts.defer(sys._getframe(1))
         optimizer_steps.begin(optimizer)
+        return sparse_gradients.before_step(optimizer, *call)
+    return None
 
 
 def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

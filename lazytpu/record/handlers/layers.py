@@ -43,8 +43,8 @@ def multi_margin_loss(x: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
 
 @handler(aten._embedding_bag_backward.default)
 def embedding_bag_backward(*args: Any) -> Any:
-    """Gives `nn.EmbeddingBag(sparse=True)` dense gradients."""
     before, sparse, after = args[:9], args[9], args[10:]
     if not sparse:
         return NotImplemented
-    return call(aten._embedding_bag_backward.default, *before, False, *after)
+    # That op does not take the places of maxima, since that mode has no sparse gradient.
+    return aten._embedding_bag_sparse_backward(*before[:5], *before[6:], *after)

@@ -7,6 +7,7 @@ import torch
 
 from lazytpu.lowering.registry import aten
 from lazytpu.record.dispatch_table import handler
+from lazytpu.record.sparse import entries
 from lazytpu.record.tensor import LazyTPUTensor
 
 
@@ -65,6 +66,8 @@ def new_zeros_like_primal(*args: Any, **kwargs: Any) -> torch.Tensor:
 @handler(aten._has_compatible_shallow_copy_type)
 def can_assign_data(*tensors: torch.Tensor) -> bool:
     """Makes `Module.to` assign `.data`, which keeps parameters' identity and so their ties."""
+    if all(map(entries.is_ours, tensors)):
+        return tensors[0].layout == tensors[1].layout
     return all(
         isinstance(tensor, LazyTPUTensor) or (tensor.is_cpu and tensor.layout == torch.strided)
         for tensor in tensors

@@ -17,6 +17,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from lazytpu.ir import source
 from lazytpu.ir.installed import package_of
+from lazytpu.record.sparse import entries
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.replay import frames, kinds, modes, refuse
 from lazytpu.replay.observing.registers import After, Part, Tracked
@@ -142,9 +143,10 @@ class LiveCall:
         if isinstance(leaf, torch.Tensor | torch._C.Generator):
             if not registry.find(leaf):
                 yield Code("{} = {}", registry.add(leaf), taken)
-            storage = ref_of(leaf)[0] if isinstance(leaf, LazyTPUTensor) else None
-            if storage and not registry.find_storage(weakref.ref(storage)):
-                yield Code("{} = {}[0]", registry.add_storage(storage), call(ref_of, taken))
+            for place, (storage, _, _) in enumerate(_windows(leaf)):
+                if not registry.find_storage(weakref.ref(storage)):
+                    found = call(_windows, taken)
+                    yield Code("{} = {}[{}][0]", registry.add_storage(storage), found, place)
         elif not (kinds.is_constant(leaf) or kinds.is_value(leaf)):
             refuse(f"it takes a {type(leaf).__name__} from `{self.name}`")
 
@@ -157,10 +159,18 @@ def leaves_of(result: Any) -> Iterator[Any]:
         yield from leaves_of(item)
 
 
+def _windows(leaf: Any) -> list[Any]:
+    if isinstance(leaf, LazyTPUTensor):
+        return [ref_of(leaf)]
+    return list(map(ref_of, kinds.members_of(leaf))) if entries.is_ours(leaf) else []
+
+
 def _form_of(leaf: Any) -> Any:
     """All that the rest of the function may depend on."""
     if isinstance(leaf, LazyTPUTensor):
         return ref_of(leaf)[0].layout, *ref_of(leaf)[1:]
+    if entries.is_ours(leaf):
+        return kinds.form_of(leaf), *map(_form_of, kinds.members_of(leaf))
     is_generator = isinstance(leaf, torch._C.Generator)
     return kinds.form_of(leaf) if torch.is_tensor(leaf) else type(leaf) if is_generator else leaf
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from lazytpu.record.objects.dtensors import state_of
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.replay import kinds, refuse
 from lazytpu.replay.kinds import FIELD, IN_CLASS, ITEM, MISSING, Place
@@ -275,8 +274,8 @@ class PythonState(Part):
             if appended := watch.appended[watch.collected :]:
                 watch.collected = len(watch.appended)
                 yield home, kinds.TAIL, None, appended
-        for node in (x for x, old, _, _ in self.guards.dtensors if state_of(x.value) != old):
-            refuse(f"it gives other placements or a history to {node}")
+        for node in (x for x, old, _, _ in self.guards.holders if kinds.state_of(x.value) != old):
+            refuse(f"it gives other placements, entries or a history to {node}")
         for home, (node, window, _, history) in list(self.guards.tensors.items()):
             if not isinstance(tensor := node.value, LazyTPUTensor):
                 refuse(f"it moves {node} off the device")

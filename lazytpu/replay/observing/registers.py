@@ -14,12 +14,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
+from lazytpu.record import tracing
 from lazytpu.record.objects import dtensors, gradients
+from lazytpu.record.sparse import entries
 from lazytpu.record.tensor import LazyTPUTensor, has_attributes, ref_of, wrap
 from lazytpu.replay import kinds, refuse
 from lazytpu.replay.guards import GuardBuilder, Node, describe
 from lazytpu.replay.plans.code import Code, Register, Statement, as_tuple, call, kept_in, same_value
 from lazytpu.tape.storage import Storage
+from lazytpu.tape.tape import state
 
 if TYPE_CHECKING:
     from lazytpu.replay.observing import live_calls, python_state
@@ -273,6 +276,11 @@ class Registry(Part):
 
     def _tensor(self, tensor: Any) -> Code:
         if (kind := type(tensor)) is torch.Tensor and not (tensor.requires_grad or vars(tensor)):
+            if entries.is_ours(tensor):
+                form = tensor.layout, tensor.shape, tensor.is_sparse and tensor.is_coalesced()
+                windows = (map(self.code_for, ref_of(x)) for x in entries.members(tensor))
+                members = (call(wrap, as_tuple(window)) for window in windows)
+                return kept_in(self.add(tensor), call(_sparse, *form, *members))
             return kept_in(self.add(tensor), call(torch.clone, tensor.clone()))
         if not (kind is LazyTPUTensor or dtensors.is_dtensor(tensor)) or has_attributes(tensor):
             refuse("it passes on a new tensor with a subclass, attributes or gradients on the CPU")
@@ -301,6 +309,12 @@ class Registry(Part):
             return call(_filled, *parts)
         home = kept_in(self.add(namespace), call(kinds.namespace_of, self.find(value)))
         return Code("({}, {})[0]", call(_filled, *parts), self._object(namespace, home))
+
+
+def _sparse(*parts: Any) -> torch.Tensor:
+    """PyTorch first gives it empty members. Their ops must not move the step on the tape."""
+    with state.lock, tracing.scratch():
+        return entries.assembled(*parts)
 
 
 def _filled(made: Any, contents: Sequence[Any], *fields: tuple[Any, Any]) -> Any:

@@ -13,6 +13,7 @@ import torch
 from torch.utils._device import DeviceContext
 
 from lazytpu.record import rng
+from lazytpu.record.sparse import entries
 from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.replay import kinds, refuse
 from lazytpu.replay.observing.live_calls import LiveCall
@@ -99,6 +100,8 @@ class TensorCalls(Part):
         if name in ("requires_grad_", "detach_") and not hosts:
             self.state.read(kinds.FIELD, args[0], REQUIRES_GRAD)
         role = _role(name, args, kwargs, hosts) if len(hosts) < len(tensors) else Role.UPLOAD
+        if name == "to" and any(map(entries.is_sparse, hosts)):
+            role = Role.PLACE  # PyTorch first makes an empty sparse tensor, with ops on the device
         role = None if state.tape.tracing else role
         if role is None or name in ("numpy", "__array__", "__dlpack__"):
             for tensor in hosts:

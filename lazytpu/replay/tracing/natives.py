@@ -86,7 +86,9 @@ _IMPURE = re.compile(
     r"numpy\.(random\..*|.*(file|dump|load|seterr).*)|builtins\.(type\.__subclasses__|frame\..*)"
     r"|functools\._lru_cache_wrapper\..*"
 )
-_OPS = tuple(f"torch._C.{x}." for x in ("TensorBase", "_nn", "_fft", "_linalg", "_special"))
+_OPS = tuple(
+    f"torch._C.{x}." for x in ("TensorBase", "_nn", "_fft", "_linalg", "_special", "_sparse")
+)
 _REFLECTING = ("__getstate__", "__reduce__", "__reduce_ex__", ".dir", "er.__call__")
 #: Parts of the names of PyTorch's functions for modes, which `modes.current` covers, and autograd.
 _OF_MODES = re.compile(

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import lazytpu
-from tests.support import DEVICE, assert_matches_cpu, assert_same, to_device
+from tests.support import assert_matches_cpu, assert_same, to_device
 
 DTYPES = [torch.float32, torch.int64, torch.bool, torch.bfloat16, torch.complex64]
 
@@ -169,17 +169,3 @@ def test_embedding_bags(mode):
 
     index, offsets = torch.tensor([2, 2, 2, 0, 4, 0]), torch.tensor([0, 2, 2, 6])
     assert_matches_cpu(program, sample(5, 3), index, offsets, sample(6))
-
-
-def test_sparse_gradients_come_dense():
-    def gradient(device):
-        table = torch.arange(12.0).view(4, 3).to(device).requires_grad_()
-        index = torch.tensor([[1, 2, 2], [0, 1, 0]]).to(device)
-        parts = [
-            torch.nn.functional.embedding(index, table, padding_idx=0, sparse=True),
-            torch.nn.functional.embedding_bag(index, table, mode="mean", sparse=True),
-            table.gather(0, index, sparse_grad=True),
-        ]
-        return [torch.autograd.grad(part.square().sum(), table)[0] for part in parts]
-
-    assert_same(gradient(DEVICE), [sparse.to_dense() for sparse in gradient("cpu")])

@@ -1,0 +1,46 @@
+"""Kernels for the calls whose only tensors on the device are sparse, or that make the first."""
+
+import functools
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from lazytpu.device.api import torch_module
+from lazytpu.patching import AnyFunc, When, changes, patch
+from lazytpu.record.sparse import calls
+from lazytpu.untraced import untraced
+
+
+@functools.cache
+def _op(name: str) -> OpOverload:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+@untraced
+def _kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch_module._initialized:
+        torch_module.init()
+    return calls.run(_op(name), *args, **kwargs)
+
+
+def _kernels(layout: str) -> changes.Change:
+    """For each op that the CPU has in that layout."""
+
+    def table() -> dict[str, AnyFunc]:
+        listed = torch._C._dispatch_get_registrations_for_dispatch_key(f"{layout}CPU")
+        names = [name.removeprefix("aten::") for name in listed if name.startswith("aten::")]
+        return {name: functools.partial(_kernel, name) for name in {*names, "linalg_vector_norm"}}
+
+    return changes.kernels(f"{layout}PrivateUse1", table)
+
+
+patch(
+    When.IMPORT,
+    "Kernels for sparse tensors on the device",
+    _kernels("Sparse"),
+    _kernels("SparseCsr"),
+    why="A sparse tensor is no subclass of ours, so it has no `__torch_dispatch__`",
+    test="record/sparse/test_tensors.py::test_round_trip",
+)
