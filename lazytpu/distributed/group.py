@@ -83,7 +83,8 @@ def _collective(name: str) -> Any:
     def serve(self: "Group", *args: Any, **kwargs: Any) -> Any:
         args = (*args, *kwargs.values())
         if name == "allreduce" and any(map(entries.is_ours, given := pytree.tree_leaves(args[0]))):
-            sparse.all_reduce(self, *given, options=args[1:])
+            for x in given:
+                sparse.all_reduce(self, x, *args[1:])
             return Done(given)
         args = pytree.tree_map_only(torch.Tensor, collective.plain, args)
         tensors = [x for x in pytree.tree_leaves(args) if isinstance(x, torch.Tensor)]

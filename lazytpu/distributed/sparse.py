@@ -9,7 +9,7 @@ from lazytpu.record.sparse.entries import Entries
 
 
 @torch.no_grad()
-def all_reduce(group: Any, x: torch.Tensor, options: Any) -> None:
+def all_reduce(group: Any, x: torch.Tensor, *options: Any) -> None:
     """Ranks have different numbers of entries, so they exchange it as a dense tensor."""
     e = Entries.of(x)
     ones = e.indices.new_ones(len(e.values), dtype=torch.int32)

@@ -43,7 +43,7 @@ def run_on_cpu(entry: DispatchEntry, args: Args, kwargs: Kwargs, reason: str) ->
 
     ours = list({id(t): t for t in operands if isinstance(t, LazyTPUTensor)}.values())
     hosts = transfers.download_together([tensor._ref for tensor in ours]) if ours else []
-    pairs = [*zip(ours, hosts, strict=True), *((t, t.detach().cpu()) for t in sparse)]
+    pairs: list[Any] = [*zip(ours, hosts, strict=True), *((t, t.detach().cpu()) for t in sparse)]
     host_of = {id(tensor): host for tensor, host in pairs}
     original_of = {id(host): tensor for tensor, host in pairs}
     given, named = host_arguments(lambda t: host_of.get(id(t), t), args, kwargs)

@@ -11,16 +11,15 @@ from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.ir import TensorType
 from lazytpu.ir.sizes import Size, lift
-from lazytpu.lowering.target import Target
 
 _PREFIXES = {torch.float32: "s", torch.float64: "d", torch.complex64: "c", torch.complex128: "z"}
 
 
-def serves(target: Target, a: Value, padded_up_to: float = math.inf) -> bool:
+def serves(platform: str, a: Value, padded_up_to: float = math.inf) -> bool:
     """A call cannot be padded. So a matrix whose sizes change goes to an algorithm in plain ops,
     if its shorter side is within `padded_up_to`. Beyond that, a compile for each size is cheaper.
     """
-    if target.platform != "cpu":
+    if platform != "cpu":
         return False
     return Size not in map(type, a.shape) or lift(min, *a.shape[1:]) > padded_up_to
 

@@ -153,6 +153,7 @@ class _Regions:
         ratio: int,
         kind: str,
         by_position: bool,
+        *,
         margin: int = 0,
     ) -> None:
         """No bin reads the last `margin` rows and columns."""
@@ -204,7 +205,7 @@ def _by_column(x: Value) -> Value:
 @rule(vision_ops.pool_regions)
 def pool_regions(b: Context, x: Value, *options: Any) -> Value:
     # `ps_roi_pool` leaves out the last row and column, though its gradient does not.
-    r = _Regions(b, x.shape, *options, int(options[-2] == "mean"))
+    r = _Regions(b, x.shape, *options, margin=int(options[-2] == "mean"))
     x = r.channels_last(x)
 
     def add(index: list[Value], counts: Value, weights: Value, total: Value) -> list[Value]:

@@ -262,7 +262,9 @@ def ormqr(
 @_matrix_rule(aten.linalg_qr.default)
 def qr(b: Context, a: Value, mode: str) -> list[Value]:
     a, (q_type, r_type) = _stacked(a), b.results
-    by_lapack = lapack.serves(b.target, a) and lift(min, *a.shape[1:]) > _SMALL and a.numel > 0
+    by_lapack = (
+        lapack.serves(b.target.platform, a) and lift(min, *a.shape[1:]) > _SMALL and a.numel > 0
+    )
     factorize = lapack.householder if by_lapack else matrices.householder
     packed, scales = factorize(a) if a.numel else (a, b.full((1, 0), 0, a.dtype))
     r = matrices.upper_part(hlo.narrow(packed, 1, 0, r_type.shape[-2]))
@@ -305,7 +307,7 @@ def eigh(b: Context, a: Value, triangle: str, with_vectors: bool) -> list[Value]
     if a.shape[-1] > 2:  # the CPU has a formula for smaller ones, which gives NaN
         _refuse_nan(b, a, "linalg.eigh")
     a, good = _finite(a)
-    if lapack.serves(b.target, a, _SMALL):
+    if lapack.serves(b.target.platform, a, _SMALL):
         values, vectors, info = lapack.eigh(a, with_vectors)
         return _spectral_results(b, [values, vectors], good & (info == 0))
     return _spectral_results(b, jacobi.eigh(a), good)
@@ -319,7 +321,7 @@ def svd(b: Context, a: Value, full: bool, with_vectors: bool) -> list[Value]:
         return [matrices.identity(_stacked(u)), values, matrices.identity(_stacked(vh))]
     _refuse_nan(b, a, "linalg.svd")
     a, good = _finite(a)
-    if lapack.serves(b.target, a, _SMALL):
+    if lapack.serves(b.target.platform, a, _SMALL):
         *parts, info = lapack.svd(a, full, with_vectors)
         return _spectral_results(b, parts, good & (info == 0))
     return _spectral_results(b, jacobi.svd(a, full and with_vectors), good)
