@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,6 +24,10 @@ _FREE = {
 _CALLS = {"while", "conditional", "call", "async-start"}
 #: These read as many elements of their first operand as they return.
 _SELECTING = {"slice", "dynamic-slice", "gather"}
+#: A part of the result of these may need all of an operand.
+_SPREADING = {"broadcast", "dot", "convolution", "reduce-window"}
+#: These write one operand, which is at this position, into the first.
+_UPDATES = {"dynamic-update-slice": 1, "scatter": 2}
 #: The type of each of these is a tuple of its operands and its results.
 _RETURNING_OPERANDS = {"all-gather-start", "collective-permute-start", "reduce-scatter-start"}
 #: A library call's last result, which it may not touch at all.
@@ -39,10 +43,7 @@ class _Instruction(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            math.prod(map(int, filter(None, dims.split(",")))) * int(bits or 8) // 8
-            for bits, dims in _ARRAY.findall(self.type)
-        )
+        return nbytes(self.type)
 
     @property
     def called(self) -> list[str]:
@@ -84,6 +85,14 @@ def launches(hlo: str) -> Launches:
     return Launches(found, loops)
 
 
+def nbytes(type_: str) -> int:
+    """Of an array or a tuple, as XLA writes its type."""
+    return sum(
+        math.prod(map(int, filter(None, dims.split(",")))) * int(bits or 8) // 8
+        for bits, dims in _ARRAY.findall(type_)
+    )
+
+
 def _parse(hlo: str) -> tuple[dict[str, _Computation], str]:
     computations: dict[str, _Computation] = {}
     body: _Computation = {}
@@ -123,7 +132,6 @@ def _alone(x: _Instruction, body: _Computation) -> _Computation:
 
 def _bytes_moved(body: _Computation) -> int:
     """A slice reads only what it returns, and an update in place writes only its own part."""
-    read, updated = Counter[str](), dict[str, int]()
 
     def source(name: str) -> _Instruction:
         x = body[name]
@@ -131,17 +139,20 @@ def _bytes_moved(body: _Computation) -> int:
 
     root = source(next(reversed(body)))
     results = [*map(source, root.operands)] if root.opcode == "tuple" else [root]
-    for x in body.values():
-        for position, name in enumerate(() if x.opcode in ("parameter", "bitcast") else x.operands):
-            operand, nbytes = source(name), body[name].nbytes
-            if position == 0 and x.opcode in _SELECTING:
-                nbytes = x.nbytes
-            elif position == 0 and x in results and operand.opcode == "parameter":
-                if x.opcode == "dynamic-update-slice":
-                    nbytes, updated[x.name] = 0, body[x.operands[1]].nbytes
-                elif x.opcode == "scatter":
-                    nbytes = updated[x.name] = min(body[x.operands[2]].nbytes, x.nbytes)
-            read[operand.name] += nbytes
+    written = {x.name: x.nbytes for x in results}
+    #: The share of each value that is read.
+    shares = defaultdict(float, dict.fromkeys(written, 1.0))
+    for x in reversed(body.values()):
+        share = min(shares[x.name], 1.0)
+        for position, name in enumerate(() if x.opcode == "parameter" else x.operands):
+            whole = max(body[name].nbytes, 1)
+            is_in_place = position == 0 and x in results and source(name).opcode == "parameter"
+            if is_in_place and x.opcode in _UPDATES:
+                written[x.name] = min(body[x.operands[_UPDATES[x.opcode]]].nbytes, whole)
+                shares[name] += written[x.name] / whole * (x.opcode == "scatter")
+            elif position == 0 and x.opcode in _SELECTING:
+                shares[name] += share * x.nbytes / whole
+            else:
+                shares[name] += math.ceil(share) if x.opcode in _SPREADING else share
     parameters = (x for x in body.values() if x.opcode == "parameter")
-    written = sum(updated.get(x.name, x.nbytes) for x in results)
-    return written + sum(min(read[x.name], x.nbytes) for x in parameters)
+    return sum(written.values()) + sum(round(min(shares[x.name], 1) * x.nbytes) for x in parameters)
