@@ -1,4 +1,9 @@
-"""Matrix products and convolutions. Half types accumulate in float32 and come back in it."""
+"""Matrix products and convolutions. Half types accumulate in float32.
+
+A result that is `rounded` has its operands' dtype. Otherwise it stays in float32, for a caller that
+goes on summing. That doubles what a kernel writes and a collective sends, and cuDNN's convolutions
+have no such form.
+"""
 
 from collections.abc import Sequence
 
@@ -27,6 +32,7 @@ def dot_general(
     contract: tuple[Sequence[int], Sequence[int]],
     batch: tuple[Sequence[int], Sequence[int]] = ((), ()),
     precision: str = "highest",
+    rounded: bool = False,
 ) -> Value:
     """The result has the batch dimensions, then the others of `a`, then the others of `b`."""
     if a.dtype != b.dtype:
@@ -42,7 +48,7 @@ def dot_general(
     return a.builder.emit(
         "stablehlo.dot_general",
         [a, b],
-        TensorType(shape, dtypes.widened(a.dtype)),
+        TensorType(shape, a.dtype if rounded else dtypes.widened(a.dtype)),
         batch=tuple(map(tuple, batch)),
         contract=tuple(map(tuple, contract)),
         precision=_precision(a.dtype, precision),
@@ -68,10 +74,10 @@ def _multiply_and_sum(
     return reductions.sum(factors[0] * factors[1], range(len(shape), len(whole)))
 
 
-def matmul(a: Value, b: Value, precision: str = "highest") -> Value:
+def matmul(a: Value, b: Value, precision: str = "highest", rounded: bool = False) -> Value:
     """Multiplies the last two dimensions. The others must be equal."""
     batch = range(a.rank - 2)
-    return dot_general(a, b, ([a.rank - 1], [b.rank - 2]), (batch, batch), precision)
+    return dot_general(a, b, ([a.rank - 1], [b.rank - 2]), (batch, batch), precision, rounded)
 
 
 def convolution(
@@ -84,6 +90,7 @@ def convolution(
     feature_groups: int = 1,
     batch_groups: int = 1,
     precision: str = "highest",
+    rounded: bool = False,
 ) -> Value:
     """Input and result are (batch, *space, feature), and the kernel is (*space, in, out)."""
     dilated = [
@@ -95,7 +102,7 @@ def convolution(
     return x.builder.emit(
         "stablehlo.convolution",
         [x, kernel],
-        TensorType(shape, dtypes.widened(x.dtype)),
+        TensorType(shape, x.dtype if rounded else dtypes.widened(x.dtype)),
         strides=tuple(strides),
         padding=tuple(map(tuple, padding)),
         input_dilation=tuple(input_dilation),

@@ -48,6 +48,15 @@ def wide(x: Value) -> Value:
     return x.to(dtypes.widened(x.dtype))
 
 
+def rounds_product(b: Context, bias: Value | None) -> bool:
+    """Whether a half product is rounded before its bias is added.
+
+    Eager CPU rounds once, after the bias. An accelerator's libraries take only the other form, and
+    cuBLAS then adds the bias before it rounds all the same.
+    """
+    return bias is None or b.target.platform != "cpu"
+
+
 def pointwise(fn: Callable[..., Value] | None = None, *, by_operands: bool = False) -> Any:
     """Makes a rule from a formula on values of one dtype.
 

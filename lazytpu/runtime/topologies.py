@@ -21,7 +21,7 @@ class Chip:
     bytes_per_second: float
     devices_per_chip: int = 1
     costs: Mapping[int, float] = field(default_factory=dict)
-    """For a product that takes a TPU this many passes, its time here, where bfloat16's is 1."""
+    """For a product that takes a TPU this many passes, its least time here. bfloat16's is 1."""
 
 
 #: TPUs' peaks are those of JAX's `pallas.tpu.get_tpu_info`, and GPUs' are NVIDIA's for SXM boards.
@@ -34,10 +34,10 @@ CHIPS = {
         Chip("v6e", "tpu", "v6e:2x2", ("TPU v6 lite", "TPU v6e"), 920e12, 1640e9),
         Chip("tpu7x", "tpu", "tpu7x:2x2x1", ("TPU7x",), 2310e12 / 2, 7400e9 / 2, 2),
         Chip(
-            "h100", "cuda", "h100:8", ("NVIDIA H100 80GB HBM3",), 989e12, 3352e9, 1, {3: 2, 6: 15}
+            "h100", "cuda", "h100:8", ("NVIDIA H100 80GB HBM3",), 989e12, 3352e9, 1, {3: 1, 6: 15}
         ),
         Chip(
-            "a100", "cuda", "a100:8", ("NVIDIA A100-SXM4-80GB",), 312e12, 2039e9, 1, {3: 2, 6: 16}
+            "a100", "cuda", "a100:8", ("NVIDIA A100-SXM4-80GB",), 312e12, 2039e9, 1, {3: 1, 6: 16}
         ),
     )
 }

@@ -13,7 +13,7 @@ from lazytpu.ir import dtypes
 from lazytpu.ir.types import Shape
 from lazytpu.lowering.arguments import per_dimension
 from lazytpu.lowering.context import Context
-from lazytpu.lowering.promotion import wide
+from lazytpu.lowering.promotion import rounds_product, wide
 from lazytpu.lowering.registry import Unsupported, aten, rule
 
 Pads = list[tuple[int, int]]
@@ -29,15 +29,18 @@ class _Geometry:
     transposed: bool
     groups: int
     precision: str
+    rounded: bool
 
     @classmethod
-    def of(cls, b: Context, x: Value, *arguments: Any) -> "_Geometry":
+    def of(cls, b: Context, x: Value, bias: Value | None, *arguments: Any) -> "_Geometry":
         """From the arguments that `convolution` and its backward share."""
         if not dtypes.is_inexact(x.dtype):
             raise Unsupported("integer convolutions")
         *lists, transposed, _output_padding, groups = arguments
         strides, padding, dilation = (per_dimension(values, x.rank - 2) for values in lists)
-        return cls(strides, padding, dilation, transposed, groups, b.op.precision)
+        return cls(
+            strides, padding, dilation, transposed, groups, b.op.precision, rounds_product(b, bias)
+        )
 
     def apply(self, x: Value, weight: Value, shape: Shape, transposed: bool) -> Value:
         if _is_empty(shape, x, weight):
@@ -65,7 +68,9 @@ class _Geometry:
     ) -> Value:
         channels_last = hlo.movedim(x, 1, x.rank - 1)
         window = strides, pads, input_dilation, self.dilation
-        out = hlo.convolution(channels_last, kernel, *window, self.groups, 1, self.precision)
+        out = hlo.convolution(
+            channels_last, kernel, *window, self.groups, 1, self.precision, self.rounded
+        )
         return hlo.movedim(out, x.rank - 1, 1)
 
     def weight_grad(self, x: Value, grad: Value, shape: Shape) -> Value:
@@ -78,7 +83,9 @@ class _Geometry:
         ]
         by_channel, kernel = hlo.transpose(x, [1, *range(2, x.rank), 0]), _kernel(grad, 0, 1)
         window = self.dilation, pads, [1] * len(pads), self.strides
-        out = hlo.convolution(by_channel, kernel, *window, 1, self.groups, self.precision)
+        out = hlo.convolution(
+            by_channel, kernel, *window, 1, self.groups, self.precision, self.rounded
+        )
         return hlo.movedim(out, x.rank - 1, 0)
 
     def _rows(self, *shapes: Shape) -> list[tuple[int, ...]]:
@@ -100,16 +107,16 @@ def convolution(b: Context, x: Value, weight: Value, bias: Value | None, *rest: 
         if other is not None and other.dtype != x.dtype:
             types = f"Input type ({x.dtype}) and weight or bias type ({other.dtype})"
             raise RuntimeError(f"{types} should be the same")
-    geometry = _Geometry.of(b, x, *rest)
+    geometry = _Geometry.of(b, x, bias, *rest)
     out = geometry.apply(x, weight, b.result.shape, geometry.transposed)
-    return out if bias is None else out + b.broadcast(wide(bias), out.shape, [1])
+    return out if bias is None else out + b.broadcast(bias.to(out.dtype), out.shape, [1])
 
 
 @rule(aten.convolution_backward, precision="conv")
 def convolution_backward(
     b: Context, grad: Value, x: Value, weight: Value, _bias_shape: Any, *rest: Any
 ) -> tuple[Value, Value, Value]:
-    geometry = _Geometry.of(b, x, *rest[:-1])
+    geometry = _Geometry.of(b, x, None, *rest[:-1])
     x_grad = geometry.apply(grad, weight, x.shape, not geometry.transposed)
     x_grad = hlo.slice(x_grad, [0] * x.rank, x.shape)
     pair = (grad, x) if geometry.transposed else (x, grad)
