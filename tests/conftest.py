@@ -142,10 +142,10 @@ def tpu_lint(monkeypatch):
     def lower_and_lint(lowering, *rest):
         module, interface = lower(lowering, *rest)
         dtypes = {type_.dtype for type_ in lowering.function.types.values()}
-        linted = module
-        if any("lapack_flags" in x.attributes for x in module.walk()):  # only the CPU gets those
-            linted, _ = lower(Lowering(lowering.function, Target("tpu")), *rest)
-        found.extend(findings(linted, bool(dtypes & {torch.float64, torch.complex128})))
+        has_doubles = bool(dtypes & {torch.float64, torch.complex128})
+        if findings(module, has_doubles):  # they may be only in what the CPU gets
+            for_tpu, _ = lower(Lowering(lowering.function, Target("tpu")), *rest)
+            found.extend(findings(for_tpu, has_doubles))
         return module, interface
 
     monkeypatch.setattr(Lowering, "run", lower_and_lint)

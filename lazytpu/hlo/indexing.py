@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lazytpu.hlo import halves
 from lazytpu.hlo.builder import broadcast_shapes
+from lazytpu.hlo.elementwise import maximum, minimum
 from lazytpu.hlo.shapes import index_dtype, stack, unsqueeze
 from lazytpu.hlo.value import Value
 from lazytpu.ir import TensorType
@@ -94,7 +96,17 @@ def _scatter(
 ) -> Value:
     if x.numel == 0 or updates.numel == 0:
         return x
-    b = x.builder
+    b, name = x.builder, "maximum" if combine is maximum else "minimum" * (combine is minimum)
+    if halves.is_needed(x, name):
+
+        def scattered(base: Value, new: Value) -> Value:
+            return _scatter(base, coordinates, new, combine, **attributes)
+
+        def spread(best: Value) -> list[Value]:
+            type_ = TensorType(updates.shape, best.dtype)
+            return [best, b.emit("stablehlo.gather", [best, coordinates], type_, **attributes)]
+
+        return halves.extreme(name, [x, updates], scattered, spread)
     region = b.region([TensorType((), x.dtype)] * 2, combine or (lambda _, new: new))
     operands = [x, coordinates, updates]
     return b.add("stablehlo.scatter", operands, [x.type], [region], **attributes)[0]

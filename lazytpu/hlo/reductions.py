@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from lazytpu.hlo import halves
 from lazytpu.hlo.shapes import reshape
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import TensorType, dtypes
@@ -36,12 +37,23 @@ def prod(x: Value, dims: Iterable[int], keepdim: bool = False) -> Value:
     return _reduce_with("and" if x.dtype == torch.bool else "multiply", x, 1, dims, keepdim)
 
 
+def _extreme(name: str, x: Value, dims: Sequence[int], keepdim: bool) -> Value:
+    def over(y: Value) -> Value:
+        worst = dtypes.lowest(y.dtype) if name == "maximum" else dtypes.highest(y.dtype)
+        return _reduce_with(name, y, worst, dims, keepdim)
+
+    if not (dims and halves.is_needed(x, name)):
+        return over(x)
+    kept = [dim for dim in range(x.rank) if keepdim or dim not in dims]
+    return halves.extreme(name, [x], over, lambda best: [x.builder.broadcast(best, x.shape, kept)])
+
+
 def amax(x: Value, dims: Iterable[int], keepdim: bool = False) -> Value:
-    return _reduce_with("maximum", x, dtypes.lowest(x.dtype), dims, keepdim)
+    return _extreme("maximum", x, list(dims), keepdim)
 
 
 def amin(x: Value, dims: Iterable[int], keepdim: bool = False) -> Value:
-    return _reduce_with("minimum", x, dtypes.highest(x.dtype), dims, keepdim)
+    return _extreme("minimum", x, list(dims), keepdim)
 
 
 def any(x: Value, dims: Iterable[int], keepdim: bool = False) -> Value:

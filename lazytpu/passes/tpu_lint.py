@@ -28,6 +28,21 @@ _RULES: dict[str, Callable[[Instruction, Types], bool]] = {
     ),
 }
 _EMULATED_DOUBLES = "float64, which is emulated, in a model that has none"
+_WIDE_EXTREME = "an all-reduce that finds the maximum or minimum of int64, which is refused"
+_REDUCING = ("stablehlo.all_reduce", "stablehlo.reduce_scatter")
+#: The partitioner adds an all-reduce to these, if their operands are split.
+_REDUCING_ON_A_MESH = (*_REDUCING, "stablehlo.reduce", "stablehlo.scatter")
+
+
+def _finds_wide_extreme(module: Module, x: Instruction, types: Types) -> bool:
+    if x.name not in (_REDUCING_ON_A_MESH if module.mesh else _REDUCING):
+        return False
+    combination = [y.name for region in x.regions for y in region.walk()]
+    is_extreme = (combination or [x.attributes.get("applies")]) in (
+        ["stablehlo.maximum"],
+        ["stablehlo.minimum"],
+    )
+    return is_extreme and types[0].dtype == torch.int64
 
 
 def findings(module: Module, model_has_doubles: bool = False) -> list[str]:
@@ -37,6 +52,8 @@ def findings(module: Module, model_has_doubles: bool = False) -> list[str]:
         for x in (outer, *(inner for region in outer.regions for inner in region.walk())):
             types = [module.types[id_] for id_ in (*x.operands, *x.results)]
             faults = [fault for fault, applies in _RULES.items() if applies(x, types)]
+            if _finds_wide_extreme(module, x, types):
+                faults.append(_WIDE_EXTREME)
             if not model_has_doubles and any(type_.dtype in _DOUBLES for type_ in types):
                 faults.append(_EMULATED_DOUBLES)
             found.update((f"{outer.location or x.name}: {fault}", None) for fault in faults)
