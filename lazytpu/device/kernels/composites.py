@@ -46,6 +46,11 @@ def _unless_declined(func: OpOverload, kernel: AnyFunc, *args: Any) -> Any:
     return func._op_dk(_COMPOSITE, *args)
 
 
+@untraced
+def _silu_backward(grad: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return aten.silu_backward.default._op_dk(_WHOLE, grad, x)
+
+
 def _ctc_loss(log_probs: torch.Tensor, *rest: Any) -> torch.Tensor:
     moved = [tensor.to(log_probs.device) for tensor in rest[:3]]
     return aten.ctc_loss.Tensor._op_dk(_COMPOSITE, log_probs, *moved, *rest[3:])
@@ -57,6 +62,13 @@ patch(
     changes.kernels(_KEY, {"linear": _linear}),
     why="It stays one op, forward and backward, and not fourteen",
     test="device/kernels/test_overrides.py::test_linear_is_one_op",
+)
+patch(
+    When.IMPORT,
+    "An autograd kernel for the device: `silu_backward`",
+    changes.kernels(_KEY, {"silu_backward": _silu_backward}),
+    why="It stays one op that rounds once, as on the CPU, and not eight that each round",
+    test="device/kernels/test_overrides.py::test_silus_backward_is_one_op",
 )
 patch(
     When.IMPORT,

@@ -11,6 +11,7 @@ from lazytpu.hlo.value import Value
 from lazytpu.ir.sizes import lift
 
 _LARGEST_DENSE_MATRIX = 2**20
+_MOST_SLICES = 4
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,11 @@ def _by_blocks(x: Value, band: Band, dim: int) -> Value:
     """For whole ratios, where a block of outputs draws on a few neighbouring blocks of inputs."""
     blocks = math.gcd(band.inputs, band.outputs)
     made, used = band.outputs // blocks, band.inputs // blocks
+    is_sum = made == 1 and band.columns.numel() == band.inputs and bool((band.weights == 1).all())
+    if is_sum and used <= _MOST_SLICES and torch.equal(band.columns // used, band.rows):
+        # The gradient of `repeat`. Unlike a reduction, slices fuse and suit any layout.
+        parts = [hlo.narrow(x, dim, start, band.inputs, used) for start in range(used)]
+        return sum(parts[1:], parts[0])
     before, after = x.shape[:dim], x.shape[dim + 1 :]
     x = hlo.reshape(x, (*before, blocks, 1, used, *after))
     shifts, terms = band.columns // used - band.rows // made, []

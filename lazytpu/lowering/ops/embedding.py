@@ -13,7 +13,7 @@ from lazytpu.lowering.context import Context
 from lazytpu.lowering.math import lines
 from lazytpu.lowering.ops.reductions import vector_norm
 from lazytpu.lowering.promotion import wide
-from lazytpu.lowering.registry import aten, rule
+from lazytpu.lowering.registry import aten, override, rule
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -38,6 +38,26 @@ def embedding_backward(
     one = b.constant(1, grad.dtype)
     uses = hlo.scatter(b.full((rows, 1), 0, grad.dtype), [index], [0], one, Value.__add__)
     return total / hlo.maximum(uses, 1)
+
+
+@override("cuda", aten.embedding_dense_backward)
+def embedding_backward_on_gpu(
+    b: Context, grad: Value, index: Value, rows: int, padding: int, by_frequency: bool
+) -> Value:
+    """Sums each row's gradients where its first use is, if there are far fewer uses than rows.
+
+    The table of gradients is then a lookup, which fuses into the optimizer and is never stored.
+    """
+    uses = index.numel
+    if b.any_size or by_frequency or not 0 < 2 * uses <= rows:
+        return NotImplemented
+    index, grad = lines.flat(index), hlo.reshape(wide(grad), (uses, grad.shape[-1]))
+    skipped = (index == padding) | (index < 0) | (index >= rows)
+    index, places = hlo.where(skipped, rows, index), lines.positions(index, 0)
+    first = hlo.scatter(b.full((rows,), uses, places.dtype), [index], [0], places, hlo.minimum)
+    slots = hlo.where(skipped, uses, hlo.take(first, index, 0))
+    sums = hlo.scatter(b.full(grad.shape, 0, grad.dtype), [slots], [0], grad, Value.__add__)
+    return hlo.where(hlo.unsqueeze(first < uses, 1), hlo.take(sums, first, 0), 0)
 
 
 @rule(aten.embedding_renorm.default)

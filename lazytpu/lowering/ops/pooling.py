@@ -20,12 +20,14 @@ from lazytpu.lowering.context import Context
 from lazytpu.lowering.math.banded import Band, apply_band, repeat
 from lazytpu.lowering.missing_meta import meta_kernel
 from lazytpu.lowering.promotion import wide
-from lazytpu.lowering.registry import aten, rule
+from lazytpu.lowering.registry import aten, override, rule
 
 Ints = Sequence[int]
 
 _MOST_OVERLAPS = 32
 """An input that lies in more windows than this gets its gradient by a scatter."""
+_MOST_TAPS = 27
+"""A GPU compares the elements of a window up to this size one by one."""
 
 
 def _spatial_rank(b: Context) -> int:
@@ -99,22 +101,51 @@ class _Windows:
     def extent(self, dim: int) -> int:
         return (self.sizes[dim] - 1) * self.dilations[dim] + 1
 
-    def reduce(self, xs: Sequence[Value], inits: Sequence[Operand], combine: Any) -> list[Value]:
-        b = xs[0].builder
-        if 0 in self.after:
-            return [b.full(self.after, 0, x.dtype) for x in xs]
-        # With `ceil_mode`, the last window may hang over the padding.
+    def pads(self) -> list[tuple[int, int]]:
+        """With `ceil_mode`, the last window may hang over the padding."""
         pads = []
         for dim, (size, low) in enumerate(zip(self.before, self.padding, strict=True)):
             reach = (self.after[dim] - 1) * self.strides[dim] + self.extent(dim)
             pads.append((low, lift(max, reach - size - low, 0)))
-        return hlo.reduce_window(xs, inits, combine, self.sizes, self.strides, pads, self.dilations)
+        return pads
+
+    def reduce(self, xs: Sequence[Value], inits: Sequence[Operand], combine: Any) -> list[Value]:
+        if 0 in self.after:
+            return [x.builder.full(self.after, 0, x.dtype) for x in xs]
+        geometry = self.sizes, self.strides, self.pads(), self.dilations
+        return hlo.reduce_window(xs, inits, combine, *geometry)
 
     def maxima(self, x: Value) -> tuple[Value, Value]:
         # Two reductions, so that XLA can drop the dearer one when nothing reads the indices.
         index = _positions(x.builder, x.shape, self.rank)
         (values,) = self.reduce([x], [dtypes.lowest(x.dtype)], hlo.maximum)
         return values, self.reduce([x, index], _no_maximum(x, index), _maximum_with_index)[1]
+
+    def maxima_by_taps(self, x: Value) -> tuple[Value, Value]:
+        """In one kernel, which stores for the backward pass only small offsets within windows."""
+        b, lowest, pitches = x.builder, dtypes.lowest(x.dtype), contiguous_strides(self.before)
+        padded = hlo.pad(x, [(*pair, 0) for pair in self.pads()], lowest)
+        dtype = hlo.index_dtype(math.prod(self.before[-self.rank :]) + 1)
+        corners = {
+            dim: b.iota(self.after, dim, dtype) * self.strides[dim] - self.padding[dim]
+            for dim in self.pooled
+        }
+        unset = 1 + sum((self.extent(dim) - 1) * pitches[dim] for dim in self.pooled)
+        narrow = torch.uint8 if unset < 2**8 else torch.int16 if unset < 2**15 else dtype
+        best, offset = b.full(self.after, lowest, x.dtype), b.full(self.after, unset, narrow)
+        for tap in itertools.product(*map(range, self.sizes)):
+            starts = [i * dilation for i, dilation in zip(tap, self.dilations, strict=True)]
+            rows = zip(starts, self.after, self.strides, strict=True)
+            limits = [start + (count - 1) * stride + 1 for start, count, stride in rows]
+            value, is_first = hlo.slice(padded, starts, limits, self.strides), offset == unset
+            for dim, corner in corners.items():
+                is_first &= (corner >= -starts[dim]) & (corner < self.before[dim] - starts[dim])
+            # XLA would test `value != value` on all of the input, in a kernel of its own.
+            wins = is_first | (value > best) | ~(value >= lowest)
+            here = sum(starts[dim] * pitches[dim] for dim in self.pooled)
+            best, offset = hlo.where(wins, value, best), hlo.where(wins, here, offset)
+        terms = (corner * pitches[dim] for dim, corner in corners.items())
+        return best, sum(terms, hlo.fence([offset])[0].to(dtype))
 
     def route(self, grad: Value, indices: Value) -> Value:
         """Sends each gradient to the input that its index names."""
@@ -164,6 +195,14 @@ class _Windows:
 @rule(aten.max_pool2d_with_indices, aten.max_pool3d_with_indices)
 def max_pool(b: Context, x: Value, *geometry: Any) -> tuple[Value, Value]:
     return _Windows.of(_spatial_rank(b), x.shape, b.result.shape, *geometry[:4]).maxima(x)
+
+
+@override("cuda", aten.max_pool2d_with_indices, aten.max_pool3d_with_indices)
+def max_pool_on_gpu(b: Context, x: Value, *geometry: Any) -> tuple[Value, Value]:
+    windows = _Windows.of(_spatial_rank(b), x.shape, b.result.shape, *geometry[:4])
+    if b.any_size or not b.result.numel or math.prod(windows.sizes) > _MOST_TAPS:
+        return NotImplemented
+    return windows.maxima_by_taps(x)
 
 
 @rule(aten.max_pool2d_with_indices_backward, aten.max_pool3d_with_indices_backward)

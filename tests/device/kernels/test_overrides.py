@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lazytpu
-from tests.support import DEVICE, assert_same
+from tests.support import DEVICE, assert_matches_cpu, assert_same
 
 
 def recorded_gradient(fn):
@@ -20,6 +20,16 @@ def recorded_gradient(fn):
 def test_linear_is_one_op():
     text = recorded_gradient(lambda x: F.linear(x, x[0, 0]))
     assert "= linear(" in text and "= linear_backward(" in text
+
+
+def test_silus_backward_is_one_op():
+    def second_derivative(x):
+        (slope,) = torch.autograd.grad(F.silu(x).sum(), x, create_graph=True)
+        return slope
+
+    assert "= silu_backward(" in recorded_gradient(F.silu)
+    assert_matches_cpu(F.silu, torch.randn(99).bfloat16().requires_grad_())
+    assert_matches_cpu(second_derivative, torch.randn(9, requires_grad=True))
 
 
 def test_attention_is_one_op():
