@@ -105,6 +105,22 @@ def cut_everywhere(clean_device, monkeypatch):
 
 
 @pytest.fixture
+def squeezed(clean_device, monkeypatch):
+    """Every step is planned as if there were 1 KiB of room, and then runs with no limit."""
+    import lazytpu
+    from lazytpu.execute import programs
+    from lazytpu.execute.one_device import OneDevice
+
+    monkeypatch.setattr(OneDevice, "memory_limit", lambda self: 2**40)
+    monkeypatch.setattr(OneDevice, "free_bytes", lambda self, step: 1024)
+    monkeypatch.setattr(OneDevice, "free_garbage", lambda self: None)
+    programs.forget()
+    yield
+    lazytpu.mark_step(wait=True)
+    programs.forget()
+
+
+@pytest.fixture
 def whole(monkeypatch):
     monkeypatch.setenv("LAZYTPU_COMPILE", "whole")
 

@@ -23,6 +23,7 @@ from lazytpu.ir import Function, Recording, Source, locations, source
 from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.source import RawSource
 from lazytpu.lowering.program import Interface
+from lazytpu.memory.planning import Plan
 from lazytpu.padding.notes import PaddedValue, PaddingNote
 from lazytpu.runtime import client
 from lazytpu.runtime.code import Code
@@ -35,7 +36,7 @@ OTHER_RANK = "a wait for other ranks"
 COMPILE, RECOMPILE, READ, FALLBACK = "compile", "recompile", "host read", "fallback"
 PADDED, UNSCANNED, CUT = "padded step", "plain loop", "cut step"
 REFUSED_KERNEL = "refused kernel"
-PROMOTED = "promoted"
+PROMOTED, FITTED = "promoted", "fitted step"
 
 #: One cause that has cost this many compiles is a loop, and not a warm-up or a last short batch.
 RECOMPILES_TO_WARN = 5
@@ -73,6 +74,8 @@ class Launch:
     written: Sequence[weakref.ref[Storage]]
     note: PaddingNote | None
     pieces: Pieces | None = None
+    savings: Plan | None = None
+    """For a step that has been made to fit in memory."""
 
     def function(self) -> Function:
         return self.recording.function(self.out_spec.outputs, self.out_spec.checks)
@@ -112,6 +115,8 @@ class Tally:
     """The sum, over padded steps, of the share of work that was done on padding."""
     pieces: Pieces | None = None
     """Those of the latest step that was cut."""
+    savings: Plan | None = None
+    """Those of the latest step that was made to fit."""
     unpadded: int = 0
     """The latest recompiles in a row that were for a new size, and were not padded."""
 
@@ -178,6 +183,8 @@ def launched(launch: Launch) -> None:
         padded.padding, padded.waste = launch.note, padded.waste + launch.note.waste
     if launch.pieces and not _Latest.paused:
         _tally(CUT, launch.site, "", 0.0).pieces = launch.pieces
+    if launch.savings and not _Latest.paused:
+        _tally(FITTED, launch.site, "", 0.0).savings = launch.savings
     if not launch.is_new or _Latest.paused:
         last_launch.append(launch)
         return

@@ -2,20 +2,21 @@
 
 import abc
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUError
-from lazytpu.execute import programs
+from lazytpu.execute import fitting, programs
 from lazytpu.execute.executor import Executor, Peeked
 from lazytpu.execute.program import Program
-from lazytpu.ir import Layout
+from lazytpu.ir import Layout, Recording
 from lazytpu.ir.sharding import Sharding, Spec
 from lazytpu.ir.types import Shape
 from lazytpu.lowering.partitioning import SeveralMeshesError
+from lazytpu.runtime.executables import RefusedError
 from lazytpu.tape.sharded import ShardedBuffer
 from lazytpu.tape.step import Step
 from lazytpu.tape.storage import Storage
@@ -75,17 +76,40 @@ class CompileOnly(Executor):
             mark = getattr(storage, "mark", None)
             self._originals[storage] = storage.buffer_layout(), storage.buffer, mark
 
+    def memory_needed(self, step: Step, program: Program, idle_bytes: int) -> int:
+        """By the compiler, all that one device would hold. It is asked only under a limit."""
+        raise NotImplementedError
+
+    def free_bytes(self, step: Step) -> int:
+        return (self.memory_limit() or 0) - self._bytes_besides(())
+
     def run(self, step: Step, cause: str, reading: Sequence[Storage] = ()) -> Peeked | None:
-        if not step.out_spec.outputs and not step.out_spec.checks:
-            state.commit(step, ())
-            return None
-        try:
-            program, positions = programs.find(step, self.target, may_pad=False)
-        except SeveralMeshesError as one_mesh:
-            return self.run(step.part(one_mesh.positions, one_mesh.values), cause)
         for storage in state.tape.live_storages():
             self.before_write(storage)
-        specs = self.compile(step, program, self._idle_bytes(step, program))
+        attempts: dict[Recording, Step] = {}
+
+        def attempt(fitted: Step) -> None:
+            attempts[fitted.recording] = fitted
+            self._run(fitted, cause, self.memory_limit())
+
+        try:
+            fitting.run(self, step, attempt)
+        except SeveralMeshesError as one_mesh:
+            return self.run(step.part(one_mesh.positions, one_mesh.values), cause)
+        except programs.StepRefusedError as refusal:  # the report says that it does not fit
+            self._run(attempts[refusal.recording], cause, limit=None)
+        return None
+
+    def _run(self, step: Step, cause: str, limit: int | None) -> None:
+        if not step.out_spec.outputs and not step.out_spec.checks:
+            return state.commit(step, ())
+        program, positions = programs.find(step, self.target, may_pad=False)
+        idle = self._bytes_besides({step.owners[value]() for value in program.interface.inputs})
+        if limit and (excess := self.memory_needed(step, program, idle) - limit) > 0:
+            refusal = programs.StepRefusedError(step, program, RefusedError("RESOURCE_EXHAUSTED"))
+            refusal.needed = self.free_bytes(step) + excess
+            raise refusal
+        specs = self.compile(step, program, idle)
         outputs: list[Any] = [_PHANTOM] * len(program.out_spec.outputs)
         if program.interface.partitioning:
             program.note_shardings(specs)
@@ -94,14 +118,12 @@ class CompileOnly(Executor):
         launch = program.launch_of(step, cause)
         state.commit(step, map(outputs.__getitem__, positions))
         journal.launched(launch)
-        return None
 
-    def _idle_bytes(self, step: Step, program: Program) -> int:
-        inputs = {step.owners[value]() for value in program.interface.inputs}
+    def _bytes_besides(self, storages: Container[Storage | None]) -> int:
         return sum(
             storage.nbytes // (held.sharding.ways if type(held) is ShardedBuffer else 1)
             for storage in self._storages
-            if (held := storage.buffer) is not None and storage not in inputs
+            if (held := storage.buffer) is not None and storage not in storages
         )
 
     def close(self) -> None:

@@ -54,6 +54,17 @@ class Executor(abc.ABC):
     def moved(self, buffer: Any, shape: Shape, sharding: Sharding) -> ShardedBuffer:
         """A copy of any buffer under another sharding."""
 
+    def memory_limit(self) -> int | None:
+        """What a step may use on each device, inputs included."""
+        return None
+
+    def free_bytes(self, step: Step) -> int:
+        """What is left of that limit beside the tensors that exist."""
+        raise NotImplementedError
+
+    def free_garbage(self) -> None:  # noqa: B027
+        """Frees the buffers that nothing can read any more."""
+
     @property
     def is_alone(self) -> bool:
         """Whether it runs programs with no other process, and so takes steps beside the tape."""

@@ -33,7 +33,7 @@ class OnMeshes(OneDevice):
         try:
             try:
                 recourse = agreement.Recourse(wanted, own_work)
-                self.launch(step, cause, functools.partial(_prepare, recourse))
+                self.launch(step, cause, functools.partial(_prepare, recourse), reading)
             except SeveralMeshesError as one_mesh:
                 prepare = functools.partial(_prepare, agreement.Recourse((), own_work))
                 self.launch(step.part(one_mesh.positions, one_mesh.values), cause, prepare)

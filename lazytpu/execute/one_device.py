@@ -1,5 +1,6 @@
 """The executor for tensors that each lie on one device."""
 
+import functools
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from lazytpu import interrupts, progress
 from lazytpu.diagnostics import journal
-from lazytpu.execute import in_flight, programs, promotion
+from lazytpu.execute import fitting, in_flight, programs, promotion, recovery
 from lazytpu.execute.executor import Executor, Peeked
 from lazytpu.execute.flights import Flight
 from lazytpu.execute.program import Program
@@ -122,7 +123,7 @@ class OneDevice(Executor):
         return sharded.moved(buffer, shape, sharding)
 
     def run(self, step: Step, cause: str, reading: Sequence[Storage] = ()) -> Peeked | None:
-        self.launch(step, cause, Run)
+        self.launch(step, cause, Run, reading)
         return None
 
     @property
@@ -132,7 +133,25 @@ class OneDevice(Executor):
     def run_beside_tape(self, step: Step) -> None:
         self.launch(step, journal.BARRIER, Run)
 
-    def launch(self, step: Step, cause: str, prepare: Callable[[Step, Program], Run]) -> None:
+    def memory_limit(self) -> int | None:
+        return client.get().memory_limit()
+
+    def free_bytes(self, step: Step) -> int:
+        return (self.memory_limit() or 0) - memory.gauge.held()
+
+    def free_garbage(self) -> None:
+        recovery.free_garbage()
+
+    def launch(
+        self,
+        step: Step,
+        cause: str,
+        prepare: Callable[[Step, Program], Run],
+        reading: Sequence[Storage] = (),
+    ) -> None:
+        fitting.run(self, step, functools.partial(self._launch, cause, prepare), reading)
+
+    def _launch(self, cause: str, prepare: Callable[[Step, Program], Run], step: Step) -> None:
         if not step.out_spec.outputs and not step.out_spec.checks:
             state.commit(step, ())
             return

@@ -116,7 +116,7 @@ class InPieces:
             self._new += [part.program] * (not was_loaded)
         return self._executables[artifact]
 
-    def _refused(self, part: Part, refusal: executables.RefusedError) -> Exception:
+    def _refused(self, part: Part, refusal: executables.RefusedError) -> programs.StepRefusedError:
         error = programs.StepRefusedError(part.step, part.program, refusal)
         error.origin = lambda node: self._plan.origin(part.piece, node.value)
         return error
@@ -147,7 +147,9 @@ class InPieces:
         try:
             in_flight.require_room(max(peaks))
         except executables.RefusedError as refusal:
-            raise self._refused(self._parts[peaks.index(max(peaks))], refusal) from None
+            error = self._refused(self._parts[peaks.index(max(peaks))], refusal)
+            error.needed = max(peaks)
+            raise error from None
 
     def launch(self, prepare: Callable[[Step, Program], Run], cause: str, start: float) -> None:
         step, interface = self._step, self._interface()
@@ -226,4 +228,5 @@ class InPieces:
             written,
             note and note._replace(obstacle_at=None),
             pieces,
+            step.savings,
         )

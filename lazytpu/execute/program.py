@@ -98,4 +98,5 @@ class Program:
             step.owners,
             written,
             self.note,
+            savings=(step.whole or step).savings,
         )

@@ -3,8 +3,9 @@
 import dataclasses
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from lazytpu import collector, counters, settings
 from lazytpu.execute.program import Artifact, Program
@@ -16,6 +17,7 @@ from lazytpu.ir.numbers import Slot
 from lazytpu.lowering.program import Interface, lower
 from lazytpu.lowering.target import Target
 from lazytpu.lru import LRU
+from lazytpu.memory import history
 from lazytpu.padding import loops, resizing
 from lazytpu.padding.buckets import Bucket, Padding
 from lazytpu.passes import pipeline
@@ -35,6 +37,8 @@ class StepRefusedError(Exception):
         super().__init__(str(refusal))
         self.recording, self.program = step.recording, program
         self.out_of_memory = refusal.out_of_memory
+        #: The bytes that a run would take besides its inputs, if that is known.
+        self.needed = sum(program.artifact.footprint or ())
         #: For the program of a piece, the step's node behind each of its own.
         self.origin: Callable[[Node], Node] = lambda node: node
 
@@ -49,6 +53,8 @@ class Entry:
     """Whether its exact programs stay, even for inputs that have padding."""
     schedule: Schedule | None = None
     """For a whole step, once a barrier has launched it."""
+    fits: dict[Hashable, Any] = field(default_factory=dict)
+    """The plan that makes its steps fit, or `None`, by their outputs and the limit."""
 
     def dynamic_after(self, recording: Recording) -> frozenset[Slot]:
         moved = (
@@ -174,6 +180,7 @@ def forget() -> None:
     _cache.entries.clear()
     loops.forget()
     schedules.forget()
+    history.forget()
 
 
 def dynamic_slots(recording: Recording, target: Target) -> frozenset[Slot]:

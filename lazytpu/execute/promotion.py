@@ -12,6 +12,7 @@ from lazytpu.diagnostics import journal
 from lazytpu.execute import programs
 from lazytpu.execute.pieces import InPieces
 from lazytpu.execute.program import Program
+from lazytpu.ir.source import BACKWARD
 from lazytpu.lowering.target import Target
 from lazytpu.pieces import schedules
 from lazytpu.pieces.policy import POLICY
@@ -66,6 +67,8 @@ def _pieces_or_promoted(
     except programs.StepRefusedError as refusal:
         if not refusal.out_of_memory or refusal.program.padding or cuts.promoted:
             raise
+        if any(raw and raw[-1] is BACKWARD for raw in step.recording.sources.values()):
+            raise  # recomputation saves more, and sooner
         return programs.find(step, target, entry)  # in one program XLA may need less memory
     return pieces
 

@@ -14,7 +14,7 @@ from lazytpu import counters
 from lazytpu.diagnostics import journal, replays
 from lazytpu.diagnostics.recompiles import advice
 from lazytpu.diagnostics.recompiles.causes import ADVICE, HARMLESS, Change
-from lazytpu.inspection import styles, units
+from lazytpu.inspection import savings, styles, units
 from lazytpu.ir import Source, locations, source
 from lazytpu.ir.locations import counted
 from lazytpu.ir.source import RawSource
@@ -200,6 +200,8 @@ def _inner_place(tally: journal.Tally) -> str:
 
 def _diagnosis(tally: journal.Tally) -> tuple[list[str], str]:
     """What happened, and what to do. There is no advice where nothing needs doing."""
+    if tally.savings is not None:
+        return [*map(locations.printable, savings.described(tally.savings))], ""
     if tally.pieces is not None:
         return _of_pieces(tally.pieces), ""
     if tally.kind == journal.COMPILE and tally.detail == journal.PROMOTED:
@@ -279,7 +281,7 @@ def _cost(finding: Finding) -> str:
     """What padding costs is spent on the device, and is not timed."""
     return (
         ""
-        if finding.kind in (journal.PADDED, journal.UNSCANNED, journal.CUT)
+        if finding.kind in (journal.PADDED, journal.UNSCANNED, journal.CUT, journal.FITTED)
         else units.duration(finding.seconds)
     )
 

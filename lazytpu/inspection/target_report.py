@@ -26,7 +26,7 @@ _NEEDED = (
     rf"Used {_SIZE}i?B? of \S+ hbm",
     r"Allocation \(size=(\d+)()\) would exceed memory(?![^\n]*space=[vs]mem)",
 )
-_ADVICE = "use a smaller batch, bfloat16 or activation checkpointing, or shard it over a Mesh"
+_ADVICE = "use a smaller batch or bfloat16, or shard it over a Mesh"
 #: The share of a GPU's memory that XLA allocates unless it is told otherwise.
 _GPU_SHARE = 0.75
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lazytpu.ir.function import Function
 
 COND, WHILE, WHILE_BACKWARD = "cond", "while_loop", "while_loop_backward"
-SCAN, RANDOM_KEY = "scan_layers", "random_key"
+SCAN, RANDOM_KEY, TILES = "scan_layers", "random_key", "tiles"
 CALL_JAX = "call_jax"
 
 
@@ -59,3 +59,20 @@ class Scan:
 
     def __repr__(self) -> str:
         return f"{self.layers} x {self.body!r}"
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """A body that runs on a tile of rows at a time. Tile `i` has the rows `i`, `i + count`, ...
+
+    Its first `sliced` inputs are tiles of matrices, with zeros past their end. Its first `summed`
+    outputs are added up, and the others are tiles of the op's results.
+    """
+
+    body: Function
+    sliced: int
+    summed: int
+    count: int
+
+    def __repr__(self) -> str:
+        return f"{self.count} x {self.body!r}"

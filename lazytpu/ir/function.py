@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from lazytpu.ir.op import Op, PassedNumber, PyNumber, passed_number
 from lazytpu.ir.primitives import INPUT, input_op
-from lazytpu.ir.source import RawSource
+from lazytpu.ir.source import FORWARD, RawSource
 from lazytpu.ir.types import Layout, TensorType
 
 Updates = tuple[tuple[int, int], ...]
@@ -33,13 +33,17 @@ class Node:
     def results(self) -> range:
         return range(self.value, self.value + len(self.op.results))
 
+    @property
+    def phase(self) -> str:
+        return self.source[-1] if self.source else FORWARD
+
 
 @dataclass(frozen=True, eq=False)
 class Function:
     """Nodes in an order in which every operand comes before its users.
 
     Each value is made by a node, and an input by an `input` node. A slice keeps the values of what
-    it was cut from; only `Recording.inline` renumbers. Functions are equal if their ops, wiring and
+    it was cut from; `Recording.inline` renumbers. Functions are equal if their ops, wiring and
     built-in numbers are, whatever their values are called and whichever lines they came from.
     """
 
@@ -80,6 +84,19 @@ class Function:
     ) -> Function:
         """The part that these outputs and effects depend on. `inputs` is as for `of`."""
         return Function.of(self.nodes, outputs, effects, inputs)
+
+    def renumbered(self) -> Function:
+        """With values that count from 0, so that equal functions have equal nodes."""
+        made = (x for node in self.nodes for x in (node.value, *node.results))
+        own = {value: i for i, value in enumerate(dict.fromkeys(made))}.__getitem__
+        nodes = (
+            Node(own(x.value), x.op, (*map(own, x.operands),), x.numbers, x.source)
+            for x in self.nodes
+        )
+        inputs, outputs, effects = (
+            (*map(own, x),) for x in (self.inputs, self.outputs, self.effects)
+        )
+        return Function(inputs, (*nodes,), outputs, effects)
 
     def with_numbers_passed(self, first_slot: int = 0) -> tuple[Function, list[PyNumber]]:
         """The function with its numbers taken from the node that holds it, and those numbers.

@@ -45,9 +45,12 @@ class Literal:
 
 
 class PassedNumber:
-    """A number inside a body that is one of the numbers of the node around it."""
+    """A number that is given from outside: in a body, one of those of the node around it."""
 
-    slot: int
+    slot: Any
+    """Its index among those. In an edited step it is a `Slot` of the step."""
+    label: int = 0
+    """In an edited step, what a word of a random key is mixed with."""
 
 
 class PassedInt(PassedNumber, int):
@@ -62,7 +65,7 @@ class PassedComplex(PassedNumber, complex):
     pass
 
 
-def passed_number(value: PyNumber, slot: int) -> Any:
+def passed_number(value: PyNumber, slot: Any) -> Any:
     kinds: dict[type, Any] = {int: PassedInt, float: PassedFloat, complex: PassedComplex}
     number = next(cls for kind, cls in kinds.items() if isinstance(value, kind))(value)
     number.slot = slot
@@ -108,6 +111,11 @@ class Op:
     """Each raises if a call's numbers are out of range."""
     split: Any = field(default=None, init=False)
     """Its structure and its sizes, once `structure.split` has found them."""
+
+    @property
+    def types(self) -> tuple[TensorType, ...]:
+        """Of its operands, and then of its results."""
+        return (*self.operands, *(layout.type for layout in self.results))
 
     def __repr__(self) -> str:
         operands = ", ".join(map(str, self.operands))

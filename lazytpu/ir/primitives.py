@@ -20,7 +20,7 @@ INPUT, CONSTANT, VIEW, WRITE, CAST, GROW, UNSET, SHARD = (
     "unset",
     "shard",
 )
-FENCE, PUT = "fence", "put"
+FENCE, PUT, TAKE = "fence", "put", "take_rows"
 
 _signature = functools.lru_cache(maxsize=4096)
 
@@ -88,6 +88,13 @@ def put_op(buffer: Layout, parts: tuple[TensorType, ...], dim: int) -> Op:
     refs = [OperandRef(index) for index in range(1, 1 + len(parts))]
     args = OperandRef(0), refs, dim, NumberRef(0)
     return Op(PUT, PUT, (buffer.type, *parts), (buffer,), args)
+
+
+@_signature
+def take_op(matrix: TensorType, index: TensorType) -> Op:
+    """The rows at indices that need no check."""
+    result = Layout.contiguous((*index.shape, *matrix.shape[1:]), matrix.dtype)
+    return _primitive(TAKE, (matrix, index), result)
 
 
 @_signature

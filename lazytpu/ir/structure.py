@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lazytpu.ir import dtypes
-from lazytpu.ir.bodies import Loop, Scan
+from lazytpu.ir.bodies import Loop, Scan, Tiles
 from lazytpu.ir.function import Function, Node
 from lazytpu.ir.op import Literal, NumberRef, Op, OperandRef, PassedNumber, ResultRef
 from lazytpu.ir.sizes import Size, lift
@@ -22,7 +22,7 @@ class Structure:
 
 
 #: The fields that may hold sizes.
-_BODIES = {Function: ("nodes",), Loop: ("forward", "backward"), Scan: ("body",)}
+_BODIES = {Function: ("nodes",), Loop: ("forward", "backward"), Scan: ("body",), Tiles: ("body",)}
 _SEQUENCES = {list, tuple, torch.Size}
 _REFS = {NumberRef, OperandRef, ResultRef}
 _interned: weakref.WeakValueDictionary[Hashable, Structure] = weakref.WeakValueDictionary()
@@ -32,8 +32,7 @@ def split(op: Op) -> tuple[Structure, tuple[Any, ...]]:
     """Sizes are dimensions, strides, integer arguments, and a body's numbers and constants."""
     if op.split is None:
         sizes: list[Any] = []
-        types = (*op.operands, *(layout.type for layout in op.results))
-        parts = _hollow((types, op.args, op.kwargs, op.body, op.returns), sizes)
+        parts = _hollow((op.types, op.args, op.kwargs, op.body, op.returns), sizes)
         traits = op.writes, op.specializes, op.precision, op.default_dtype, op.random, op.can_fail
         key = op.name, op.target, len(op.operands), len(op.validators), parts, traits
         op.split = _interned.setdefault(key, Structure()), tuple(sizes)

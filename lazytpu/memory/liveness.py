@@ -17,6 +17,7 @@ from lazytpu.ir import Function, Node, Op, primitives
 aten = torch.ops.aten
 
 _MOVES = {primitives.CAST, primitives.UNSET, aten._to_copy.default, aten.clone.default}
+_MOVES |= {aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.zeros_like.default}
 _REDUCTIONS = {aten.sum, aten.mean, aten.amax, aten.amin, aten.linalg_vector_norm}
 #: A reader further away is likely to be in the backward pass, or in another piece.
 _FUSION_REACH = 8

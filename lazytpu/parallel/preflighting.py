@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from lazytpu import counters, progress
+from lazytpu import counters, progress, settings
 from lazytpu.errors import LazyTPUError
 from lazytpu.execute import barrier, kernel_refusals
 from lazytpu.execute.compile_only import CompileOnly
 from lazytpu.execute.program import Program
+from lazytpu.inspection import savings
 from lazytpu.inspection.target_report import TargetReport, target_of
 from lazytpu.ir.sharding import device_count
 from lazytpu.lowering.target import Target
@@ -70,7 +71,8 @@ class _ForTopology(CompileOnly):
     def __init__(self, topology: str, quick: bool | None) -> None:
         super().__init__(f"preflight({topology!r})")
         self.topology, self._quick = topology, quick
-        self.report = PreflightReport(topology, cross_compiler.memory_bytes(topology))
+        own = cross_compiler.memory_bytes(topology)
+        self.report = PreflightReport(topology, min(own, settings.memory_bytes() or own))
         self._compiled: dict[Code, _Verdict] = {}
 
     @property
@@ -81,7 +83,20 @@ class _ForTopology(CompileOnly):
     def device_count(self) -> int:
         return len(cross_compiler.devices(self.topology))
 
+    def memory_limit(self) -> int:
+        return self.report.hbm_bytes
+
+    def memory_needed(self, step: Step, program: Program, idle_bytes: int) -> int:
+        return self._verdict(step, program)[0].peak_bytes + idle_bytes
+
     def compile(self, step: Step, program: Program, idle_bytes: int) -> Sequence[meshes.Spec]:
+        compiled, specs = self._verdict(step, program)
+        fitting = tuple(savings.described(step.savings)) if step.savings else ()
+        compiled = dataclasses.replace(compiled, hbm_bytes=self.memory_limit(), savings=fitting)
+        self.report.steps.append(_with_idle(compiled, idle_bytes))
+        return specs
+
+    def _verdict(self, step: Step, program: Program) -> _Verdict:
         code, interface = program.artifact.code, program.interface
         if code not in self._compiled:
             types = [*map(step.recording.type_of, interface.inputs), *interface.results]
@@ -91,9 +106,7 @@ class _ForTopology(CompileOnly):
             with progress.for_step(step.recording), kernel_refusals.retried(code, state.tape.epoch):
                 compiled, specs = self._hopeless(step, program) or self._compile(code, quick)
             self._compiled[code] = compiled.with_passes_of(code), specs
-        compiled, specs = self._compiled[code]
-        self.report.steps.append(_with_idle(compiled, idle_bytes) if idle_bytes else compiled)
-        return specs
+        return self._compiled[code]
 
     def _compile(self, code: Code, quick: bool) -> _Verdict:
         count = device_count(code.mesh)
@@ -145,9 +158,11 @@ class _ForTopology(CompileOnly):
 
 def _with_idle(compiled: CompiledStep, idle: int) -> CompiledStep:
     peak = compiled.peak_bytes + idle
-    memory = (*compiled.memory, ("other tensors", idle)) if compiled.memory else ()
+    memory = (*compiled.memory, ("other tensors", idle)) if compiled.memory and idle else ()
     fits = compiled.fits and peak <= compiled.hbm_bytes
-    return dataclasses.replace(compiled, peak_bytes=peak, fits=fits, memory=memory)
+    return dataclasses.replace(
+        compiled, peak_bytes=peak, fits=fits, memory=memory or compiled.memory
+    )
 
 
 NO_MASK_READS = patch(

@@ -23,6 +23,8 @@ class CompiledStep(TargetReport):
     """Whether the compiler worked at low effort."""
     is_lower_bound: bool = False
     """Whether `peak_bytes` counts only inputs and outputs, which were enough to rule it out."""
+    savings: tuple[str, ...] = ()
+    """What was recomputed or tiled so that it would fit, and what that costs."""
 
     @classmethod
     def of(
@@ -39,6 +41,10 @@ class CompiledStep(TargetReport):
         if self.is_lower_bound:
             rows[0] = (rows[0][0], f"at least {rows[0][1]}, with no temporaries counted")
         rows.insert(len(rows) - (not self.fits), ("collectives", text))
+        labels = ["memory saved", *[""] * len(self.savings)]
+        rows[1 + bool(self.memory) : 1 + bool(self.memory)] = zip(
+            labels, self.savings, strict=False
+        )
         if self.is_quick:
             rows.append(("compile", "quick; with quick=False the memory may differ a little"))
         return rows
@@ -96,6 +102,7 @@ class PreflightReport:
             fits=self.fits,
             peak_bytes=self.peak_bytes,
             memory=fullest.memory,
+            savings=fullest.savings or self._heaviest().savings,
             is_lower_bound=fullest.is_lower_bound,
         )
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lazytpu.ir import Function, Layout, Node, Recording, primitives
+from lazytpu.ir.editing import numbers_in_run
 from lazytpu.ir.numbers import Slot, StepNumbers
-from lazytpu.ir.op import PassedNumber, PyNumber
+from lazytpu.ir.op import PyNumber
 from lazytpu.ir.source import OPTIMIZER
 from lazytpu.lowering.partitioning import donations_of, partition, shardings_of_values
 from lazytpu.pieces.expanding import Expansion
@@ -51,7 +52,7 @@ class Piece:
 
 class Plan:
     def __init__(self, expansion: Expansion, cuts: Sequence[int], out_spec: OutputSpec) -> None:
-        function, nodes = expansion.function, expansion.nodes
+        function, nodes = expansion.function, expansion.ops
         self.function, self._origins = function, expansion.origins
         partitioning = partition(
             function, out_spec.placement, donations_of(function, out_spec.donors)
@@ -182,9 +183,8 @@ class Plan:
         found, own, origins = {}, piece.own, self._origins
         for node in piece.function.nodes:
             if node.numbers:
-                origin = origins.get(node.value)
-                numbers = _derived(node, step.get(origin.value, ())) if origin else step[node.value]
-                found[own[node.value]] = numbers
+                is_new = node.value in origins
+                found[own[node.value]] = numbers_in_run(node, step) if is_new else step[node.value]
         return found
 
 
@@ -209,13 +209,6 @@ def _with_early_updates(
         ready.update((x, place) for x in piece.own.keys() - inputs)
         ready.update((x, max(place, ready.get(x, 0))) for x in donors.intersection(inputs))  # type: ignore[misc, arg-type]
     return sorted(pieces, key=places.__getitem__)
-
-
-def _derived(node: Node, outer: Sequence[Any]) -> Sequence[PyNumber]:
-    numbers: list[Any] = [outer[x.slot] if isinstance(x, PassedNumber) else x for x in node.numbers]
-    if node.op.random:  # from its label
-        numbers[-2:] = numbers[-2] ^ outer[-2], numbers[-1] ^ outer[-1]
-    return numbers
 
 
 def _updated_input(entries: Sequence[Any], value: int) -> int | None:

@@ -36,8 +36,8 @@ class Schedule:
         """`entry` stands for the step's entries."""
         if (plan := _plans.get(key := (entry, step.out_spec, is_promoted))) is None:
             expansion, cuts = Expansion(step.function(), self.variadic), self.cuts
-            if len(expansion.nodes) != cuts.nodes:
-                cuts = cutting.choose(expansion.function, expansion.nodes, self.history)
+            if len(expansion.ops) != cuts.nodes:
+                cuts = cutting.choose(expansion.function, expansion.ops, self.history)
             plan = Plan(expansion, cuts.promoted if is_promoted else cuts.at_first, step.out_spec)
             _plans.put(key, plan)
         return plan
@@ -73,7 +73,7 @@ def schedule_of(step: Step) -> Schedule:
 def _cut(function: Function, history: History) -> Schedule:
     variadic = frozenset(history.variadic.intersection(map(site_of, function.nodes)))
     expansion = Expansion(function, variadic)
-    cuts = cutting.choose(expansion.function, expansion.nodes, history)
+    cuts = cutting.choose(expansion.function, expansion.ops, history)
     return Schedule(history, cuts, variadic, history.keeps_differing)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from lazytpu import counters, settings
 from lazytpu.lru import LRU
-from lazytpu.runtime import client, compiling, disk_cache, job, memory, meshes, options
+from lazytpu.runtime import client, compiling, disk_cache, host_heap, job, memory, meshes, options
 from lazytpu.runtime.buffers import Buffer
 from lazytpu.runtime.code import Code
 
@@ -104,6 +104,8 @@ def get(key: str, code: Code) -> tuple[Executable, bool]:
         return executable, True
     executable = _wait(key, functools.partial(_fetch, key, code, _placement(code)))
     _loaded.put(key, executable)
+    if client.get().platform == "cpu" and settings.memory_bytes():
+        host_heap.release()
     return executable, False
 
 

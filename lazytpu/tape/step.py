@@ -97,6 +97,8 @@ class Step:
     """For a piece, tells it from others that must not be padded to its sizes."""
     memo: dict[Any, Any] | None = None
     """Shared by steps with the same entries, which then find their program with no hashing."""
+    savings: Any = None
+    """For a step that has been made to fit in memory, the `Plan` of that."""
 
     def function(self) -> Function:
         return self.recording.function(

@@ -9,7 +9,7 @@ from typing import Any
 from lazytpu import settings
 from lazytpu.diagnostics import journal
 from lazytpu.errors import CompileError, LazyTPUError
-from lazytpu.execute import in_flight, recovery
+from lazytpu.execute import fitting, in_flight, recovery
 from lazytpu.execute.executor import Peeked
 from lazytpu.execute.meshes import OnMeshes
 from lazytpu.execute.one_device import Run
@@ -52,7 +52,7 @@ class AmongRanks(OnMeshes):
         if not collectives:
             return super().run(step, cause, reading)
         try:
-            _StepAmongRanks(self, step, cause).run()
+            self._run_among_ranks(step, cause, reading)
         except BaseException as error:  # some collectives may have run, so none can be tried again
             if not recovery.is_out_of_memory(error):  # for which the barrier drops the whole step
                 why = (str(error) or type(error).__name__).partition("\n")[0]
@@ -71,9 +71,21 @@ class AmongRanks(OnMeshes):
             if not self._given_up and self.is_awaited(pending_calls()):
                 step = state.tape.take(with_shardings=True)
                 try:
-                    _StepAmongRanks(self, step, journal.OTHER_RANK).run()
+                    self._run_among_ranks(step, journal.OTHER_RANK)
                 except recovery.REFUSALS as refusal:
                     self._given_up.append(refusal.with_traceback(None))
+
+    def _run_among_ranks(self, step: Step, cause: str, reading: Sequence[Storage] = ()) -> None:
+        runs: list[_StepAmongRanks] = []
+
+        def run(fitted: Step) -> None:
+            runs[:] = [_StepAmongRanks(self, fitted, cause)]
+            runs[0].run()
+
+        def can_retry() -> bool:
+            return not (self.rendezvous.failure or runs[0].progress.has_launched)
+
+        fitting.run(self, step, run, reading, can_retry)
 
 
 class _ChangedError(Exception):

@@ -93,7 +93,7 @@ class Progress:
     """One run of a step in stages. Storages keep their old values until the last is launched."""
 
     def __init__(self, step: Step) -> None:
-        self._step, self._has_launched = step, False
+        self._step, self.has_launched = step, False
         #: The buffer of each value that earlier stages have made, while it is needed.
         self._made: dict[int, Any] = {}
 
@@ -114,7 +114,7 @@ class Progress:
             {own[x]: whole.owners[x] for x in inputs if x in whole.owners},
             (),
             whole=whole,
-            is_continued=self._has_launched,
+            is_continued=self.has_launched,
             on_results=functools.partial(self._take, stage, out_spec),
         )
 
@@ -129,4 +129,4 @@ class Progress:
             fresh = dict(zip(out_spec.outputs, results, strict=True))
             kept = {value: held for value, held in self._made.items() if value in stage.rest.needs}
             self._made = kept | {value: fresh[own] for own, value in stage.handed_on.items()}
-            self._has_launched |= bool(out_spec.outputs or out_spec.checks)
+            self.has_launched |= bool(out_spec.outputs or out_spec.checks)

@@ -1,4 +1,4 @@
-"""`torch.cond`, `torch.while_loop` and `scan_layers`."""
+"""`torch.cond`, `torch.while_loop`, `scan_layers`, and the loop over the tiles of a loss."""
 
 import functools
 import weakref
@@ -9,7 +9,7 @@ import torch
 from lazytpu import hlo
 from lazytpu.hlo.value import Operand, Value
 from lazytpu.ir import Function, bodies
-from lazytpu.ir.bodies import Loop, Scan
+from lazytpu.ir.bodies import Loop, Scan, Tiles
 from lazytpu.ir.instructions import Id
 from lazytpu.ir.numbers import Number
 from lazytpu.lowering.bodies import Runner, parts
@@ -195,3 +195,27 @@ def scan(b: Context, operands: Values, numbers: Numbers, loop: Scan) -> Values:
     runner.finish(failure)
     initial = dict(zip(body.inputs, carried, strict=False))
     return last + _unstacked(b, stacks, [*map(initial.get, body.outputs[count:])], layers)
+
+
+@rule(bodies.TILES)
+def tiles(b: Context, operands: Values, numbers: Numbers, loop: Tiles) -> Values:
+    """A tile's rows lie `count` apart, so that each device of a mesh has its share of them."""
+    runner, (sliced, shared) = Runner(b, numbers), parts(operands, loop.sliced)
+    body, count, summed = loop.body, loop.count, loop.summed
+    rows, height = sliced[0].shape[0], body.types[body.inputs[0]].shape[0]
+    padded = [hlo.pad_dim(x, 0, 0, height * count - rows) for x in sliced]
+    grids = [hlo.reshape(x, (height, count, x.shape[1])) for x in padded]
+
+    def tile(i: Value, totals: Values, results: Values, failure: Values) -> Groups:
+        own = [hlo.reshape(hlo.slice_along(x, 1, i), (height, x.shape[2])) for x in grids]
+        outputs, failure = runner.run(body, own + shared, i, failure)
+        pairs = zip(results, outputs[summed:], strict=True)
+        results = [hlo.update_along(x, hlo.unsqueeze(y, 1), 1, i) for x, y in pairs]
+        return _added(totals, outputs[:summed]), results, failure
+
+    results = [b.full((height, count, x.shape[1]), 0, x.dtype) for x in b.results[summed:]]
+    start = [_zeros(b, 0, summed), results, runner.no_failure]
+    totals, results, failure = _loop(b.constant(0, torch.int32), count, tile, start)
+    runner.finish(failure)
+    flat = [hlo.reshape(x, (height * count, x.shape[2])) for x in results]
+    return totals + [hlo.narrow(x, 0, 0, rows) for x in flat]

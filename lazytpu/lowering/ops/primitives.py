@@ -51,6 +51,11 @@ def put(b: Context, buffer: Value, parts: list[Value], dim: int, offset: Number)
     return hlo.update_at(buffer, hlo.concatenate([x.to(buffer.dtype) for x in rows], dim), starts)
 
 
+@rule(primitives.TAKE)
+def take(b: Context, matrix: Value, index: Value) -> Value:
+    return hlo.take(matrix, index, 0)
+
+
 @rule(primitives.SHARD)
 def shard(b: Context, value: Value, sharding: Sharding) -> Value:
     return hlo.constrain(value, sharding)

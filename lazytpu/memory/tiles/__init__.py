@@ -1,0 +1,1 @@
+"""Computes a wide product, such as logits, and what follows from it, a tile of rows at a time."""
