@@ -136,7 +136,7 @@ class Hungry(torch.nn.Module):
         if self.table is None:  # a cache that the first step fills
             self.table = torch.arange(4.0, device=x.device).cos()
         x = self.norm(self.linear(x).tanh() * self.table)
-        largest = (x.detach() @ x.detach().T).sort().values[:, -1:]
+        largest = (x.detach() @ x.detach().T).sort(0).values[-1:].T  # no tile of rows serves
         return (x * largest).mean()
 
     @staticmethod

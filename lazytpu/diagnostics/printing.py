@@ -13,7 +13,7 @@ from lazytpu.diagnostics.view_text import view_text
 from lazytpu.ir import locations, primitives
 from lazytpu.ir.function import Function, Node
 from lazytpu.ir.op import Literal, NumberRef, Op, OperandRef
-from lazytpu.ir.source import BACKWARD, FORWARD, Line, Source
+from lazytpu.ir.source import BACKWARD, Line, Source
 
 VARIABLE, PARAMETER, BUFFER, GRADIENT, STATE = "", "parameter", "buffer", "gradient", "state"
 
@@ -58,10 +58,6 @@ def op_name(op: Op) -> str:
     )
 
 
-def phase_of(node: Node) -> str:
-    return node.source[-1] if node.source else FORWARD
-
-
 class Listing:
     """A graph with a name for each value and a source line for each op."""
 
@@ -88,14 +84,14 @@ class Listing:
         self.backward_calls = {
             locations.key_of(node.source)
             for node, after in itertools.pairwise(self.ops)
-            if op_name(node.op) == "ones_like" and phase_of(after) == BACKWARD
+            if op_name(node.op) == "ones_like" and after.phase == BACKWARD
         }
         self.names = self._identifiers()
 
     def phase(self, node: Node) -> str:
         """The seed of a backward pass is made before the pass starts, but belongs to it."""
         in_call = self.backward_calls and locations.key_of(node.source) in self.backward_calls
-        return BACKWARD if in_call else phase_of(node)
+        return BACKWARD if in_call else node.phase
 
     def source(self, node: Node) -> Source | None:
         return self._sources.get(node.value)

@@ -7,7 +7,6 @@ prepared, or an earlier step that no barrier followed. A retry needs that work, 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from lazytpu.diagnostics.printing import phase_of
 from lazytpu.ir import Function, Node, primitives, source
 from lazytpu.ir.collectives import COLLECTIVE
 from lazytpu.ir.source import BACKWARD
@@ -40,7 +39,7 @@ class FailedStep:
         """`function` is all the pending work, and `culprit` the op that takes the most memory."""
         floor = _end_of_earlier_steps(tape, culprit.value, is_at_barrier)
         nodes = [x for x in function.nodes if x.value >= floor and x.op.target != primitives.INPUT]
-        backward = [node for node in nodes if phase_of(node) is BACKWARD]
+        backward = [node for node in nodes if node.phase is BACKWARD]
         active = _activations(function, nodes) if backward or any(map(_is_in_module, nodes)) else []
         #: From here on the tape, every update belongs to the step. Before it, only modules' do.
         self.start = _start(tape, floor, culprit, nodes, backward, active)
@@ -60,7 +59,7 @@ def unfinished_updates(tape: Tape) -> list[tuple[Storage, set[int]]]:
     """What modules have written in a forward pass that still waits for its backward pass."""
     ends = [x.values.stop for x in tape.transactions]
     nodes = [*tape.nodes(max(ends, default=0))]
-    last = max((node.value for node in nodes if phase_of(node) is BACKWARD), default=-1)
+    last = max((node.value for node in nodes if node.phase is BACKWARD), default=-1)
     places = source.places_with_grad()
     own = [x for x in nodes if x.value > last and _is_in_module(x) and id(x.source) in places]
     return [*_updates(tape, _values_of([x for x in own if x.op.target != primitives.INPUT]))]

@@ -5,6 +5,7 @@ import functools
 import os
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -20,6 +21,7 @@ import lazytpu
 from lazytpu.pieces.policy import POLICY
 from lazytpu.runtime.rendezvous import Rendezvous
 from tests.distributed.collectives import own
+from tests.memory.limits import last_plan, leave_room
 from tests.support import DEVICE, assert_same
 
 
@@ -113,6 +115,27 @@ def long_steps_in_pieces(rank, folder):
             compare(functools.partial(run, wrap=wrap), (1, 0, 0, 1), atol=1e-3, rtol=1e-3)
             counts = executions[DEVICE, wrap]
             assert counts[5] - counts[4] > 16, counts
+
+
+def steps_that_must_recompute(rank, folder):
+    """With the last limit only one rank finds that the first plan does not fit."""
+
+    def with_fsdp(model):
+        mesh = init_device_mesh(next(model.parameters()).device.type, (2,))
+        return [fully_shard(part, mesh=mesh) for part in (*model, model)][-1]
+
+    def run(device, wrap, room):
+        torch.manual_seed(0)
+        blocks = ((nn.Linear(4, 128), nn.GELU(), nn.Linear(128, 4)) for _ in range(4))
+        model = wrap(nn.Sequential(*(nn.Sequential(*x) for x in blocks)).to(device))
+        with pytest.MonkeyPatch.context() as patch:
+            leave_room(patch, room)
+            return train(model, lambda i: backward(model, 2 * i + rank, device, rows=1024), 2)
+
+    ways = (DistributedDataParallel, 2.9), (with_fsdp, 2.9), (DistributedDataParallel, 3.5 + rank)
+    for wrap, room in ways:  # the activations take 4 MiB
+        compare(functools.partial(run, wrap=wrap, room=room), atol=1e-3, rtol=1e-3)
+        assert last_plan().saves
 
 
 def ddp_with_ranks_that_differ(rank, folder):

@@ -259,13 +259,13 @@ def test_tensors_in_reference_cycles_are_collected_first():
 
 def test_a_launch_that_xla_has_no_room_for(monkeypatch):
     def refuse(*_):
-        monkeypatch.setattr(executables, "launch", launch)
         raise executables.RefusedError("RESOURCE_EXHAUSTED: Error allocating device buffer")
 
     (theirs, ours), launch = pair(), executables.launch
     monkeypatch.setattr(executables, "launch", refuse)
     with pytest.raises(torch.OutOfMemoryError, match="allocating device buffer"):
         run(plain, SMALL, ours)
+    monkeypatch.setattr(executables, "launch", launch)
     assert_alike(ours, theirs)
 
 

@@ -68,9 +68,27 @@ def test_what_is_too_large_for_one_chip_fits_on_four():
 def test_a_step_whose_temporaries_are_too_large_does_not_fit():
     with preflight("v5e:2x2") as report:
         rows = lazytpu.shard(torch.empty(2**18, 8).to(DEVICE), Mesh({"data": 4}), ("data", None))
-        smallest = (rows @ rows.T).sort(1).values[:, 1].clone()
+        smallest = (rows @ rows.T).sort(0).values[1].clone()
     assert not report.fits and not report.steps[0].is_lower_bound
     assert report.peak_bytes > report.hbm_bytes > smallest.nbytes
+
+
+def test_a_step_is_made_to_fit_and_the_report_says_how(monkeypatch):
+    monkeypatch.setenv("LAZYTPU_MEMORY_MB", "64")
+    with preflight("v5e:2x2") as report, torch.device(DEVICE):
+        blocks = [torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.GELU()) for _ in range(8)]
+        model = torch.nn.Sequential(
+            *blocks, torch.nn.Linear(512, 16, False), torch.nn.Linear(16, 2**14)
+        )
+        x, labels = torch.empty(2048, 512), torch.empty(2048, dtype=torch.long)
+        lazytpu.mark_step()
+        logits = model(x)
+        torch.nn.functional.cross_entropy(logits, labels).backward()
+        lazytpu.mark_step()
+    assert report.fits and report.peak_bytes <= report.hbm_bytes == 2**26 < logits.nbytes
+    assert len(report.steps) == 2
+    for words in ("memory saved", "tiles", "activations are dropped", "GFLOP in products"):
+        assert words in repr(report)
 
 
 def test_tensors_that_a_step_does_not_touch_take_memory_too():

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from lazytpu.diagnostics.printing import arguments_of, constant_text, op_name, phase_of
+from lazytpu.diagnostics.printing import arguments_of, constant_text, op_name
 from lazytpu.diagnostics.recompiles import calls, outlines
 from lazytpu.diagnostics.recompiles.causes import HARMLESS, Change
 from lazytpu.diagnostics.recompiles.outlines import GLUE, Outline, Pairs
@@ -32,7 +32,7 @@ def _structure(old: Outline, new: Outline, pairs: Pairs) -> Iterator[tuple[int, 
 
     def unpaired(side: Outline, paired: set[int]) -> list[Node]:
         alone = side.live - paired
-        return [n for n in side.ops.values() if n.value in alone and phase_of(n) != skipped]
+        return [n for n in side.ops.values() if n.value in alone and n.phase != skipped]
 
     gone = unpaired(old, {a.value for a, _ in pairs})
     added = unpaired(new, {b.value for _, b in pairs})

@@ -6,7 +6,6 @@ import functools
 from collections import Counter
 from collections.abc import Hashable, Sequence, Set
 
-from lazytpu.diagnostics.printing import phase_of
 from lazytpu.ir import Node, Recording, locations, primitives
 from lazytpu.ir.source import OPTIMIZER, RawSource
 from lazytpu.lowering.program import Interface
@@ -58,7 +57,7 @@ class Outline:
         }
 
     def optimizer_ops(self) -> list[Node]:
-        return [node for node in self.ops.values() if phase_of(node) == OPTIMIZER]
+        return [node for node in self.ops.values() if node.phase == OPTIMIZER]
 
     def chain(self, value: int) -> list[Node]:
         """The views and casts that lead to a value, after the op or input that they start from."""
@@ -102,4 +101,4 @@ def pair(old: Outline, new: Outline) -> Pairs:
         return list(zip(before, after, strict=True))
     skipped = OPTIMIZER if optimizer_warmed_up(old, new) else None
     shared = ((old.ops[key], node) for key, node in new.ops.items() if key in old.ops)
-    return [(a, b) for a, b in shared if phase_of(b) != skipped]
+    return [(a, b) for a, b in shared if b.phase != skipped]

@@ -9,7 +9,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lazytpu.diagnostics import callers
-from lazytpu.diagnostics.printing import phase_of
 from lazytpu.errors import OutOfMemoryError
 from lazytpu.execute import failed_steps
 from lazytpu.ir.source import BACKWARD
@@ -66,7 +65,7 @@ def summed(parameters: Iterable[Any]) -> list[tuple[Any, weakref.ref[Storage]]]:
 def _restore_sums(before: Any) -> None:
     """The tape still has the buffers of gradients that it added to, and that have since died."""
     tape = state.tape
-    added_to = {x for node in tape.nodes() if phase_of(node) is BACKWARD for x in node.operands}
+    added_to = {x for node in tape.nodes() if node.phase is BACKWARD for x in node.operands}
     values = {id(owner): value for value, owner in tape.owners.items() if value in added_to}
     for parameter, owner in getattr(before, "gradients", ()):
         if parameter.grad is None and (value := values.get(id(owner))) is not None:
