@@ -88,8 +88,9 @@ class Fitted:
 
         def commit(buffers: Iterable[Any]) -> None:
             state.commit(dataclasses.replace(step, destinations=destinations), buffers)
-            for storage, value in zip(destinations, self._out_spec.outputs, strict=True):
-                storage.value = value  # by which `last_graph()` names it
+            # `last_graph()` names a storage by its value. A stage among ranks has no storages.
+            for storage, value in zip(destinations, self._out_spec.outputs, strict=False):
+                storage.value = value
             if self.plan.recipe is not None:
                 self._carry_over(self.plan.recipe, step, destinations, inputs)
 

@@ -162,10 +162,13 @@ class Plan:
     def _number_variants(self) -> None:
         """Padding would take a CNN's blocks, or two models, for one block whose sizes change."""
         types, families = self.function.types, dict[Any, list[Pattern]]()
+        updating = (node for node in self.function.nodes if node.phase is OPTIMIZER)
+        weights = {x for node in updating for x in node.operands} & (self._inputs - self._kept)
+        model = frozenset(map(types.get, weights))  # for the pieces that read no weight
         for pattern, piece in {x.pattern: x for x in self.pieces}.items():
             ops = tuple(x and (x[0].name, *x[1:]) for x in pattern.entries)
             inputs = [x for x in piece.function.inputs if x in self._inputs]
-            pattern.variant = tuple(types[x] for x in inputs if x not in self._kept)
+            pattern.variant = model, *(types[x] for x in inputs if x not in self._kept)
             families.setdefault((ops, *map(types.get, inputs)), []).append(pattern)
         count = Counter[Any]()
         for (ops, *_), patterns in families.items():
