@@ -77,7 +77,7 @@ def _resident_growth(make, limit):
         return found
 
     with mock.patch.object(planning, "plan", timed_plan):
-        first = [step(*moved, loss_of) for _ in range(3)][0]
+        first, _, _ = (step(*moved, loss_of) for _ in range(3))
     growth = _resident("VmHWM") - before
     loss_of(model, x).backward()
     pairs = zip(model.parameters(), moved[0].parameters(), strict=True)

@@ -53,33 +53,35 @@ def run(
             known.clear()
         current = known[key] = _Planner(executor, step, reading).first()
     refusals: list[Any] = []
-    while (refusal := _attempt(current, step, launch)) is not None:
-        is_padded = isinstance(refusal, StepRefusedError) and refusal.program.padding is not None
-        if limit is None or (is_padded and not (current and current.plan.saves)):
-            raise refusal
-        refusals.append(refusal)
-        planner = _Planner(executor, step, reading)
-        if can_retry_jointly is not None:
-            goes_on = can_retry_jointly() and len(refusals) <= len(POLICY.joint_scales)
-            current = planner.scaled(len(refusals)) if goes_on else None
-        else:
-            is_own = isinstance(refusal, StepRefusedError)
-            current = planner.tighter(current, refusals) if is_own else None
-            goes_on = current is not None
-        if not goes_on:
-            if is_padded:  # it is tried with less padding
-                raise refusal
-            planner.give_up()
-            del known[key]  # the user may free memory, and try again
-            raise min(reversed(refusals), key=lambda x: getattr(x, "needed", 0) or math.inf)
-        known[key] = current
+    try:
+        while not _is_launched(current, step, launch, refusals):
+            is_own = isinstance(refusals[-1], StepRefusedError)
+            is_padded = is_own and refusals[-1].program.padding is not None
+            if limit is None or (is_padded and not (current and current.plan.saves)):
+                raise refusals[-1]
+            planner = _Planner(executor, step, reading)
+            if can_retry_jointly is not None:
+                goes_on = can_retry_jointly() and len(refusals) <= len(POLICY.joint_scales)
+                current = planner.scaled(len(refusals)) if goes_on else None
+            else:
+                current = planner.tighter(current, refusals) if is_own else None
+                goes_on = current is not None
+            if not goes_on:
+                if is_padded:  # it is tried with less padding
+                    raise refusals[-1]
+                planner.give_up()
+                del known[key]  # the user may free memory, and try again
+                raise min(reversed(refusals), key=lambda x: getattr(x, "needed", 0) or math.inf)
+            known[key] = current
+    finally:
+        refusals.clear()  # or a cycle through the traceback would keep the step's buffers
     return None
 
 
-def _attempt(
-    plan: Fitted | None, step: Step, launch: Callable[[Step], None]
-) -> StepRefusedError | WithdrawnError | None:
-    """Gives a refusal for lack of memory, and raises any other. They name the step's own nodes."""
+def _is_launched(
+    plan: Fitted | None, step: Step, launch: Callable[[Step], None], refusals: list[Any]
+) -> bool:
+    """Notes a refusal for lack of memory, and raises any other. They name the step's own nodes."""
     try:
         launch(plan.step_for(step) if plan else step)
     except StepRefusedError as refusal:
@@ -88,13 +90,15 @@ def _attempt(
             refusal.origin = lambda node: plan.origin(inner(node))
         if not refusal.out_of_memory:
             raise
-        return refusal.with_traceback(None)  # which holds the step's buffers
+        refusals.append(refusal.with_traceback(None))
     except WithdrawnError as refusal:
-        return refusal.with_traceback(None)
+        refusals.append(refusal.with_traceback(None))
     except (LoweringError, MeshConflictError) as error:
         error.node = plan.origin(error.node) if plan else error.node
         raise
-    return None
+    else:
+        return True
+    return False
 
 
 def _positions(step: Step, reading: Sequence[Storage]) -> tuple[tuple[int, ...], ...]:

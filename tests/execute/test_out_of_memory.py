@@ -172,7 +172,7 @@ def test_accumulated_gradients_are_kept(is_last):
 def test_a_leaf_outside_any_module_loses_the_gradient_that_the_step_made():
     weights = {"scale": torch.ones(4, device=DEVICE, requires_grad=True)}
     x = batch(LARGE)
-    ((x @ x.T).sort().values[:, -4:] * weights["scale"]).sum().backward()
+    ((x @ x.T).sort(0).values[-4:].T * weights["scale"]).sum().backward()
     with pytest.raises(torch.OutOfMemoryError):
         lazytpu.mark_step()
     assert weights["scale"].grad is None
