@@ -1,6 +1,6 @@
 """The process group. Device tensors take XLA's collectives, and CPU tensors take Gloo's."""
 
-import datetime
+import functools
 import threading
 import time
 from typing import Any
@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from lazytpu import counters, settings
 from lazytpu.device.api import torch_module
 from lazytpu.diagnostics import journal
-from lazytpu.distributed import joining, replaying, sparse, wrappers  # noqa: F401  they register
+from lazytpu.distributed import gloo, joining, replaying, sparse, wrappers  # noqa: F401
 from lazytpu.distributed.exchanges import Exchanges
 from lazytpu.errors import FallbackError, FallbackWarning
 from lazytpu.execute import in_flight
@@ -113,11 +113,14 @@ class Group(dist.ProcessGroup):
         self._is_default, self._ranks = not ranks, tuple(ranks or range(size))
         self._seconds, self._executor = options.timeout.total_seconds(), world.executor
         self._name = self._description = ""
-        self._gloo = _gloo(self._store, rank, size, options.timeout, world.is_on_one_machine)
+        self._connection = rank, size, options.timeout, world.is_on_one_machine
+        self._gloo = gloo.connect(self._store, *self._connection)
         self._exchanges = Exchanges(rank, self._call, self._meet)
 
     def barrier(self, opts: Any = None) -> Any:
-        if self._executor is None or threading.current_thread() is not threading.main_thread():
+        if threading.current_thread() is not threading.main_thread():
+            return self._gloo_of_threads.barrier()
+        if self._executor is None:
             return self._gloo.barrier()
         self._meet("barrier")
         return Done()
@@ -134,6 +137,11 @@ class Group(dist.ProcessGroup):
                 self._executor.rendezvous.fail("it has destroyed its process group")
         self._gloo.shutdown()
 
+    @functools.cached_property
+    def _gloo_of_threads(self) -> Any:
+        """Their collectives, as those of `async_save`, come in no order with the main thread's."""
+        return gloo.connect(dist.PrefixStore("threads", self._store), *self._connection)
+
     def _call(self, what: str) -> Call:
         is_axis = self._is_default or self._description.startswith("mesh_")
         return Call(what, self._name, self._ranks, is_axis, self._seconds)
@@ -147,12 +155,14 @@ class Group(dist.ProcessGroup):
 
     def _with_gloo(self, name: str, args: Any, tensors: Tensors) -> Any:
         """The ranks compare their calls first, because Gloo would hang or abort on a mismatch."""
-        is_transfer = name.startswith(("send", "recv"))
-        if not is_transfer and threading.current_thread() is threading.main_thread():
+        is_transfer, group = name.startswith(("send", "recv")), self._gloo
+        if not is_transfer and threading.current_thread() is not threading.main_thread():
+            group = self._gloo_of_threads
+        elif not is_transfer:
             own = tensors[0] if name.startswith(("scatter", "reduce")) else tensors[-1]
             size = "" if "to_all" in name or name == "alltoall" else f" of {own.numel()} values"
             self._meet(f"{name}{size} on the CPU")
-        return getattr(self._gloo, name if hasattr(self._gloo, name) else _OLDER_NAMES[name])(*args)
+        return getattr(group, name if hasattr(group, name) else _OLDER_NAMES[name])(*args)
 
     def _through_host(self, name: str, args: Any) -> Done:
         label, start = f"c10d.{name}", time.perf_counter()
@@ -212,17 +222,3 @@ class _ThroughHost(Done):
         return True
 
     is_completed = is_success = synchronize = wait
-
-
-def _gloo(
-    store: dist.Store, rank: int, size: int, timeout: datetime.timedelta, on_loopback: bool
-) -> Any:
-    kind: Any = dist.ProcessGroupGloo
-    options: Any = kind._Options() if on_loopback else timeout
-    if on_loopback:
-        options._timeout, options._devices = timeout, [kind.create_device(hostname="127.0.0.1")]
-    backend = kind(store, rank, size, options)
-    group = dist.ProcessGroup(store, rank, size)
-    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
-    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
-    return group

@@ -9,17 +9,18 @@ import torch
 from torch.distributed.checkpoint import ChunkStorageMetadata, WriteItem
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from lazytpu.device.api import torch_module
 from lazytpu.errors import LazyTPUError
+from lazytpu.execute import barrier
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.types import Shape
 from lazytpu.record import transfers
 from lazytpu.record.tensor import LazyTPUTensor, ref_of, whole
-from lazytpu.runtime import buffers, meshes
+from lazytpu.runtime import buffers, client, meshes
 from lazytpu.tape import sharded
 from lazytpu.tape.storage import Storage
 from lazytpu.tape.tape import state
@@ -115,8 +116,23 @@ class OnHost(_Chunked):
         return target
 
 
-def outgoing(value: Any) -> Any:
-    """What is written for a leaf. A device tensor has been computed, and is all of its storage."""
+def readable(value: Any) -> Any:
+    """The value, in a form whose parts can be read straight from the device after a barrier."""
+    if isinstance(value, DTensor) and any(x.is_partial() for x in value.placements):
+        placements = [Replicate() if x.is_partial() else x for x in value.placements]
+        return value.redistribute(placements=placements)
+    if isinstance(value, LazyTPUTensor) and ref_of(value)[1] is not ref_of(value)[0].layout:
+        return value.detach().clone()
+    return value
+
+
+def is_on_hosts(value: Any) -> bool:
+    """Whether it is a computed tensor on a mesh that spans several hosts."""
+    return client.host_count() > 1 and _sharded_buffer(value) is not None
+
+
+def outgoing(value: Any, is_copy: bool = False) -> Any:
+    """What is written for a `readable` leaf. A copy stays as it is, whatever becomes of `value`."""
     if not isinstance(value, torch.Tensor):
         return value
     shape = tuple(value.shape)
@@ -127,16 +143,38 @@ def outgoing(value: Any) -> Any:
         ((corner, size),), local = made.chunks.items(), value.to_local().detach()
         if math.prod(size) and local.shape != size:
             raise LazyTPUError(f"a DTensor of {list(shape)} is not split as {value.placements} say")
-        made.parts[corner] = local.cpu()
+        made.parts[corner] = _on_cpu(local, is_copy)
         return made
-    held = ref_of(value)[0].buffer if isinstance(value, LazyTPUTensor) else None
-    if type(held) is not sharded.ShardedBuffer:
-        return value.detach().cpu().resolve_conj().resolve_neg()
+    if (held := _sharded_buffer(value)) is None:
+        return _on_cpu(value, is_copy)
     if held.true_shape:
         held = sharded.moved(held, held.true_shape, held.sharding)
     leaving = Outgoing(held.shape, value.dtype, on_mesh(held.shape, held.sharding))
     leaving.held = held
-    return leaving
+    if not is_copy:
+        return leaving
+    made = OnHost(held.shape, value.dtype, leaving.chunks)
+    made.parts.update({corner: leaving.part(corner) for corner in leaving.chunks})
+    return made
+
+
+def host_copy(tensor: LazyTPUTensor) -> torch.Tensor:
+    """After a barrier. It is a plain tensor, unless other hosts may hold parts of it."""
+    if not is_on_hosts(tensor):
+        return _on_cpu(tensor, is_copy=True)
+    if (own := readable(tensor)) is not tensor:
+        barrier.mark_step(wait=True)
+    return outgoing(own, is_copy=True)
+
+
+def _on_cpu(tensor: torch.Tensor, is_copy: bool) -> torch.Tensor:
+    moved = tensor.detach().clone() if is_copy and tensor.is_cpu else tensor.detach().cpu()
+    return moved.resolve_conj().resolve_neg()
+
+
+def _sharded_buffer(value: Any) -> sharded.ShardedBuffer | None:
+    held = ref_of(value)[0].buffer if isinstance(value, LazyTPUTensor) else None
+    return held if type(held) is sharded.ShardedBuffer else None
 
 
 def digest_of(leaf: torch.Tensor | bytes) -> str:

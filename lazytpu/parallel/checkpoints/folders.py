@@ -42,10 +42,11 @@ def name_for_parts(folder: Path) -> str:
 def commit(parts: Path, metadata: Any) -> None:
     """One rename makes the new parts the checkpoint. Only then are the old ones removed."""
     folder, places = parts.parent, metadata.storage_data
-    if not all((parts / name).is_file() for name in {x.relative_path for x in places.values()}):
+    names = {Path(place.relative_path).name for place in places.values()}
+    if not all((parts / name).is_file() for name in names):
         raise LazyTPUError(f"{folder} lacks another host's part: it must be on a shared disk")
     for index, place in places.items():
-        moved = f"{parts.name}/{place.relative_path}"
+        moved = f"{parts.name}/{Path(place.relative_path).name}"
         places[index] = dataclasses.replace(place, relative_path=moved)
     with open(parts / "commit", "wb") as file:
         pickle.dump(metadata, file)

@@ -3,7 +3,7 @@
 import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
@@ -32,31 +32,31 @@ class Team(NamedTuple):
         """Each member's result. If one fails, all raise."""
         if self.size == 1:
             return [action()]
-        result = error = None
-        try:
-            result = action()
-        except BaseException as raised:
-            error = raised
+        result, error = attempt(action)
         outcomes: list[Any] = [None] * self.size
         try:
-            dist.all_gather_object(outcomes, (result, None if error is None else repr(error)))
+            dist.all_gather_object(outcomes, (result, error and repr(error)))
         except RuntimeError as lost:
-            error = error or LazyTPUError(f"every rank must take part in this checkpoint: {lost}")
-        if error is not None:
-            raise error
-        for rank, (_, failure) in enumerate(outcomes):
-            if failure:
-                raise LazyTPUError(f"the checkpoint was not saved: rank {rank} raised {failure}")
+            message = f"every rank must take part in this checkpoint: {lost}"
+            raise error or LazyTPUError(message) from None
+        raise_any(error, [failure for _, failure in outcomes])
         return [result for result, _ in outcomes]
 
-    def send_to_first(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.gather_object(value, values if self.rank == 0 else None)
-        return values
 
-    def by_first(self, action: Callable[[], Any]) -> Any:
-        return self.gather(action if self.rank == 0 else lambda: None)[0]
+def attempt(action: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    """Its result and its error, of which the other members must hear before it is raised."""
+    try:
+        return action(*args), None
+    except BaseException as error:
+        return None, error
+
+
+def raise_any(own: BaseException | None, failures: Sequence[str | None]) -> None:
+    if own is not None:
+        raise own
+    for rank, failure in enumerate(failures):
+        if failure:
+            raise LazyTPUError(f"the checkpoint was not saved: rank {rank} raised {failure}")
 
 
 def everyone() -> Team:
