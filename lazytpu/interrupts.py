@@ -23,8 +23,8 @@ from lazytpu.patching.table import When, patch
 
 Handler = Callable[[int, FrameType | None], Any]
 
-#: These wait for a section to end. A handler for SIGTERM often saves a checkpoint, or exits.
-_DEFERRED = (signal.SIGINT, signal.SIGTERM)
+#: Takes SIGTERM's handler, which often saves a checkpoint, and runs it when that can be done.
+on_sigterm: Callable[[Handler, FrameType | None], None] | None = None
 #: A signal that follows the first by this long does not wait, so that a hang can be broken.
 #: One that follows sooner may be a launcher passing on the same key press.
 PATIENCE_SECONDS = 1.0
@@ -39,8 +39,8 @@ class _State:
         self.is_relaying = False
         #: The frame that is in a section. Holding the frame itself would keep its tensors alive.
         self.owner: tuple[int, object] | None = None
-        #: For each signal that waits for the section to end, when it came and its handler.
-        self.waiting: dict[int, tuple[float, Handler]] = {}
+        #: If Ctrl-C is waiting for the section to end, when it came and its handler.
+        self.waiting: tuple[float, Handler] | None = None
         #: The exceptions of handlers that ran where raising was not safe.
         self.held: dict[int, BaseException] = {}
         #: See `shielded`: what C++ is given, and the method that it leads to.
@@ -84,6 +84,11 @@ def _get_relayed(number: int, /) -> Any:
     return _unwrapped(_get_handler(number))
 
 
+def handler_of(number: int) -> Handler | None:
+    """The program's own, if it is a function."""
+    return handler if callable(handler := _get_relayed(number)) else None
+
+
 def _unwrapped(handler: Any) -> Any:
     return handler.args[0] if isinstance(handler, _Relayed) else handler
 
@@ -114,10 +119,13 @@ def _references() -> int:
 def _relay(handler: Handler, number: int, frame: FrameType | None) -> None:
     _state.shield()
     if number not in _state.held:
-        if _must_wait(handler, number, frame):
+        if number == signal.SIGINT and _must_wait(handler, frame):
             return
         try:
-            handler(number, frame)
+            if number == signal.SIGTERM and on_sigterm:
+                on_sigterm(handler, frame)
+            else:
+                handler(number, frame)
             return
         except BaseException as error:
             if _can_raise(frame):
@@ -151,19 +159,17 @@ def _drops_exceptions(frame: FrameType) -> bool:
     return frame.f_code in collectors or (is_weak and frame.f_code.co_name in ("remove", "_remove"))
 
 
-def _must_wait(handler: Handler, number: int, frame: FrameType | None) -> bool:
-    if number not in _DEFERRED:
-        return False
+def _must_wait(handler: Handler, frame: FrameType | None) -> bool:
     now = time.monotonic()
-    since, _ = _state.waiting.pop(number, (now, handler))
+    (since, _), _state.waiting = _state.waiting or (now, handler), None
     if now - since >= PATIENCE_SECONDS or not _is_in_section(frame):
         return False
-    _state.waiting[number] = since, handler
+    _state.waiting = since, handler
     return True
 
 
 def defer(owner: FrameType) -> None:
-    """Signals wait until `resume(owner)`, or, if that never comes, for as long as `owner` runs."""
+    """Ctrl-C waits until `resume(owner)`, or, if that never comes, for as long as `owner` runs."""
     if _on_main_thread() and not _is_in_section(owner.f_back):
         if not _state.is_relaying:  # the device was first used on another thread
             _start_relaying()
@@ -171,15 +177,13 @@ def defer(owner: FrameType) -> None:
 
 
 def resume(owner: FrameType) -> None:
-    """Runs the handlers of the signals that waited, so it may raise `KeyboardInterrupt`."""
+    """Runs the handler of a Ctrl-C that waited, so it may raise `KeyboardInterrupt`."""
     if _state.owner != _identity(owner):
         return
     _state.owner = None
-    waiting, _state.waiting = _state.waiting, {}
+    waiting, _state.waiting = _state.waiting, None
     if waiting:
-        with contextlib.ExitStack() as calls:  # each is run, even if another raises
-            for number, (_, handler) in waiting.items():
-                calls.callback(handler, number, owner)
+        waiting[1](signal.SIGINT, owner)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from lazytpu.diagnostics import journal
 from lazytpu.distributed import gloo, joining, replaying, sparse, wrappers  # noqa: F401
 from lazytpu.distributed.exchanges import Exchanges
 from lazytpu.errors import FallbackError, FallbackWarning
-from lazytpu.execute import in_flight
+from lazytpu.execute import in_flight, preemption
 from lazytpu.execute.ranks import offers
 from lazytpu.ir.collectives import Call
 from lazytpu.patching import table
@@ -130,6 +130,8 @@ class Group(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         """`destroy_process_group` calls it."""
+        if self._is_default:
+            preemption.release()
         if self._executor is not None and not self._executor.rendezvous.failure:
             joining.launch_collectives()
             in_flight.wait()

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from lazytpu import settings
 from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUError
-from lazytpu.execute import barrier, in_flight
+from lazytpu.execute import barrier, in_flight, preemption
 from lazytpu.execute.ranks.executor import AmongRanks, pending_calls
 from lazytpu.record import collective
 from lazytpu.runtime import client, job
@@ -70,8 +70,12 @@ def join(store: Any, rank: int, size: int) -> World:
     name, joined = str(next(_generations)), job.current
     if not (_executor and joined and (joined.rendezvous.rank, joined.count) == (rank, size)):
         is_free, seconds = not client.started() and not joined, store.timeout.total_seconds()
-        peers = job.gather_peers(job.on_store(store, name, rank), size, seconds, is_free)
+        peers = job.gather_peers(
+            on_store := job.on_store(store, name, rank), size, seconds, is_free
+        )
         if not all(peer.is_free for peer in peers):
+            if not joined:
+                preemption.peers = preemption.Peers(on_store, size, barrier.mark_step)
             return World(None, len({peer.machine for peer in peers}) == 1)
         joined = job.join(peers, rank, _JOINING_SECONDS, _HEARTBEAT_SECONDS, has_ranks=True)
         joined.device_ids = joined.exchange(client.get().device.id)
@@ -81,6 +85,7 @@ def join(store: Any, rank: int, size: int) -> World:
         atexit.register(multiprocessing.util.Finalize(None, _leave, (_executor, joined), None, 0))
     neighbours = joined.rendezvous.neighbours
     _executor.rendezvous = Rendezvous(joined.rendezvous.store, name, rank, neighbours)
+    preemption.peers = preemption.Peers(_executor.rendezvous, size, barrier.mark_step)
     return World(_executor, len(neighbours) == size - 1)
 
 
@@ -107,6 +112,7 @@ def _watch(executor: AmongRanks) -> None:
 
 
 def _leave(executor: AmongRanks, joined: job.Job) -> None:
+    preemption.end()
     has_failed = bool(_exit_code) or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
     try:
         if not (has_failed or executor.rendezvous.failure):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from lazytpu.diagnostics import journal
 from lazytpu.errors import OutOfMemoryError
-from lazytpu.execute import in_flight, recovery
+from lazytpu.execute import in_flight, preemption, recovery
 from lazytpu.execute.executor import Executor, Peeked
 from lazytpu.execute.meshes import OnMeshes
 from lazytpu.execute.one_device import OneDevice
@@ -37,6 +37,7 @@ def mark_step(wait: bool = False) -> None:
         flush(journal.BARRIER)
         if wait:
             in_flight.finish_all()
+    preemption.note_barrier()
 
 
 def barriers() -> int:

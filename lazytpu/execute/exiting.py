@@ -11,7 +11,7 @@ import traceback
 from typing import Any
 
 from lazytpu.diagnostics import journal
-from lazytpu.execute import barrier, in_flight, recovery
+from lazytpu.execute import barrier, in_flight, preemption, recovery
 from lazytpu.ir.collectives import COLLECTIVE
 from lazytpu.runtime import client, compiling, shutdown
 from lazytpu.tape.tape import state
@@ -32,6 +32,7 @@ def _end_if_last_thread() -> None:
 
 def _end() -> None:
     try:
+        preemption.end()
         _report()
     finally:
         compiling.abandon()

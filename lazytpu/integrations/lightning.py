@@ -104,6 +104,18 @@ patch(
     why="They would make a CUDA stream, and a CUDA autocast",
     test="runner/test_scripts.py::test_frameworks_on_two_hosts",
 )
+patch(
+    When.LIGHTNING,
+    "The broadcasts by which `Trainer`'s ranks learn of SIGTERM",
+    *(
+        x
+        for name in _installed
+        if "fabric" not in name
+        for x in lightning_steps.without_broadcasts(name)
+    ),
+    why="Each batch would cost one more program, and a wait for the device",
+    test="integrations/test_lightning.py::test_ranks_stop_at_sigterm_with_no_broadcast",
+)
 # Applied at import, since libtpu may first load inside `fit`.
 patch(
     When.LIGHTNING,

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lazytpu.execute import preemption
 from lazytpu.execute.barrier import mark_step
 from lazytpu.patching import AnyFunc, changes
 from lazytpu.record import barrier_policy
@@ -49,6 +50,29 @@ def _autocast_here(original: AnyFunc, precision: Any) -> Any:
         return original(precision)
     dtype = torch.bfloat16 if precision.precision == "bf16-mixed" else torch.float16
     return torch.autocast(DEVICE_TYPE, dtype)
+
+
+def _stop_if_terminated(original: AnyFunc, loop: Any) -> None:
+    """Every rank's handler for SIGTERM runs at one step, so each knows without asking."""
+    if not (_is_ours(loop.trainer.strategy) and preemption.peers):
+        original(loop)
+    elif loop.trainer.received_sigterm:
+        raise original.__globals__["SIGTERMException"]
+
+
+def _note_sigterm(original: AnyFunc, connector: Any, number: int, frame: Any) -> None:
+    if not _is_ours(strategy := connector.trainer.strategy):
+        return original(connector, number, frame)
+    if strategy.launcher is not None and not connector.received_sigterm:
+        strategy.launcher.kill(number)
+    connector.received_sigterm = True
+
+
+def without_broadcasts(package: str) -> Iterator[changes.Change]:
+    loop = f"{package}.loops.training_epoch_loop:_TrainingEpochLoop"
+    connector = f"{package}.trainer.connectors.signal_connector:_SignalConnector"
+    yield changes.wrap(f"{loop}._broadcast_sigterm_tensor", _stop_if_terminated).since("2.5.2")
+    yield changes.wrap(f"{connector}._sigterm_notifier_fn", _note_sigterm)
 
 
 def barriers(package: str) -> Iterator[changes.Change]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from lazytpu.errors import LazyTPUError
-from lazytpu.execute import agreement, meshes
+from lazytpu.execute import agreement, barrier, meshes, preemption
 from lazytpu.runtime import buffers, client, job
 from lazytpu.runtime.rendezvous import PeerLostError
 
@@ -59,12 +59,14 @@ def join_hosts(timeout: float = 300) -> Hosts:
     peers = job.gather_peers(rendezvous, size, timeout, is_free=True)
     joined = job.join(peers, rank, seconds, heartbeat=seconds, has_ranks=False)
     client.get()  # hosts swap their device lists here, so none may put it off
+    preemption.peers = preemption.Peers(joined.rendezvous, size, barrier.mark_step)
     atexit.register(_leave, joined)
     return Hosts(rank, size)
 
 
 def _leave(joined: job.Job) -> None:
     """Stays to help with the others' last reads, and tells those at a further step that we left."""
+    preemption.end()
     while not client.in_bad_fork():
         with contextlib.suppress(agreement.HostsDisagreeError, agreement.RetryError):
             try:

@@ -12,7 +12,7 @@ import torch
 
 from lazytpu import collector, counters, interrupts
 from lazytpu.diagnostics import replays
-from lazytpu.execute import barrier, in_flight
+from lazytpu.execute import barrier, in_flight, preemption
 from lazytpu.record.control_flow.operators import without_dynamo
 from lazytpu.replay import NotReplayableError, modes
 from lazytpu.replay.cache import Candidate, PlanCache
@@ -98,6 +98,7 @@ class Replayer:
                         with state.lock, cache.replaying(plan):
                             replayed = plan.replay(registers, undoings, self._ends_step and given)
                             counters.count_replay(start)
+                        preemption.note_replay(plan.has_backward, plan.updates)
                         return replayed
                     undo(undoings)
                     candidates.append((plan, values, True))

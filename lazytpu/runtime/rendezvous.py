@@ -23,6 +23,8 @@ Ranks = tuple[int, ...]
 #: How often a wait looks for a peer that will not come.
 _POLL_MILLISECONDS = 100
 _WITHDRAWN = "withdrawn because"
+#: The topic of optional rounds that give way to all others, and so count as no wait.
+YIELDING = "yielding"
 
 
 class PeerLostError(LazyTPUError):
@@ -102,7 +104,7 @@ class Rendezvous:
         for key, _ in self.store.key_value_dir_get(f"{self._root}/rounds"):
             series, number, rank = key.split("/")[-3:]
             is_member = int(series.rpartition("-")[2], 16) >> self.rank & 1
-            if is_member and int(number) >= self._next[series]:
+            if is_member and int(number) >= self._next[series] and YIELDING not in series:
                 rounds[series, number].add(int(rank))
         return {rank for ranks in rounds.values() if self.rank not in ranks for rank in ranks}
 
@@ -112,6 +114,16 @@ class Rendezvous:
             self.failure = why
             with contextlib.suppress(RuntimeError):
                 self.store.key_value_set(f"{self._root}/failures/{self.rank}", why)
+
+    def raise_flag(self, name: str) -> None:
+        """For peers to find when they look. Nobody waits."""
+        with contextlib.suppress(RuntimeError):  # another has raised it, or the store is gone
+            self.store.key_value_set(f"{self._root}/flags/{name}", "up")
+
+    def has_flag(self, name: str) -> bool:
+        with contextlib.suppress(RuntimeError):
+            return bool(self.store.key_value_try_get(f"{self._root}/flags/{name}"))
+        return False
 
     def failures(self) -> dict[int, str]:
         return self._read(f"{self._root}/failures")
@@ -195,10 +207,13 @@ class TorchStore:
 
     def blocking_key_value_get(self, key: str, milliseconds: int) -> str:
         for _ in range(0, milliseconds, 10):  # the store's own wait logs each timeout
-            if self._store.check([key]):
-                return self._store.get(key).decode()
+            if text := self.key_value_try_get(key):
+                return text
             time.sleep(0.01)
         raise RuntimeError(f"{key} has not been written")
+
+    def key_value_try_get(self, key: str) -> str:
+        return self._store.get(key).decode() if self._store.check([key]) else ""
 
     def key_value_dir_get(self, folder: str) -> list[tuple[str, str]]:
         return []

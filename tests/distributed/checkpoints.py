@@ -6,15 +6,18 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
+import lazytpu
 from lazytpu.errors import LazyTPUError, PerformanceWarning
 from lazytpu.parallel import chunks, load_checkpoint, save_checkpoint
 from lazytpu.parallel.checkpoints import teams
 from tests.distributed.training import backward, network, sharded, split_by_columns_and_rows, whole
+from tests.parallel.test_background_saves import FAILURES, SAVERS, full_disk, held_back
 from tests.support import DEVICE, assert_same
 
 #: Two ranks hold 3 and 2 rows of the last layer, and of four ranks the last holds none.
@@ -94,6 +97,33 @@ def a_rank_that_fails_leaves_the_last_checkpoint(rank, folder):
     dist.barrier()
     assert sorted(path.rglob("*")) == before
     assert_same(load_checkpoint({}, path), {"x": x})
+
+
+def in_the_background(rank, folder):
+    """Meanwhile the ranks train, and use the collectives that the writers use."""
+    for name, save in SAVERS.items():
+        state, own = step(fresh(sharded(DEVICE, OUTPUTS))), torch.full((1,), rank)
+        model, optimizer = get_state_dict(*state.values())
+        saved = state | {"own": own} if name == "ours" else {"model": model, "optimizer": optimizer}
+        future = save(saved, path := f"{folder}/{name}")
+        own += 2
+        for _ in range(2):
+            step(state), dist.all_gather_object([None, None], rank), lazytpu.mark_step()
+        future.result()
+        if name in ("ours", "async_save"):
+            with full_disk() if rank else mock.MagicMock(), pytest.raises(FAILURES, match="No sp"):
+                save(saved, path).result()
+        assert_resumes(fresh(network(OUTPUTS)), path, "cpu")
+    assert load_checkpoint({}, f"{folder}/ours")["own"] == rank
+
+
+def a_background_save_outlives_the_group(rank, folder):
+    parts = distribute_tensor(torch.arange(4.0), init_device_mesh(DEVICE, (2,)), [Shard(0)])
+    with held_back():
+        save_checkpoint({"x": parts}, f"{folder}/last", wait=False)
+        dist.destroy_process_group()
+    dist.init_process_group(None, f"file://{folder}/another", rank=rank, world_size=2)
+    assert load_checkpoint({}, f"{folder}/last")["x"].tolist() == [0, 1, 2, 3]
 
 
 def one_rank_saves_alone(rank, folder):

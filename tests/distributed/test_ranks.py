@@ -27,6 +27,9 @@ ON_TWO = """
     checkpoints.fsdp_resumes_as_tensor_parallel checkpoints.each_rank_gets_its_own_values_back
     checkpoints.a_rank_that_fails_leaves_the_last_checkpoint checkpoints.one_rank_saves_alone
     checkpoints.one_rank_cannot_save_shards_alone checkpoints.on_gloo
+    checkpoints.in_the_background checkpoints.a_background_save_outlives_the_group
+    preemption.both_ranks_get_it preemption.one_rank_gets_it preemption.during_an_evaluation
+    preemption.one_rank_reads_in_a_loop_with_no_barrier preemption.only_one_rank_has_a_handler
 """.split()  # noqa: SIM905
 REPLAYING = """
     plain_collectives ddp ddp_with_unused_parameters fsdp tensor_parallelism ranks_differ

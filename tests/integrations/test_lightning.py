@@ -1,6 +1,7 @@
 import pickle
 import signal
 from importlib import import_module
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import lazytpu
 import lazytpu.integrations.lightning
 from lazytpu import LazyTPUTensor
+from lazytpu.execute import preemption
 from tests.forked import output_of
 from tests.support import DEVICE, assert_same
 
@@ -224,3 +226,20 @@ def test_its_other_strategy_replays_the_step():
 
     assert_same(run("lazytpu_jit"), run("lazytpu"))
     assert lazytpu.metrics().replays >= 28, lazytpu.explain()
+
+
+def test_ranks_stop_at_sigterm_with_no_broadcast(monkeypatch):
+    """The other rank is a fake, which always comes to the meeting."""
+    fitter, model, loaded = trainer(), classifier(), list(batches())
+    peers = mock.Mock(**{"have_told.return_value": False, "rendezvous.failure": None})
+    monkeypatch.setattr(preemption, "peers", peers)
+    monkeypatch.setattr(type(fitter), "world_size", 2)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "broadcast", broadcast := mock.Mock())
+    model.on_after_backward = lambda: (
+        fitter.global_step == 1 and signal.raise_signal(signal.SIGTERM)
+    )
+    with pytest.raises(SystemExit):
+        fitter.fit(model, loaded)
+    assert (fitter.global_step, broadcast.call_count) == (2, 0)
+    assert peers.tell.call_count == peers.meet.call_count == 1

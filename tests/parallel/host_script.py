@@ -5,6 +5,7 @@ import os
 import signal
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import lazytpu
@@ -48,6 +49,20 @@ def error_of(action):
         return str(error)
 
 
+def save_while_training(state, own_rows, folder, rank):
+    """In the background, and then at a SIGTERM that only one host gets."""
+    saves = [save_checkpoint(state, f"{folder}-ours", wait=False)]
+    saves.append(dcp.async_save({"model": state["model"]}, checkpoint_id=f"{folder}-theirs"))
+    signal.signal(signal.SIGTERM, lambda *_: saves.append(save_checkpoint(state, f"{folder}-last")))
+    while len(saves) == 2:
+        backward(state, own_rows())
+        if (rank, state["step"]) == (1, STEPS):
+            signal.raise_signal(signal.SIGTERM)
+        update(state)
+    saves[1].result()
+    state["step"] = STEPS
+
+
 def main(folder, timeout):
     rank, size = join_hosts(float(timeout))
     mesh, state = lazytpu.Mesh({"data": 4}), build()
@@ -69,6 +84,7 @@ def main(folder, timeout):
             if rank == 0:
                 say(total=total.item())
     save_checkpoint(state, folder)
+    save_while_training(state, own_rows, folder, rank)
 
     rows = own_rows()
     say(

@@ -13,7 +13,7 @@ from lazytpu.errors import LazyTPUError
 from lazytpu.parallel import fully_shard, join_hosts, load_checkpoint, shard_batch
 from tests import forked
 from tests.parallel import host_script
-from tests.support import ROOT, child_environment
+from tests.support import ROOT, assert_same, child_environment
 
 TIMEOUT = 30
 
@@ -78,6 +78,16 @@ def test_two_hosts_train_as_one_and_a_lost_host_is_an_error(tmp_path):
     load_checkpoint(state, tmp_path / "checkpoint")
     resumed = train(state, 2, lambda x: shard_batch(x, mesh))
     assert resumed == pytest.approx(expected[-2:], abs=1e-5)
+
+    for name in ("ours", "theirs", "last"):
+        fresh, unbroken = host_script.build(), host_script.build()
+        saved = load_checkpoint({"model": fresh["model"]}, tmp_path / f"checkpoint-{name}")
+        steps = saved.get("step", host_script.STEPS)
+        assert (steps > host_script.STEPS) == (name == "last")
+        for _ in range(steps):
+            host_script.backward(unbroken, host_script.batch(unbroken["step"]))
+            host_script.update(unbroken)
+        assert_same(saved["model"].state_dict(), unbroken["model"].state_dict(), atol=1e-4, rtol=0)
 
 
 def test_joining_outside_torchrun(monkeypatch):

@@ -16,6 +16,7 @@ import torch
 
 from lazytpu import interrupts
 from lazytpu.errors import LazyTPUError
+from lazytpu.execute import preemption
 from lazytpu.patching import AnyFunc, When, changes, patch
 
 _ENGINE = ("torch.autograd.graph:_engine_run_backward", "torch.autograd:_engine_run_backward")
@@ -73,6 +74,7 @@ def _with_clear_gpu_error(run_backward: AnyFunc, /, *args: Any, **kwargs: Any) -
 
 
 def _guarded(run_backward: AnyFunc, /, *args: Any, **kwargs: Any) -> Any:
+    preemption.note_backward()
     threaded = torch._C._is_multithreading_enabled()
     outer, _stashed.error = _stashed.error, None
     try:

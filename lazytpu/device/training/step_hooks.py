@@ -8,6 +8,7 @@ import torch
 from lazytpu import interrupts
 from lazytpu.device.training import sparse_gradients
 from lazytpu.diagnostics import journal
+from lazytpu.execute import preemption
 from lazytpu.record import barrier_policy
 from lazytpu.record.tensor import DEVICE_TYPE
 from lazytpu.record.transactions import optimizer_steps
@@ -24,11 +25,14 @@ def before_step(optimizer: torch.optim.Optimizer, *call: Any) -> Any:
 
 def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling():
+        preemption.training.has_gradients = False  # Dynamo repeats this write at each call
         return
     optimizer_steps.end(optimizer)
+    is_on_device = _steps_on_device(optimizer)
+    preemption.note_update(is_on_device)
     interrupts.resume(sys._getframe(1))
     journal.optimizers.add(optimizer)
-    barrier_policy.after_optimizer_step(optimizer, _steps_on_device(optimizer))
+    barrier_policy.after_optimizer_step(optimizer, is_on_device)
 
 
 def _steps_on_device(optimizer: torch.optim.Optimizer) -> bool:

@@ -65,6 +65,9 @@ class Plan:
     def __post_init__(self) -> None:
         events = self.events
         self.segments = [event for event in events if isinstance(event, Segment)]
+        phases = (x.source and x.source[-1] for each in self.segments for x in each.ops)
+        self.has_backward = source.BACKWARD in phases
+        self.updates = sum(len(each.transactions) for each in self.segments)
         # Output waits for the last event at which a replay may have to be abandoned.
         end = max((i + 1 for i, x in enumerate(events) if x.may_differ), default=0)
         self._ordered = sorted(events[:end], key=lambda x: x.is_output) + events[end:]
