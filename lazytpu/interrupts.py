@@ -84,6 +84,11 @@ def _get_relayed(number: int, /) -> Any:
     return _unwrapped(_get_handler(number))
 
 
+def relay_sigterm(receiver: Callable[[Handler, FrameType | None], None] | None) -> None:
+    global on_sigterm
+    on_sigterm = receiver
+
+
 def handler_of(number: int) -> Handler | None:
     """The program's own, if it is a function."""
     return handler if callable(handler := _get_relayed(number)) else None

@@ -75,7 +75,7 @@ def join(store: Any, rank: int, size: int) -> World:
         )
         if not all(peer.is_free for peer in peers):
             if not joined:
-                preemption.peers = preemption.Peers(on_store, size, barrier.mark_step)
+                preemption.join(on_store, size, barrier.mark_step)
             return World(None, len({peer.machine for peer in peers}) == 1)
         joined = job.join(peers, rank, _JOINING_SECONDS, _HEARTBEAT_SECONDS, has_ranks=True)
         joined.device_ids = joined.exchange(client.get().device.id)
@@ -85,7 +85,7 @@ def join(store: Any, rank: int, size: int) -> World:
         atexit.register(multiprocessing.util.Finalize(None, _leave, (_executor, joined), None, 0))
     neighbours = joined.rendezvous.neighbours
     _executor.rendezvous = Rendezvous(joined.rendezvous.store, name, rank, neighbours)
-    preemption.peers = preemption.Peers(_executor.rendezvous, size, barrier.mark_step)
+    preemption.join(_executor.rendezvous, size, barrier.mark_step)
     return World(_executor, len(neighbours) == size - 1)
 
 

@@ -59,7 +59,7 @@ def join_hosts(timeout: float = 300) -> Hosts:
     peers = job.gather_peers(rendezvous, size, timeout, is_free=True)
     joined = job.join(peers, rank, seconds, heartbeat=seconds, has_ranks=False)
     client.get()  # hosts swap their device lists here, so none may put it off
-    preemption.peers = preemption.Peers(joined.rendezvous, size, barrier.mark_step)
+    preemption.join(joined.rendezvous, size, barrier.mark_step)
     atexit.register(_leave, joined)
     return Hosts(rank, size)
 

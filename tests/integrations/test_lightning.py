@@ -230,7 +230,7 @@ def test_its_other_strategy_replays_the_step():
 
 def test_ranks_stop_at_sigterm_with_no_broadcast(monkeypatch):
     """The other rank is a fake, which always comes to the meeting."""
-    fitter, model, loaded = trainer(), classifier(), list(batches())
+    fitter, model, loaded = trainer(), classifier(), iter([*batches()])
     peers = mock.Mock(**{"have_told.return_value": False, "rendezvous.failure": None})
     monkeypatch.setattr(preemption, "peers", peers)
     monkeypatch.setattr(type(fitter), "world_size", 2)

@@ -25,7 +25,7 @@ def before_step(optimizer: torch.optim.Optimizer, *call: Any) -> Any:
 
 def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling():
-        preemption.training.has_gradients = False  # Dynamo repeats this write at each call
+        preemption.note_compiled_update()
         return
     optimizer_steps.end(optimizer)
     is_on_device = _steps_on_device(optimizer)

@@ -6,8 +6,6 @@ whole only when the loop that holds backward and the optimizer's step comes roun
 
 import _thread
 import contextlib
-import functools
-import gc
 import signal
 import sys
 import threading
@@ -18,10 +16,10 @@ from types import FrameType
 import torch
 
 from lazytpu import interrupts
-from lazytpu.diagnostics import journal
 from lazytpu.execute.preemption import stacks
 from lazytpu.execute.preemption.meeting import Peers
 from lazytpu.runtime import shutdown
+from lazytpu.runtime.rendezvous import Rendezvous
 from lazytpu.tape import listener
 from lazytpu.tape.tape import state
 
@@ -58,6 +56,11 @@ peers: Peers | None = None
 _waiting: "_Signal | None" = None
 
 
+def join(rendezvous: Rendezvous, size: int, barrier: Callable[[], None]) -> None:
+    global peers
+    peers = Peers(rendezvous, size, barrier)
+
+
 def note_backward() -> None:
     if _on_main_thread():
         training.has_gradients = True
@@ -70,6 +73,11 @@ def note_update(on_device: int) -> None:
         training.updates += on_device
         training.nodes_at_update, training.has_gradients = _nodes(), False
         _note("update")
+
+
+def note_compiled_update() -> None:
+    """Dynamo traces this, and repeats its write at each call."""
+    training.has_gradients = False
 
 
 def note_replay(has_backward: bool, updates: int) -> None:
@@ -126,7 +134,7 @@ def release() -> bool:
     """
     global peers
     is_failing = isinstance(sys.exception() or getattr(sys, "last_value", None), Exception)
-    if is_failing and _is_spoiled(_has_optimizer):
+    if is_failing and _is_spoiled():
         return False
     try:
         if _on_main_thread():
@@ -144,24 +152,26 @@ def end() -> None:
         return
     try:
         if not release():
-            interrupts.on_sigterm = lambda *_: None
+            interrupts.relay_sigterm(lambda *_: None)
             return _waiting.drop() if _waiting else None
     except SystemExit as request:  # Python ignores it in an exit handler
         if isinstance(request.code, int) and request.code:
             shutdown.set_status(request.code)
-    interrupts.on_sigterm = None
+    interrupts.relay_sigterm(None)
 
 
-def _is_spoiled(has_optimizer: Callable[[], bool]) -> bool:
+def _is_spoiled() -> bool:
     """Whether a step has begun and not ended, or the other processes have been lost."""
-    return bool(peers and peers.rendezvous.failure) or (training.has_begun() and has_optimizer())
+    return bool(peers and peers.rendezvous.failure) or (training.has_begun() and _has_optimizer())
 
 
-def _has_optimizer() -> bool:
-    """Without one, the script makes its own update after each backward pass, or none."""
-    if journal.optimizers:
-        return True
-    return any(issubclass(kind, torch.optim.Optimizer) for kind in {*map(type, gc.get_objects())})
+def _has_optimizer(kind: type = torch.optim.Optimizer) -> bool:
+    """Without one, the script makes its own update after each backward pass, or none.
+
+    PyTorch marks a class's `step` when it makes the first optimizer of that class.
+    """
+    is_made = getattr(getattr(kind, "step", None), "hooked", False)
+    return is_made or any(map(_has_optimizer, kind.__subclasses__()))
 
 
 class _Signal:
@@ -176,7 +186,7 @@ class _Signal:
         self._nodes = training.nodes_at_update
         #: The training loop's first offset and its frame's id, while that is watched.
         self._looping: tuple[int, int] | None = None
-        self._is_ticking, self._has_optimizer = False, functools.cache(_has_optimizer)
+        self._is_ticking = False
 
     def review(self, frame: FrameType, is_turn: bool = False) -> None:
         """Runs the handler if it is due. `is_turn` says that the training loop has come round."""
@@ -205,13 +215,13 @@ class _Signal:
         if script is not frame:
             self._reviewed_at -= passed
             return False
-        is_unfinished = training.has_gradients and self._has_optimizer()
-        is_moving, self._nodes = self._nodes != _nodes() and self._has_optimizer(), _nodes()
+        is_unfinished = training.has_gradients and _has_optimizer()
+        is_moving, self._nodes = self._nodes != _nodes() and _has_optimizer(), _nodes()
         self._waited += passed
         self._quiet = 0.0 if is_moving or is_unfinished else self._quiet + passed
         if (is_turn and not is_unfinished) or self._waited >= LONGEST_SECONDS:
             return True
-        if (looping or _is_spoiled(self._has_optimizer)) and self._quiet < QUIET_SECONDS:
+        if (looping or _is_spoiled()) and self._quiet < QUIET_SECONDS:
             return False
         if caller is not frame:
             self._watch.add([caller])
@@ -262,4 +272,4 @@ def _on_tick(_: int, frame: FrameType | None) -> None:
         _waiting.review(frame)
 
 
-interrupts.on_sigterm = _arrive
+interrupts.relay_sigterm(_arrive)
