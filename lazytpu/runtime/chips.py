@@ -61,8 +61,9 @@ def most_processes() -> int:
 
 def visible() -> list[str]:
     """The chips that this process may use, on the platform that it will choose."""
-    finders = {"tpu": hardware.visible_tpus, "cuda": hardware.visible_gpus, "cpu": list}
-    return finders[platform()]()
+    if (chosen := platform()) == "tpu":
+        return hardware.visible_tpus()
+    return hardware.visible_gpus() if chosen == "cuda" else []
 
 
 def platform() -> str:

@@ -2,8 +2,10 @@
 
 import contextlib
 import signal
+import sys
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -78,6 +80,18 @@ def during_an_evaluation(rank, folder):
     everyone = [None] * 2
     dist.all_gather_object(everyone, seen)
     assert everyone[0] == everyone[1]
+
+
+def a_late_signal_to_a_rank_that_is_exiting_is_the_same_one(rank, folder):
+    seen, state = [], fresh(sharded(DEVICE, OUTPUTS))
+    with handling(lambda: (seen.append(rank), sys.exit(143))):
+        with pytest.raises(SystemExit):
+            while True:
+                if rank == 0:
+                    signal.raise_signal(signal.SIGTERM)
+                step(state), lazytpu.mark_step()
+        signal.raise_signal(signal.SIGTERM)
+    assert seen == [rank] and preemption._waiting is None
 
 
 def only_one_rank_has_a_handler(rank, folder):

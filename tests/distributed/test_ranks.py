@@ -29,6 +29,7 @@ ON_TWO = """
     checkpoints.one_rank_cannot_save_shards_alone checkpoints.on_gloo
     checkpoints.in_the_background checkpoints.a_background_save_outlives_the_group
     preemption.both_ranks_get_it preemption.one_rank_gets_it preemption.during_an_evaluation
+    preemption.a_late_signal_to_a_rank_that_is_exiting_is_the_same_one
     preemption.one_rank_reads_in_a_loop_with_no_barrier preemption.only_one_rank_has_a_handler
 """.split()  # noqa: SIM905
 REPLAYING = """

@@ -1,5 +1,6 @@
 """A handler for SIGTERM runs when the step is whole. `distributed/` has several processes."""
 
+import os
 import signal
 import sys
 import time
@@ -8,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import lazytpu
 from lazytpu import interrupts
@@ -165,6 +167,7 @@ def test_it_waits_for_all_micro_batches(handle, is_replayed, sent_at):
             ours.optimizer.zero_grad(set_to_none=False)
         lazytpu.mark_step()
     assert seen == [(8, 9) if sent_at else (2, 3)]
+    assert bool(lazytpu.metrics().replays) == is_replayed
 
 
 def test_it_waits_for_all_optimizers_and_for_the_loader(handle):
@@ -227,19 +230,31 @@ def test_it_wakes_a_script_that_never_ends_its_step(handle, monkeypatch, limit):
     assert ours.steps == 1
 
 
-def test_a_later_second_signal_does_not_wait(handle, monkeypatch):
+def test_a_second_signal_breaks_a_hang_but_not_a_step(handle, monkeypatch):
+    monkeypatch.setattr(interrupts, "PATIENCE_SECONDS", 0)
     ours = Training(DEVICE)
     seen = handle(lambda: ours.steps)
+    ours.run(1, at=lambda place: place == "before the barrier" and (sigterm(), sigterm()))
+    assert seen == [1]
 
-    def twice(place):
-        if place == "before the barrier":
-            sigterm(), sigterm()
-            assert not seen
-            monkeypatch.setattr(interrupts, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(preemption, "LONGEST_SECONDS", 0.01)
+    handle(lambda: sys.exit(3))
+    with pytest.raises(SystemExit):
+        ours.optimizer.step(lambda: (sigterm(), sigterm(), time.sleep(60)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_worker_that_is_forked_meanwhile_does_not_run_it(handle, tmp_path):
+    ours = Training(DEVICE)
+    handle(lambda: (tmp_path / str(os.getpid())).touch())
+
+    def fork(place):
+        if place == "after the barrier":
             sigterm()
+            list(DataLoader([1], num_workers=1, multiprocessing_context="fork"))
 
-    ours.run(1, at=twice)
-    assert seen == [0]
+    ours.run(1, at=fork)
+    assert os.listdir(tmp_path) == [str(os.getpid())]
 
 
 AT_EXIT = """

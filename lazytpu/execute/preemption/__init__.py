@@ -6,6 +6,8 @@ whole only when the loop that holds backward and the optimizer's step comes roun
 
 import _thread
 import contextlib
+import math
+import os
 import signal
 import sys
 import threading
@@ -18,7 +20,7 @@ import torch
 from lazytpu import interrupts
 from lazytpu.execute.preemption import stacks
 from lazytpu.execute.preemption.meeting import Peers
-from lazytpu.runtime import shutdown
+from lazytpu.runtime import client, shutdown
 from lazytpu.runtime.rendezvous import Rendezvous
 from lazytpu.tape import listener
 from lazytpu.tape.tape import state
@@ -39,6 +41,8 @@ class _Training:
 
     def __init__(self) -> None:
         self.updates, self.nodes_at_update, self.has_gradients = 0, _nodes(), False
+        #: Whether the job's handlers are ending it. This process's own signal may be yet to come.
+        self.is_over = False
         #: Where the last backward pass and the last update were called, with the later one last.
         self.calls: dict[str, stacks.Stack] = {}
 
@@ -58,12 +62,12 @@ _waiting: "_Signal | None" = None
 
 def join(rendezvous: Rendezvous, size: int, barrier: Callable[[], None]) -> None:
     global peers
-    peers = Peers(rendezvous, size, barrier)
+    peers, training.is_over = Peers(rendezvous, size, barrier), False
 
 
 def note_backward() -> None:
     if _on_main_thread():
-        training.has_gradients = True
+        training.has_gradients, training.is_over = True, False
         _note("backward")
 
 
@@ -110,21 +114,22 @@ def _note(call: str | None) -> None:
 def _listen_to_peers(at_once: bool = False) -> None:
     global _waiting
     handler = interrupts.handler_of(signal.SIGTERM)
-    if handler and peers and not _waiting and peers.have_told(at_once):
+    if handler and peers and not (_waiting or training.is_over) and peers.have_told(at_once):
         _waiting = _Signal(handler)
 
 
 def _arrive(handler: interrupts.Handler, frame: FrameType | None) -> None:
     global _waiting
+    if training.is_over:
+        return
     _waiting, now = _waiting or _Signal(handler), time.monotonic()
     if _waiting.sent_at is None:
         _waiting.sent_at = now
-        if peers:
+        if peers and not _waiting.has_run:
             peers.tell()
-    if now - _waiting.sent_at >= interrupts.PATIENCE_SECONDS or frame is None:
-        _waiting.run(frame)
-    else:
-        _waiting.review(frame)
+    elif now - _waiting.sent_at >= interrupts.PATIENCE_SECONDS:
+        _waiting.deadline = min(_waiting.deadline, now + LONGEST_SECONDS)
+    _waiting.review(frame or sys._getframe())
 
 
 def release() -> bool:
@@ -148,7 +153,7 @@ def release() -> bool:
 
 def end() -> None:
     """For a process that is exiting. A later signal has nothing to wait for."""
-    if interrupts.on_sigterm is not _arrive:
+    if training.is_over or interrupts.on_sigterm is not _arrive:
         return
     try:
         if not release():
@@ -157,7 +162,8 @@ def end() -> None:
     except SystemExit as request:  # Python ignores it in an exit handler
         if isinstance(request.code, int) and request.code:
             shutdown.set_status(request.code)
-    interrupts.relay_sigterm(None)
+    else:
+        interrupts.relay_sigterm(None)
 
 
 def _is_spoiled() -> bool:
@@ -181,7 +187,9 @@ class _Signal:
         self._handler, self._watch = handler, stacks.Watch(self._on_line)
         #: When it reached this process, if it has.
         self.sent_at: float | None = None
-        self._is_reviewing = self._has_run = False
+        #: A second signal sets it, to break a hang. It may also be a launcher repeating the first.
+        self.deadline = math.inf
+        self._is_reviewing = self.has_run = False
         self._reviewed_at, self._waited, self._quiet = time.monotonic(), 0.0, 0.0
         self._nodes = training.nodes_at_update
         #: The training loop's first offset and its frame's id, while that is watched.
@@ -190,8 +198,10 @@ class _Signal:
 
     def review(self, frame: FrameType, is_turn: bool = False) -> None:
         """Runs the handler if it is due. `is_turn` says that the training loop has come round."""
-        if self._is_reviewing or self._has_run:
+        if self._is_reviewing or self.has_run:
             return
+        if time.monotonic() >= self.deadline:
+            return self.run(frame)
         self._is_reviewing = True
         try:
             is_due = self._is_due(frame, is_turn) and (not peers or peers.meet(training.updates))
@@ -236,8 +246,10 @@ class _Signal:
         """The script may sleep, or go on with no backward pass, update or barrier."""
 
         def tick() -> None:
-            while time.sleep(_TICK_SECONDS) or (_waiting is self and not self._has_run):
+            time.sleep(_TICK_SECONDS)
+            while _waiting is self and not self.has_run:
                 signal.pthread_kill(main, _TICK)
+                time.sleep(_TICK_SECONDS)
 
         self._is_ticking, main = True, threading.get_ident()
         if interrupts.handler_of(_TICK) in (None, _on_tick):
@@ -247,17 +259,20 @@ class _Signal:
 
     def run_last(self, frame: FrameType) -> None:
         self._is_reviewing = True
-        while peers and not (self._has_run or peers.meet(training.updates)):
+        while peers and not (self.has_run or peers.meet(training.updates)):
             pass
         self.run(frame)
 
     def run(self, frame: FrameType | None) -> None:
         """A signal that comes meanwhile is taken for the same one."""
-        if not self._has_run:
-            self._has_run = True
+        if not self.has_run:
+            self.has_run = True
             self._watch.clear()
             try:
                 self._handler(signal.SIGTERM, frame)
+            except SystemExit:
+                training.is_over = peers is not None
+                raise
             finally:
                 self.drop()
 
@@ -272,4 +287,15 @@ def _on_tick(_: int, frame: FrameType | None) -> None:
         _waiting.review(frame)
 
 
+def _after_fork() -> None:
+    """A child, such as a DataLoader's worker, has no part in its parent's step or job."""
+    global peers, training
+    peers, training = None, _Training()
+    if _waiting:
+        _waiting.drop()
+    if client.in_bad_fork():
+        interrupts.relay_sigterm(None)
+
+
 interrupts.relay_sigterm(_arrive)
+os.register_at_fork(after_in_child=_after_fork)

@@ -129,7 +129,8 @@ class Watch:
         if sys.gettrace() is _ignore:
             sys.settrace(self._outer)
         while self._frames:
-            frame, frame.f_trace = self._frames.popitem()
+            frame, before = self._frames.popitem()
+            frame.f_trace = before
 
     @untraced
     def _trace(self, frame: FrameType, event: str, _: Any) -> None:

@@ -19,7 +19,7 @@ from lazytpu.parallel.checkpoints.teams import Team, attempt, raise_any
 
 T = TypeVar("T")
 
-_CONNECTING, _WRITING = datetime.timedelta(minutes=2), datetime.timedelta(hours=1)
+_CONNECTING, _WRITING = datetime.timedelta(minutes=1), datetime.timedelta(hours=1)
 
 
 class Channel:

@@ -25,7 +25,8 @@ class _Writer:
     """Where the folder has a checkpoint, it writes to a subfolder, as `save_checkpoint` does."""
 
     def __init__(self, writer: Any) -> None:
-        self._writer, self._parts = writer, None
+        self._writer = writer
+        self._parts: Path | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_writer"), name)
