@@ -5,6 +5,7 @@ where it would cut the step that the script is recording.
 """
 
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,9 +55,15 @@ def _execute_save(original: AnyFunc, *args: Any, **kwargs: Any) -> Future[Any]:
 
     from lazytpu.parallel.checkpoints import background, overwriting
 
-    writer = _storage_setup(kwargs.get("storage_writer"), kwargs.get("checkpoint_id"))
-    upload = original(*args, **kwargs | {"storage_writer": overwriting.protected(writer)})
-    save = background.Save(is_own=False)
+    writer: Any = _storage_setup(kwargs.get("storage_writer"), kwargs.get("checkpoint_id"))
+    folder = None
+    if overwriting.is_known(writer):
+        background.wait(folder := Path(writer.path))
+        writer = overwriting.Writer(writer)
+    upload = original(*args, **kwargs | {"storage_writer": writer})
+    save = background.Save(is_own=False, folder=folder)
+    if folder:
+        upload.add_done_callback(lambda _: writer.remove_uncommitted_parts())
     upload.add_done_callback(lambda done: save.settle(done.result))
     return save
 

@@ -96,7 +96,8 @@ def a_late_signal_to_a_rank_that_is_exiting_is_the_same_one(rank, folder):
 
 def only_one_rank_has_a_handler(rank, folder):
     seen, patience = [], mock.patch("lazytpu.execute.preemption.meeting.PATIENCE_SECONDS", 0)
-    with patience, contextlib.nullcontext() if rank else handling(lambda: seen.append(rank)):
+    quiet = mock.patch.object(preemption, "QUIET_SECONDS", 0)
+    with patience, quiet, contextlib.nullcontext() if rank else handling(lambda: seen.append(rank)):
         if rank == 0:
             signal.raise_signal(signal.SIGTERM)
         dist.barrier()

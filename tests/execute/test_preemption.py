@@ -83,7 +83,7 @@ PLACES = "batch", "forward", "backward", "optimizer", "before the barrier", "aft
 
 
 @pytest.mark.parametrize(
-    "place, step", [(x, 2) for x in PLACES] + [(x, 0) for x in PLACES[1:]] + [("compile", 0)]
+    "place, step", [(x, step) for x in PLACES for step in (0, 2)] + [("compile", 0)]
 )
 def test_it_waits_until_the_loop_comes_round(handle, request, place, step):
     ours = Training(DEVICE)

@@ -153,6 +153,7 @@ def test_a_failed_write_is_raised_and_the_last_one_stays(tmp_path, saver):
     with full_disk(), pytest.raises(FAILURES, match="No space left"):
         SAVERS[saver]({"x": x.to(DEVICE) + 1}, tmp_path).result()
     assert_same(loaded(tmp_path, {"x": x}), {"x": x})
+    assert len(list(tmp_path.rglob("*.distcp"))) == 1
     SAVERS[saver]({"x": x.to(DEVICE) + 2}, tmp_path).result()
     assert_same(load_checkpoint({}, tmp_path), {"x": x + 2})
     assert len(list(tmp_path.rglob("*.distcp"))) == 1
@@ -177,6 +178,29 @@ def test_saves_are_written_in_their_order(tmp_path):
     for step in range(5):
         save_checkpoint({"step": step, "x": torch.zeros(10 ** (6 - step))}, tmp_path, wait=False)
     assert load_checkpoint({}, tmp_path)["step"] == 4
+
+
+@pytest.mark.parametrize(
+    "first, then", [("async_save", x) for x in ("ours", "async_save")] + [("ours", "async_save")]
+)
+def test_a_slow_save_does_not_replace_a_later_one_of_either_kind(tmp_path, first, then):
+    x, write = torch.zeros(2).to(DEVICE), filesystem._write_files_from_queue
+    save_checkpoint({"x": x}, tmp_path)
+    is_first, has_begun, has_ended = iter([True, False]), threading.Event(), threading.Event()
+
+    def write_first_slowly(**arguments):
+        if next(is_first):
+            has_begun.set()
+            has_ended.wait(0.2)
+        write(**arguments)
+
+    with mock.patch.object(filesystem, "_write_files_from_queue", write_first_slowly):
+        slow = SAVERS[first]({"x": x + 1}, tmp_path)
+        assert has_begun.wait(60)
+        SAVERS[then]({"x": x + 2}, tmp_path).result()
+        has_ended.set()
+        slow.result()
+    assert_same(load_checkpoint({}, tmp_path), {"x": torch.full((2,), 2.0)})
 
 
 AT_EXIT = """

@@ -231,7 +231,11 @@ class _Signal:
         self._quiet = 0.0 if is_moving or is_unfinished else self._quiet + passed
         if (is_turn and not is_unfinished) or self._waited >= LONGEST_SECONDS:
             return True
-        if (looping or _is_spoiled()) and self._quiet < QUIET_SECONDS:
+        # Until a backward pass shows which loop trains, any may be fetching its first batch.
+        may_loop = (
+            looping if training.calls else _has_optimizer() and stacks.is_in_users_loop(frame)
+        )
+        if (may_loop or _is_spoiled()) and self._quiet < QUIET_SECONDS:
             return False
         if caller is not frame:
             self._watch.add([caller])

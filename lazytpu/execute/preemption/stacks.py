@@ -83,6 +83,11 @@ def loop_around(*stacks: Stack) -> Loop | None:
     return None
 
 
+def is_in_users_loop(frame: FrameType) -> bool:
+    own = (x for x in _frames(frame) if source.is_users(x.f_code))
+    return any(x.f_lasti in span for x in own for span in _loops_in(x.f_code))
+
+
 def _outside_runtime(stack: Stack) -> dict[CodeType, int]:
     busy = [index for index, (code, _) in enumerate(stack) if _is_busy(code)]
     return dict(stack[busy[-1] + 1 if busy else 0 :])

@@ -25,7 +25,7 @@ def save_checkpoint(
     that. The next save or load waits for it, and raises its error if the future has not.
     """
     _check(state)
-    background.wait()
+    background.wait(Path(path))
     write, future = writing.prepare(state, Path(path), in_background=not wait), None
     if wait:
         write()
@@ -45,7 +45,7 @@ def load_checkpoint(state: MutableMapping[str, Any], path: str | os.PathLike[str
     saved. A checkpoint holds pickles, so load only those that you trust.
     """
     _check(state)
-    background.wait()
+    background.wait(Path(path))
     background.raise_unseen_failure()
     if not (Path(path) / folders.METADATA).is_file():
         raise FileNotFoundError(f"there is no complete checkpoint in {path}")

@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from lazytpu import counters
@@ -17,8 +18,9 @@ from lazytpu.runtime import shutdown
 class Save(concurrent.futures.Future[Any]):
     """It is forgotten once it has succeeded, or someone has been given its error."""
 
-    def __init__(self, is_own: bool) -> None:
+    def __init__(self, is_own: bool, folder: Path | None = None) -> None:
         super().__init__()
+        self.folder = folder and folder.resolve()
         #: Whether `save_checkpoint` began it, and not PyTorch's `async_save`.
         self.is_own = is_own
         self.set_running_or_notify_cancel()
@@ -64,9 +66,13 @@ def start(write: Callable[[], None]) -> Save:
     return save
 
 
-def wait() -> None:
-    """For those of `save_checkpoint`. Their errors stay to be raised."""
-    concurrent.futures.wait([save for save in _saves.copy() if save.is_own])
+def wait(folder: Path) -> None:
+    """For all of `save_checkpoint`'s, and `async_save`'s to `folder`. Their errors stay pending.
+
+    A save that ended later would replace a newer checkpoint, and remove its parts.
+    """
+    folder = folder.resolve()
+    concurrent.futures.wait([x for x in _saves.copy() if x.is_own or x.folder == folder])
 
 
 def raise_unseen_failure() -> None:

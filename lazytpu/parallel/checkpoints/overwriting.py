@@ -12,16 +12,16 @@ from lazytpu.parallel.checkpoints import folders
 _TOP_LEVEL_PART = re.compile(r"__\d+_\d+\.distcp")
 
 
-def protected(writer: Any) -> Any:
-    """Only PyTorch's writer of local files is known to lay them out as it does."""
-    is_known = all(
+def is_known(writer: Any) -> bool:
+    """Whether it lays out local files as PyTorch's `FileSystemWriter` does."""
+    has_same_plans = all(
         getattr(type(writer), name, None) is getattr(filesystem.FileSystemWriter, name)
         for name in ("prepare_local_plan", "prepare_global_plan")
     )
-    return _Writer(writer) if is_known and type(writer.fs) is filesystem.FileSystem else writer
+    return has_same_plans and type(writer.fs) is filesystem.FileSystem
 
 
-class _Writer:
+class Writer:
     """Where the folder has a checkpoint, it writes to a subfolder, as `save_checkpoint` does."""
 
     def __init__(self, writer: Any) -> None:
@@ -53,7 +53,14 @@ class _Writer:
         finally:
             self._writer.path = folder
         metadata.storage_meta = self._writer.storage_meta()
-        folders.commit(self._parts, metadata)
-        for old in self._parts.parent.iterdir():
-            if _TOP_LEVEL_PART.fullmatch(old.name):
-                old.unlink()
+        parts, self._parts = self._parts, None  # they may be the checkpoint from here on
+        with folders.locked(parts.parent, to_write=True):
+            folders.commit(parts, metadata)
+            for old in parts.parent.iterdir():
+                if _TOP_LEVEL_PART.fullmatch(old.name):
+                    old.unlink()
+
+    def remove_uncommitted_parts(self) -> None:
+        """Those of a failed write would keep the disk full for the next."""
+        if self._parts is not None:
+            folders.remove(self._parts)
