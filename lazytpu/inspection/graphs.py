@@ -28,6 +28,7 @@ from lazytpu.ir.source import describe
 from lazytpu.lowering.partitioning import MeshConflictError, SeveralMeshesError
 from lazytpu.lowering.program import Interface, LoweringError
 from lazytpu.lowering.target import Target
+from lazytpu.record.sparse import entries as sparse
 from lazytpu.record.tensor import LazyTPUTensor, ref_of
 from lazytpu.runtime import executables
 from lazytpu.runtime.code import Code
@@ -118,6 +119,8 @@ class Graph:
 
 def graph(*tensors: torch.Tensor) -> Graph:
     """The pending work behind these tensors, or with none, what `mark_step()` would launch."""
+    parts = (sparse.members(x) if sparse.is_ours(x) else [x] for x in tensors)
+    tensors = tuple(itertools.chain(*parts))
     for tensor in tensors:
         if not isinstance(tensor, LazyTPUTensor):
             found = f"one on {tensor.device}" if torch.is_tensor(tensor) else type(tensor).__name__

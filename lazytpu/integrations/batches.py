@@ -73,7 +73,7 @@ def to_device(batch: Any, mesh: Mesh | None = None, must_divide: bool = False) -
 
 def _upload(leaf: Any) -> Any:
     """Avoids `to`, which takes the tape's lock and would stall the step being recorded."""
-    if type(leaf) is torch.Tensor and not leaf.requires_grad:
+    if type(leaf) is torch.Tensor and leaf.layout == torch.strided and not leaf.requires_grad:
         torch_module.init()
         return copying.to_copy(leaf)
     return leaf.to(DEVICE)

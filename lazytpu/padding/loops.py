@@ -5,6 +5,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from lazytpu import counters, settings
 from lazytpu.ir import Recording
 from lazytpu.ir.source import OPTIMIZER
@@ -82,12 +84,21 @@ def forget() -> None:
 
 
 def _key(step: Step, target: Target) -> Hashable:
-    """An optimizer's ops count with their sizes, since a model of another size is another loop."""
     entries: list[Any] = step.recording.entries
     ops = [entry and (entry[0].name, *entry[1:]) for entry in entries]
+    return target, step.out_spec, step.variant, *ops, *_model_sizes(step)
+
+
+def _model_sizes(step: Step) -> list[Any]:
+    """An optimizer's ops count with their sizes, since a model of another size is another loop."""
+    entries: list[Any] = step.recording.entries
     sources = step.recording.sources.items()
-    updated = [entries[value][0].operands for value, raw in sources if raw and raw[-1] is OPTIMIZER]
-    return target, step.out_spec, step.variant, *ops, *updated
+    ops = {value: entries[value][0] for value, raw in sources if raw and raw[-1] is OPTIMIZER}
+    if not any(x.dtype == torch.int64 and x.shape for op in ops.values() for x in op.operands):
+        return [op.operands for op in ops.values()]
+    # Indices mean sparse gradients, whose sizes change. Only what is updated in place counts then.
+    outputs = zip(step.out_spec.outputs, step.out_spec.donors, strict=True)
+    return [step.recording.type_of(x) for x, donor in outputs if donor is not None and x in ops]
 
 
 def _copy(recording: Recording) -> Recording:

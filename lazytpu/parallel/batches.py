@@ -14,6 +14,7 @@ from lazytpu.ir.sharding import Axes, Sharding, describe_mesh
 from lazytpu.parallel import marking
 from lazytpu.parallel.mesh import Mesh, usable_axes
 from lazytpu.record import transfers
+from lazytpu.record.sparse import entries
 from lazytpu.record.tensor import DEVICE, LazyTPUTensor, whole
 from lazytpu.runtime import meshes
 from lazytpu.tape import listener, sharded
@@ -90,7 +91,7 @@ def by_rows(shape: Sequence[int], mesh: Axes, names: tuple[str, ...]) -> Shardin
 
 @listener.live(listener.Role.LAUNCH)
 def _shard_rows(tensor: torch.Tensor, mesh: Axes, names: tuple[str, ...]) -> torch.Tensor:
-    if tensor.dim() == 0:
+    if tensor.dim() == 0 or (entries.is_sparse(tensor) and barrier.executor.host_count == 1):
         return tensor.to(DEVICE)
     known = marking.sharding_of(tensor)
     if barrier.executor.host_count > 1 and not (known and known.is_split):

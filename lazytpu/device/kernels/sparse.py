@@ -11,6 +11,9 @@ from lazytpu.patching import AnyFunc, When, changes, patch
 from lazytpu.record.sparse import calls
 from lazytpu.untraced import untraced
 
+#: The CPU lacks these for sparse tensors. With them, sparse gradients can be clipped.
+_FOR_CLIPPING = ("linalg_vector_norm", "clamp_", "clamp_min_", "clamp_max_")
+
 
 @functools.cache
 def _op(name: str) -> OpOverload:
@@ -31,11 +34,24 @@ def _kernels(layout: str) -> changes.Change:
     def table() -> dict[str, AnyFunc]:
         listed = torch._C._dispatch_get_registrations_for_dispatch_key(f"{layout}CPU")
         names = [name.removeprefix("aten::") for name in listed if name.startswith("aten::")]
-        return {name: functools.partial(_kernel, name) for name in {*names, "linalg_vector_norm"}}
+        return {name: functools.partial(_kernel, name) for name in {*names, *_FOR_CLIPPING}}
 
     return changes.kernels(f"{layout}PrivateUse1", table)
 
 
+@untraced
+def _values(x: torch.Tensor) -> torch.Tensor:
+    with torch.autograd._force_original_view_tracking(True):
+        return torch.ops.aten.values.default._op_dk(torch._C.DispatchKey.Autograd, x)
+
+
+patch(
+    When.IMPORT,
+    "An autograd kernel for the device: `values`",
+    changes.kernels("AutogradPrivateUse1", {"values": _values}),
+    why="A view of a CSR tensor's values would ask that tensor for strides, which it lacks",
+    test="record/sparse/test_tensors.py::test_views_of_the_values_write_through",
+)
 patch(
     When.IMPORT,
     "Kernels for sparse tensors on the device",

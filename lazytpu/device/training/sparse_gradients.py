@@ -1,41 +1,52 @@
-"""Gives dense gradients to those of PyTorch's optimizers that would refuse sparse ones."""
+"""Puts sparse gradients in the form that each of PyTorch's optimizers needs."""
 
+from collections.abc import Callable
 from typing import Any
 
-from torch import optim
+from torch import Tensor, optim
 
 from lazytpu.diagnostics import journal
 from lazytpu.record.sparse import calls, entries
 
 
-def _refuses(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
+def _conversion(optimizer: optim.Optimizer, group: Any) -> Callable[[Tensor], Tensor] | None:
+    """Those that would refuse a sparse gradient get it dense.
+
+    Those that coalesce it get it coalesced. They would count the step first, and the host read may
+    raise the error of a bad index, after which nothing would take that count back.
+    """
     if isinstance(optimizer, optim.SGD | optim.Adagrad):
-        return bool(group.get("fused") or group["weight_decay"])
+        if group.get("fused") or group.get("weight_decay"):
+            return Tensor.to_dense
+        return None if isinstance(optimizer, optim.SGD) else Tensor.coalesce
+    if isinstance(optimizer, optim.SparseAdam):
+        return Tensor.coalesce
     stock = next(x for x in type(optimizer).__mro__ if x.__module__.startswith("torch.optim."))
-    return stock not in (optim.Optimizer, optim.SparseAdam)
+    return None if stock is optim.Optimizer else Tensor.to_dense
 
 
-def _densify(optimizer: optim.Optimizer) -> None:
-    for group in (group for group in optimizer.param_groups if _refuses(optimizer, group)):
-        for x in group["params"]:
-            if entries.is_ours(x.grad) and not entries.is_sparse(x):
-                x.grad = x.grad.to_dense()
+def _convert(optimizer: optim.Optimizer) -> None:
+    for group in optimizer.param_groups:
+        if convert := _conversion(optimizer, group):
+            for x in group["params"]:
+                if entries.is_ours(x.grad) and x.grad.is_sparse and not entries.is_sparse(x):
+                    x.grad = convert(x.grad)
 
 
 def before_step(optimizer: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
     """It returns the step's arguments anew if they have a closure, which makes other gradients."""
     if not calls.have_been_made() and optimizer in journal.optimizers:
         return None  # after their first step, most programs need not look at each gradient
-    _densify(optimizer)
+    _convert(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure) or not any(_refuses(optimizer, x) for x in optimizer.param_groups):
+    if not (callable(closure) and any(_conversion(optimizer, x) for x in optimizer.param_groups)):
         return None
 
-    def then_densify() -> Any:
+    def then_convert() -> Any:
         loss = closure()
-        _densify(optimizer)
+        _convert(optimizer)
         return loss
 
     if len(args) > 1:
-        return (args[0], then_densify, *args[2:]), kwargs
-    return args, kwargs | {"closure": then_densify}
+        return (args[0], then_convert, *args[2:]), kwargs
+    return args, kwargs | {"closure": then_convert}

@@ -63,3 +63,16 @@ def mul(x: Any, y: Any) -> Tensor:
     e = e.coalesced()
     values, found = Entries.of(y).look_up(e.indices)
     return e._replace(values=e.values * values).selected(found.nonzero().view(-1)).like(x)
+
+
+@kernel(aten.clamp.default, aten.clamp_min.default)
+def clamp(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
+    keeps_zero = (low is None or low <= 0) and (high is None or high >= 0)
+    require(keeps_zero, "a sparse tensor can be clamped only to a range that holds zero")
+    e = Entries.of(x).coalesced()
+    return e._replace(values=e.values.clamp(low, high)).like(x)
+
+
+@kernel(aten.clamp_max.default)
+def clamp_max(x: Tensor, high: Any) -> Tensor:
+    return clamp(x, None, high)

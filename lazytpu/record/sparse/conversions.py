@@ -25,9 +25,8 @@ def to_sparse(
     layout = layout or COO
     if blocksize is not None or (is_sparse(x) and dense_dim is not None):
         raise Unsupported("blocks")
-    if is_sparse(x):
-        e = Entries.of(x)
-        return e._replace(values=e.values.clone()).tensor(layout, entries.members(x)[0].dtype)
+    if is_sparse(x):  # as on the CPU, values that keep their order are shared
+        return Entries.of(x).tensor(layout, entries.members(x)[0].dtype)
     sparse_dims = x.dim() - (dense_dim or 0)
     if not 0 < sparse_dims <= x.dim() or (layout != COO and sparse_dims != 2):
         raise Unsupported("these numbers of sparse and dense dimensions")

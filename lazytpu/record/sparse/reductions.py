@@ -52,7 +52,6 @@ def compressed_sum(
 def vector_norm(
     x: Tensor, order: Any = 2, dims: Any = None, keep: bool = False, **dtype: Any
 ) -> Any:
-    """The CPU has none. With it, sparse gradients can be clipped."""
     if keep or order < 0 or (dims and len(dims) < x.dim()):
         raise NotImplementedError(
             "a sparse tensor has only norms of all its elements, of order 0 or more"

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 import lazytpu
 from lazytpu.errors import FallbackWarning
 from lazytpu.lowering.ops import sparse as rules
+from lazytpu.parallel import shard_batch
 from tests.support import DEVICE, assert_matches_cpu, assert_same, to_device
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -82,7 +83,7 @@ def test_coalescing_and_conversions_give_the_cpus_entries(tpu_lint):
 
 
 @pytest.mark.parametrize("make", [with_duplicates, lambda: matrix("csr")], ids=["coo", "csr"])
-def test_products_and_their_gradients(make, tpu_lint):
+def test_products_and_their_gradients(make, tpu_lint, poisoning):
     def program(a, x, y):
         return (
             torch.sparse.mm(a, x),
@@ -99,7 +100,7 @@ def test_a_long_product_goes_part_by_part(monkeypatch, poisoning):
     assert_equivalent(torch.mm, with_duplicates(), torch.randn(4, 7))
 
 
-def test_sums_and_softmax_and_their_gradients(tpu_lint):
+def test_sums_and_softmax_and_their_gradients(tpu_lint, poisoning):
     def program(a):
         return torch.sparse.sum(a, 1), torch.sparse.sum(a), torch.sparse.softmax(a, 1), a * a.sum()
 
@@ -133,6 +134,26 @@ def test_arithmetic_and_selection():
     )
 
 
+def test_views_of_the_values_write_through():
+    def program(a):
+        a = a.clone()
+        rows = a.to_sparse_csr()
+        columns, again = rows.to_sparse_csc(), rows.to_sparse()
+        rows.values()[:2] = 7
+        a.values().view(-1, 1)[-1].neg_()
+        return a, rows, columns, again
+
+    assert_equivalent(program, matrix())
+    assert_equivalent(lambda a: a.values()[1:], matrix("csr").requires_grad_())
+
+
+def test_loaders_and_graphs_take_them():
+    batches = [(matrix(), matrix("csr"))] * 2
+    assert_same(list(lazytpu.DeviceLoader(batches)), batches)
+    assert_same(shard_batch(batches, lazytpu.Mesh({"data": 4})), batches)
+    assert "mul" in str(lazytpu.graph(matrix().to(DEVICE) * 2))
+
+
 def test_what_has_no_kernel_is_a_counted_fallback():
     host = matrix("blocks")
     with pytest.warns(FallbackWarning, match="blocks"):
@@ -148,6 +169,7 @@ def test_bad_calls_are_refused():
         (lambda: a @ x.t(), "cannot be multiplied"),
         (lambda: a @ x.double(), "one dtype"),
         (lambda: a.cos(), "aten::cos"),
+        (lambda: a.clamp_(min=1), "holds zero"),
         (
             lambda: (torch.sparse_coo_tensor([[0], [9]], [1.0], (2, 4)).to(DEVICE) @ x).cpu(),
             "9 is out",

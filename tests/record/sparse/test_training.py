@@ -120,6 +120,7 @@ def embedding_weights(device, make, sparse=True, clips=False, steps=3, wrap=lamb
             optimizer.zero_grad()
             (table(rows).sin().sum() + table(rows[:2]).square().sum()).backward()
             if clips:
+                nn.utils.clip_grad_value_(table.parameters(), 0.7)
                 nn.utils.clip_grad_norm_(table.parameters(), 0.5)
 
         optimizer.step(closure)
@@ -139,6 +140,34 @@ def embedding_weights(device, make, sparse=True, clips=False, steps=3, wrap=lamb
 )
 def test_optimizers_take_sparse_gradients(make, tpu_lint):
     assert_same(embedding_weights(DEVICE, make), embedding_weights("cpu", make))
+
+
+def test_sparse_adam_stops_compiling_as_the_number_of_rows_changes():
+    def weights(device):
+        torch.manual_seed(0)
+        table = nn.Embedding(99, 3, sparse=True).to(device)
+        optimizer = torch.optim.SparseAdam(table.parameters(), 0.1)
+        for distinct in range(30, 21, -1):
+            if distinct == 25:
+                lazytpu.reset_metrics()
+            optimizer.zero_grad()
+            table((torch.arange(40) % distinct).to(device)).sin().sum().backward()
+            optimizer.step()
+            lazytpu.mark_step()
+        assert not lazytpu.metrics().compiles
+        return table.weight
+
+    assert_same(weights(DEVICE), weights("cpu"))
+
+
+def test_a_bad_index_does_not_count_as_a_step():
+    table = nn.Embedding(4, 3, sparse=True).to(DEVICE)
+    optimizer, before = torch.optim.SparseAdam(table.parameters()), table.weight.cpu()
+    table(torch.tensor([1, 9]).to(DEVICE)).sum().backward()
+    with pytest.raises(IndexError):
+        optimizer.step()
+    assert not optimizer.state
+    assert_same(table.weight, before)
 
 
 def test_adam_gets_them_dense():
