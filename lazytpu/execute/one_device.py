@@ -17,7 +17,7 @@ from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.types import Shape
 from lazytpu.lowering.target import Target
-from lazytpu.padding import resizing
+from lazytpu.padding import growth, resizing
 from lazytpu.padding.resizing import PaddedBuffer
 from lazytpu.runtime import buffers, client, executables, job, memory
 from lazytpu.tape import sharded
@@ -69,6 +69,9 @@ class Run:
                 if buffer is not held[i]:
                     held[i] = buffer
                     step.replace_input(value, buffer)
+        for i in padding.grown if padding else ():
+            if not growth.is_abandoned(step, values[i]):
+                (held[i],) = sharded.copies([held[i]])
         return held
 
     def numbers(self) -> list[np.ndarray]:

@@ -11,7 +11,7 @@ from lazytpu.ir.sharding import Sharding, device_count
 from lazytpu.ir.types import Shape
 from lazytpu.lowering.program import Interface
 from lazytpu.lowering.target import Target
-from lazytpu.padding import resizing
+from lazytpu.padding import growth, resizing
 from lazytpu.padding.bounds import Bounds, Chooser
 from lazytpu.padding.dims import Dims, Variable, variables_in
 from lazytpu.padding.lowering import MATCH, PaddedLowering
@@ -93,6 +93,7 @@ class Bucket:
                 function, form.target, form.symbolic, bounds, inputs, match, poisons
             )
             module, self._interface = lowering.run(step.out_spec.donors, step.out_spec.placement)
+            module, self._grown = growth.grown_in_place(step, function, module, self._interface)
             self.code: Code = pipeline.to_code(module)
         dims = lowering.dims
         self._all_inputs = [
@@ -145,7 +146,8 @@ class Bucket:
         ]
         useful = self.form.work.seconds(self.form.sizes(match))
         note = PaddingNote(shown, 1 - useful / self.seconds if self.seconds else 0.0)
-        return Padding(interface, {MATCH: match}, self._all_inputs, outputs, note, choice)
+        inputs = self._all_inputs
+        return Padding(interface, {MATCH: match}, inputs, self._grown, outputs, note, choice)
 
 
 @dataclasses.dataclass
@@ -157,6 +159,8 @@ class Padding:
     """What the program needs besides the step's own numbers."""
     inputs: Sequence[Shape]
     """The shape that each input must be padded to."""
+    grown: Sequence[int]
+    """The positions of the inputs that it extends in place, and so consumes."""
     outputs: Sequence[tuple[int, Shape]]
     """The position and true shape of each output that has padding."""
     note: PaddingNote

@@ -17,6 +17,7 @@ from lazytpu.ir.types import Shape
 from lazytpu.lowering.partitioning import Partitioning
 from lazytpu.lowering.program import Lowering
 from lazytpu.lowering.target import Target
+from lazytpu.padding import growth
 from lazytpu.padding.dims import Dims, Variable, variables_in
 from lazytpu.padding.rules import attention, contractions, moves  # noqa: F401  (they register the rules)
 from lazytpu.padding.rules.axes import Axes
@@ -73,9 +74,16 @@ class PaddedLowering(Lowering):
 
     def partitioned(self, partitioning: Partitioning) -> Partitioning:
         """Left to itself, the compiler could split a dimension that later sizes do not divide."""
+        whole, extended = Sharding(partitioning.mesh), growth.extensions(self.function)
+
+        def chosen(x: int) -> Sharding | None:
+            """A growing cache stays split as it was, if that is along fixed dimensions."""
+            old = partitioning.inputs[extended[x]] if x in extended else whole
+            split = [dim for dim, axes in zip(self.dims[x], old.spec, strict=False) if axes]
+            return (whole if variables_in(split) else old) if variables_in(self.dims[x]) else None
+
         pairs = zip(partitioning.outputs, self.function.outputs, strict=True)
-        whole = Sharding(partitioning.mesh)
-        outputs = [known or (whole if variables_in(self.dims[x]) else None) for known, x in pairs]
+        outputs = [known or chosen(x) for known, x in pairs]
         return dataclasses.replace(partitioning, outputs=tuple(outputs))
 
     def input(self, node: Node) -> tuple[Value, Value]:

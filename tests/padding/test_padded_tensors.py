@@ -68,6 +68,26 @@ def test_a_growing_cache_does_not_pass_through_the_host():
     assert cache[1, :, 0].tolist() == [0, 0, *range(41)]
 
 
+@pytest.mark.parametrize("mesh", [None, {"batch": 2}])
+def test_a_cache_grows_in_place_unless_the_old_one_is_held(mesh):
+    cache, held = torch.zeros(2, 3, 8).to(DEVICE), {}
+    if mesh:
+        cache = lazytpu.shard(cache, lazytpu.Mesh(mesh | {"rest": -1}), ["batch", None, None])
+    for i in range(12):
+        if i == 5:
+            lazytpu.reset_metrics()
+        if i in (7, 9):
+            held[i] = cache if i == 7 else cache[:, 1:]
+        before = cache._ref[0].buffer
+        cache = torch.cat([cache, torch.full((2, 1, 8), i + 1.0).to(DEVICE)], 1)
+        lazytpu.mark_step(wait=True)
+        assert i < 5 or before.array.is_deleted() == (i not in held)
+    assert lazytpu.metrics().compiles == 0
+    assert not mesh or parallel.spec_of(cache)[0] == "batch"
+    actual = [x.cpu()[1, :, 0].tolist() for x in (cache, *held.values())]
+    assert actual == [[0, 0, *range(13)], [0, 0, *range(8)], [0, *range(10)]]
+
+
 def test_programs_that_feed_each_other_keep_their_data_on_the_device():
     weight = (torch.randn(300, 300) / 20).to(DEVICE)
     for i in range(14):
