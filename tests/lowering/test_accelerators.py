@@ -93,6 +93,27 @@ def test_a_product_that_is_scaled_or_wanted_in_float32_is_not_rounded(platform):
         assert result_types(text_of(fn, x), "dot_general") == ["4x4xf32"]
 
 
+@on_accelerators
+@pytest.mark.parametrize("dtype", [HALF, torch.float16])
+def test_a_sum_of_halves_is_not_widened(platform, dtype):
+    x, y = torch.randn(2, 999).to(dtype) * torch.logspace(-2, 3, 999).to(dtype).roll(9)
+    assert "f32" not in text_of(torch.add, x, y)
+    assert_matches_cpu(
+        lambda x, y: (x + y.flip(0), x + y[0], x.add(y, alpha=2), torch.ops.aten.add.Scalar(x, 3)),
+        x,
+        y,
+        atol=0,
+        rtol=0,
+    )
+
+
+def test_log_softmax_reads_a_long_row_once(platform):
+    x = torch.randn(6, 5000) * 30
+    x[1, ::2], x[2], x[3, 7], x[4, 9] = -math.inf, -math.inf, math.inf, math.nan
+    assert text_of(lambda x: x.log_softmax(1), x).count("stablehlo.reduce") == 1
+    assert_matches_cpu(lambda x: (x.log_softmax(1), x.T.log_softmax(0), x[0, 0].log_softmax(0)), x)
+
+
 IMAGE_NORMS = {
     "batch": lambda x: torch.native_batch_norm(x, *[None] * 4, True, 0.1, 1e-5)[0],
     "group": lambda x: F.group_norm(x, 2),

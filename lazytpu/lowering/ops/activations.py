@@ -12,9 +12,11 @@ from lazytpu.lowering.arguments import axes
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.ops.random import uniform
 from lazytpu.lowering.promotion import pointwise, wide
-from lazytpu.lowering.registry import aten, rule
+from lazytpu.lowering.registry import aten, override, rule
 
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+#: XLA keeps a shorter row in a GPU's registers, and so reads it once anyway.
+_LONG_ROW = 4096
 
 
 _FORMULAS: dict[str, Callable[..., Value]] = {
@@ -139,6 +141,23 @@ def log_softmax(b: Context, x: Value, dim: int, half_to_float: bool) -> Value:
     dims = axes(dim, x.rank)
     shifted = _shifted(wide(x), dims)
     return shifted - hlo.log(hlo.sum(hlo.exp(shifted), dims, keepdim=True))
+
+
+@override("cuda", aten._log_softmax)
+def online_log_softmax(b: Context, x: Value, dim: int, half_to_float: bool) -> Value:
+    """A long row, such as a vocabulary's logits, is read once for both its maximum and its sum."""
+
+    def merged(top: Value, total: Value, other: Value, other_total: Value) -> list[Value]:
+        ratio = hlo.exp(hlo.where(top == other, 0, -hlo.absolute(top - other)))
+        total = hlo.where(top > other, total + other_total * ratio, total * ratio + other_total)
+        return [hlo.maximum(top, other), total]
+
+    x, dims = wide(x), axes(dim, x.rank)
+    if not dims or x.shape[dims[0]] < _LONG_ROW:
+        return NotImplemented
+    found = hlo.reduce([x, b.full(x.shape, 1, x.dtype)], [-math.inf, 0], dims, merged)
+    top, total = (hlo.unsqueeze(y, dims[0]) for y in found)
+    return x - top - hlo.where(top == math.inf, math.nan, hlo.log(total))
 
 
 @rule(aten._softmax_backward_data)

@@ -11,7 +11,7 @@ from lazytpu.ir import dtypes
 from lazytpu.ir.numbers import Number
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.promotion import pointwise, wide
-from lazytpu.lowering.registry import aten, rule
+from lazytpu.lowering.registry import aten, override, rule
 
 
 def scaled(x: Value, factor: Operand) -> Value:
@@ -25,6 +25,17 @@ def scaled(x: Value, factor: Operand) -> Value:
 def add(x: Value, y: Value, factor: Operand = 1, *, alpha: Scalar | None = None) -> Value:
     y = scaled(y, factor if alpha is None else alpha)
     return x | y if x.dtype == torch.bool else x + y
+
+
+@override("cuda", aten.add.Tensor, aten.add.Scalar)
+@override("tpu", aten.add.Tensor, aten.add.Scalar)
+def add_halves(b: Context, x: Operand, y: Operand, alpha: Scalar = 1) -> Value:
+    """It rounds as a sum in float32 does. Given that, XLA would all-reduce the sum in float32."""
+    if b.result.dtype not in (torch.bfloat16, torch.float16):
+        return NotImplemented
+    if not (isinstance(x, Value) and isinstance(y, Value) and x.dtype == y.dtype == b.result.dtype):
+        return NotImplemented
+    return x + y if Number.of(alpha).equals_constant(1) else NotImplemented
 
 
 @rule(aten.sub.Tensor, aten.sub.Scalar)

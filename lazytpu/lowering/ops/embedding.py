@@ -46,7 +46,7 @@ def embedding_backward_on_gpu(
 ) -> Value:
     """Sums each row's gradients where its first use is, if there are far fewer uses than rows.
 
-    The table of gradients is then a lookup, which fuses into the optimizer and is never stored.
+    The table of gradients is then a lookup, and is never held in float32.
     """
     uses = index.numel
     if b.any_size or by_frequency or not 0 < 2 * uses <= rows:
