@@ -12,8 +12,16 @@ from lazytpu.ir import TensorType, dtypes
 from lazytpu.ir.instructions import CONSTANT, Id, Instruction, Module
 from lazytpu.passes.rewriting import Rewriter, rewrite
 
-#: These sum in an order of their own, so what comes before them need not be exact.
-_LONG_SUMS = ("stablehlo.convolution", "stablehlo.dot_general")
+#: A change of hue picks one of six colours by a product with a mask.
+_MOST_EXACT_TERMS = 6
+
+
+def _is_long_sum(module: Module, x: Instruction) -> bool:
+    """Those add in an order of their own, so what comes before them need not be exact."""
+    if x.name != "stablehlo.dot_general":
+        return x.name == "stablehlo.convolution"
+    shape = module.types[x.operands[0]].shape
+    return math.prod(shape[dim] for dim in x.attributes["contract"][0]) > _MOST_EXACT_TERMS
 
 
 def _leading_to_levels(module: Module) -> set[Id]:
@@ -22,7 +30,7 @@ def _leading_to_levels(module: Module) -> set[Id]:
         sides = (module.types[id_].dtype for id_ in (*x.operands, *x.results))
         # The builder converts a float to a byte by way of int32.
         is_levels = x.name == "stablehlo.convert" and (*sides,) == (torch.int32, torch.uint8)
-        if is_levels or not (x.name in _LONG_SUMS or found.isdisjoint(x.results)):
+        if is_levels or not (found.isdisjoint(x.results) or _is_long_sum(module, x)):
             found.update(x.operands)
     return found
 

@@ -93,11 +93,12 @@ def test_uint8_images_get_the_cpus_levels():
             (v.rgb_to_grayscale(x), v.adjust_saturation(x, 1.4), v.adjust_contrast(x, 0.7))
             for v in (v1, v2)
         ]
+        hues = [v.adjust_hue(x, -0.23) for v in (v1, v2)]
         cropped = v2.resized_crop(x, 3, 2, 30, 40, [64, 17], InterpolationMode.BICUBIC)
         image = v2.resize(tv_tensors.Image(x[0]), [20]).as_subclass(torch.Tensor)
-        return colours, v2.adjust_hue(x, 0.1), v2.resize(x, [20, 70]), cropped, image
+        return colours, hues, v2.resize(x, [20, 70]), cropped, image
 
-    assert_matches_cpu(program, torch.randint(256, (2, 3, 41, 53), dtype=torch.uint8))
+    assert_matches_cpu(program, torch.randint(256, (2, 3, 161, 153), dtype=torch.uint8))
 
 
 class Pyramid(nn.Module):
