@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 import lazytpu
@@ -7,12 +5,10 @@ from tests.parity import faults, missing_ops, programs, stale_replays, steady_lo
 from tests.support import DEVICE, assert_same, public_functions
 
 pytestmark = pytest.mark.usefixtures("relowering", "tpu_lint")
-NOT_YET = Path(__file__).with_name("not_yet.txt").read_text().split()
 PROGRAMS = {
     name: program
     for module in (programs, faults, missing_ops, stale_replays, wrong_results)
     for name, program in public_functions(module).items()
-    if name not in NOT_YET
 }
 LOOPS = public_functions(steady_loops)
 
