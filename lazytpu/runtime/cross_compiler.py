@@ -50,7 +50,7 @@ def compile_code(code: Code, topology: str, *, quick: bool = False) -> Any:
             return chips[0].client.compile(ir.Module.parse(code.text), chips, chosen)
 
     try:
-        return compiling.run((code, topology, quick), work)
+        return compiling.run((code, topology, quick), lambda: options.falling_back(work, chosen))
     except RuntimeError as error:
         raise RefusedError(str(error)) from None
 

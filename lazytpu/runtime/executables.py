@@ -148,7 +148,8 @@ def _wait(key: Hashable, work: Callable[[], Executable]) -> Executable:
 def _compile(code: Code, placement: tuple[Any, Any]) -> Executable:
     with counters.lock:
         counters.totals.compiles += 1
-    return client.get().backend.compile_and_load(code.text, *placement)
+    work = functools.partial(client.get().backend.compile_and_load, code.text, *placement)
+    return options.falling_back(work, placement[1])
 
 
 def _fetch(key: str, code: Code, placement: tuple[Any, Any]) -> Executable:

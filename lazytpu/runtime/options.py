@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ _BY_PLATFORM: dict[str, dict[str, Any]] = {
     },
     "tpu": {},
 }
+_TRITON_PRODUCTS = "xla_gpu_enable_triton_gemm"
+_UNTILED_PRODUCT = re.compile(r"output tile sizes|gemm_fusion")
 
 
 def overrides(platform: str, code: Code) -> list[tuple[str, Any]]:
@@ -73,6 +75,20 @@ def compile_options(platform: str, code: Code, device_ids: Sequence[int] = (0,))
 
 def _is_warning(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.WARNING
+
+
+def falling_back(compile_: Callable[[], Any], options: Any) -> Any:
+    """Calls `compile_`, and again with products left to cuBLAS in `options`, if that may help.
+
+    XLA fuses transposes into Triton products that it then cannot tile, as in some `einsum`s.
+    """
+    try:
+        return compile_()
+    except RuntimeError as error:
+        if not _UNTILED_PRODUCT.search(str(error)) or _TRITON_PRODUCTS in _users_flags():
+            raise
+    options.env_option_overrides = [*options.env_option_overrides, (_TRITON_PRODUCTS, False)]
+    return compile_()
 
 
 def lower_effort(options: Any) -> None:

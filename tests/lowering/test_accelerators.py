@@ -19,8 +19,9 @@ from lazytpu.lowering.context import Context
 from lazytpu.lowering.ops.collectives import collective
 from lazytpu.lowering.target import Target
 from lazytpu.passes import pipeline, tpu_lint
-from lazytpu.runtime import client, meshes
-from tests.support import DEVICE, assert_matches_cpu, assert_same, to_device
+from lazytpu.runtime import client, meshes, options
+from lazytpu.runtime.code import Code
+from tests.support import DEVICE, assert_matches_cpu, assert_same, needs_gpu_compiler, to_device
 
 HALF = torch.bfloat16
 
@@ -181,6 +182,40 @@ def test_a_large_tables_gradient_is_summed_in_rows_for_its_uses(platform):
 def test_the_gradient_of_nearest_upsampling_has_no_reduction():
     text = text_of(lambda x: F.interpolate(x, scale_factor=2), *leaves((1, 2, 4, 4)))
     assert "stablehlo.reduce(" not in text
+
+
+def test_a_gpu_resizes_with_no_product(platform):
+    def resized(x):
+        return F.adaptive_avg_pool2d(F.interpolate(x, (7, 6), mode="bilinear"), 3)
+
+    (x,) = leaves((2, 3, 4, 4), dtype=torch.float32)
+    assert "dot_general" not in text_of(resized, x)
+    assert_matches_cpu(resized, x)
+
+
+@needs_gpu_compiler
+def test_products_that_triton_cannot_tile_are_compiled():
+    x, weight = to_device([torch.ones(2, 3, 4, 4), torch.ones(6, 4)])
+    report = lazytpu.graph(torch.einsum("nchw,ph,qw->ncpq", x, weight, weight)).compile_for("h100")
+    assert report.kernels
+
+
+def test_only_a_refusal_of_a_triton_product_is_tried_again(monkeypatch):
+    def attempt(message):
+        def compile_():
+            if dict(chosen.env_option_overrides).get("xla_gpu_enable_triton_gemm", True):
+                raise RuntimeError(message)
+            return "compiled"
+
+        chosen = options.compile_options("cuda", Code(""))
+        return options.falling_back(compile_, chosen)
+
+    assert attempt("Couldn't find output tile sizes") == "compiled"
+    with pytest.raises(RuntimeError, match="memory"):
+        attempt("out of memory")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
+    with pytest.raises(RuntimeError, match="tile"):
+        attempt("Couldn't find output tile sizes")
 
 
 EXTREMES = torch.tensor(
