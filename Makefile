@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 LIBRARIES_VENV ?= .venv-libraries
+GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
 PYTEST := -n 2 --dist worksteal
@@ -9,7 +10,7 @@ PYTEST := -n 2 --dist worksteal
 # tests' many processes would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-xla conformance snapshots patches test-versions test-libraries
+.PHONY: demo test lint bench bench-xla bench-gpu conformance conformance-gpu snapshots patches test-versions test-libraries
 
 demo: $(VENV)/.core
 	$(BIN)/python -m lazytpu demo
@@ -33,6 +34,19 @@ bench-xla:
 
 conformance: $(VENV)/.dev
 	$(BIN)/python -m conformance $(ARGS)
+
+# XLA's GPU compiler takes about 4 GB, so it gets an environment of its own. It needs no GPU.
+bench-gpu: $(GPU_VENV)/.installed
+	$(GPU_VENV)/bin/python -m benchmarks.gpu $(ARGS)
+
+conformance-gpu: $(GPU_VENV)/.installed
+	$(GPU_VENV)/bin/python -m conformance.gpu $(ARGS)
+
+$(GPU_VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/pip install --quiet --disable-pip-version-check --no-compile \
+		--constraint constraints.txt --editable '.[cuda,test]'
+	touch $@
 
 snapshots: $(VENV)/.dev
 	$(BIN)/python -m snapshots $(ARGS)
