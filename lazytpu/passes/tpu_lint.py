@@ -38,10 +38,8 @@ def _finds_wide_extreme(module: Module, x: Instruction, types: Types) -> bool:
     if x.name not in (_REDUCING_ON_A_MESH if module.mesh else _REDUCING):
         return False
     combination = [y.name for region in x.regions for y in region.walk()]
-    is_extreme = (combination or [x.attributes.get("applies")]) in (
-        ["stablehlo.maximum"],
-        ["stablehlo.minimum"],
-    )
+    combination = combination or [x.attributes.get("applies", "")]
+    is_extreme = combination in (["stablehlo.maximum"], ["stablehlo.minimum"])
     return is_extreme and types[0].dtype == torch.int64
 
 
