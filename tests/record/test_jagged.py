@@ -50,6 +50,16 @@ def test_attention_reads_nothing(way):
     assert compiles[0] == compiles[-1]
 
 
+def test_holes_between_rows_reach_no_result():
+    values = torch.randn(12, 2, 4)
+    values[3:5] = values[9:] = torch.nan
+    parts = to_device((values, torch.tensor([0, 5, 12]), torch.tensor([3, 4])))
+    x = torch.nested.nested_tensor_from_jagged(*parts).transpose(1, 2)
+    rows = (values[span].transpose(0, 1) for span in (slice(3), slice(5, 9)))
+    expected = tuple(F.scaled_dot_product_attention(row, row, row) for row in rows)
+    assert_same(F.scaled_dot_product_attention(x, x, x).unbind(), expected, **CLOSE)
+
+
 def test_cross_attention_has_rows_of_other_lengths():
     def program(q, k, q_offsets, k_offsets):
         q, k = (jagged(*x).transpose(1, 2) for x in ((q, q_offsets), (k, k_offsets)))

@@ -77,6 +77,14 @@ def test_other_documents_compile_nothing_and_read_nothing():
     assert compiles[0] == compiles[-1]
 
 
+@pytest.mark.parametrize("attend", [varlen_attn, interface.flash_attn_varlen_func])
+def test_tokens_after_the_last_document_reach_no_result(attend):
+    x, ends = torch.randn(12, 2, 4), bounds(4, 9)
+    x[9:] = math.nan
+    expected = torch.cat([documents(*[x[:9]] * 3, ends, ends), torch.zeros(3, 2, 4)])
+    assert_same(attend(*to_device((x, x, x, ends, ends)), 5, 5), expected, **CLOSE)
+
+
 def test_memory_is_linear():
     x = torch.empty(16384, 2, 16, device=DEVICE, requires_grad=True)
     ends = torch.arange(0, 16385, 64, dtype=torch.int32).to(DEVICE)

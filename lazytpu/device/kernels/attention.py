@@ -99,6 +99,7 @@ def _jagged(
     flash_attention.check_shapes(q, k, v, rank=3)
     bounds = q, k, query.offsets(), key.offsets(), CAUSAL if is_causal else EVERYTHING
     visible = flash_attention.packed(*bounds, query.lengths(), key.lengths(), from_start=True)
+    k, v = (flash_attention.without_unseen(x, visible) for x in (k, v))
     out = flash_attention.attend(q[None], k[None], v[None], visible, dropout_p, scale)[0][0]
     out = nested_view_from_values_offsets_lengths(
         out.contiguous() if query.dim() == 4 else out[:, 0],

@@ -137,7 +137,7 @@ def packed_pages(k: Tensor, v: Tensor, table: Tensor) -> tuple[Tensor, Tensor, T
 
 
 def without_unseen(x: Tensor, visible: Visibility) -> Tensor:
-    """Keys or values with zeros where a cache has none, since it may hold NaN there."""
+    """Keys or values with zeros outside every sequence, where a buffer may hold NaN."""
     if visible.k_segments is not None:
         return x.where((visible.k_segments >= 0).view(*x.shape[:-2], 1, 1), 0)
     return x if visible.mask is None else x.where(visible.mask[:, 0, 0, :, None, None], 0)

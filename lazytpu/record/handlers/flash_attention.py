@@ -34,8 +34,7 @@ def _arguments(
         visible = flash_attention.in_rows(q, k, window, sizes)
     else:
         visible = flash_attention.packed(q, k, q_bounds, k_bounds, window, None, sizes)
-    if sizes is not None:
-        k, v = (flash_attention.without_unseen(x, visible) for x in (k, v))
+    k, v = (flash_attention.without_unseen(x, visible) for x in (k, v))
     options = attention.options_of(q, visible, dropout, options.get("scale"))
     return [*map(_heads_first, (q, k, v)), *visible[:4], *options]
 

@@ -95,8 +95,7 @@ def flash_attn_varlen_func(
         k, v, cu_seqlens_k = flash_attention.packed_pages(k, v, block_table)
     flash_attention.check_shapes(q, k, v, rank=3)
     visible = flash_attention.packed(q, k, cu_seqlens_q, cu_seqlens_k, window, None, sizes)
-    if block_table is not None:
-        k, v = (flash_attention.without_unseen(x, visible) for x in (k, v))
+    k, v = (flash_attention.without_unseen(x, visible) for x in (k, v))
     options = dropout_p, softmax_scale, softcap, alibi_slopes, return_attn_probs
     out, *rest = _attend((q[None], k[None], v[None]), visible, *options)
     return (out[0], rest[0][0], rest[1]) if return_attn_probs else out[0]
