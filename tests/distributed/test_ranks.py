@@ -22,7 +22,7 @@ ON_TWO = """
     collectives.a_rank_that_leaves collectives.a_rank_that_is_late
     training.ddp training.ddp_with_ranks_that_differ training.sync_batch_norm
     training.fsdp training.checkpoints training.tensor_parallelism
-    training.ddp_with_unused_parameters training.long_steps_in_pieces
+    training.ddp_with_unused_parameters training.long_steps_in_pieces training.attention_kernels
     training.ddp_with_a_sparse_embedding
     checkpoints.fsdp_resumes_as_tensor_parallel checkpoints.each_rank_gets_its_own_values_back
     checkpoints.a_rank_that_fails_leaves_the_last_checkpoint checkpoints.one_rank_saves_alone

@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import lazytpu
 from lazytpu.pieces.policy import POLICY
+from lazytpu.runtime import executables
 from lazytpu.runtime.rendezvous import Rendezvous
 from tests.distributed.collectives import own
 from tests.memory.limits import last_plan, leave_room
@@ -136,6 +137,35 @@ def steps_that_must_recompute(rank, folder):
     for wrap, room in ways:  # the activations take 4 MiB
         compare(functools.partial(run, wrap=wrap, room=room), atol=1e-3, rtol=1e-3)
         assert last_plan().saves
+
+
+def attention_kernels(rank, folder):
+    """Splash is interpreted. Then the compiler refuses it, and both ranks take tiles."""
+
+    class Attention(nn.Linear):
+        def forward(self, x):
+            q = super().forward(x)[None, None]
+            return nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+    def run(device, rows):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(Attention(4, 8).to(device))
+        return train(model, lambda step: backward(model, 2 * step + rank, device, rows), 2)
+
+    def compile_tiles(code, *args, compile_any=executables._compile, **kwargs):
+        offered.extend(code.kernels)
+        if code.kernels and is_refusing:
+            raise executables.RefusedError("INTERNAL: no such kernel")
+        return compile_any(code, *args, **kwargs)
+
+    with (
+        mock.patch.dict(os.environ, LAZYTPU_ATTENTION="pallas"),
+        mock.patch.object(executables, "_compile", compile_tiles),
+    ):
+        for is_refusing in (False, True):
+            offered = []
+            compare(functools.partial(run, rows=512 + is_refusing))
+            assert offered and ("refused kernel" in str(lazytpu.explain())) == is_refusing
 
 
 def ddp_with_ranks_that_differ(rank, folder):
