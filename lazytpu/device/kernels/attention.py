@@ -28,7 +28,7 @@ def _attention(
 ) -> torch.Tensor:
     grouped = options.get("enable_gqa", False)
     is_fused = not dropout and _fits_one_op(q, k, v, mask, causal, grouped)
-    if attention.applies(q, k, v, mask, dropout, causal, grouped):
+    if attention.applies(q, k, v, mask, dropout, causal, grouped, is_fused):
         out = attention.scaled_dot_product(q, k, v, mask, dropout, causal, options.get("scale"))
     elif is_fused:
         if mask is not None and mask.dtype == torch.bool:

@@ -164,15 +164,17 @@ def applies(
     dropout: float,
     causal: bool,
     grouped: bool,
+    is_fused: bool,
 ) -> bool:
     """Whether a call of `scaled_dot_product_attention` gains by this op.
 
-    One with bad arguments is left to PyTorch's kernel, which words the error.
+    `is_fused` says that PyTorch's fused op would take it. A call with bad arguments is left to
+    PyTorch's kernel, which words the error.
     """
     if min(q.dim(), k.dim(), v.dim()) < 2:
         return False
-    # PyTorch's kernel for dropout would widen halves, and no GPU kernel takes its form of a mask.
-    is_special = bool(dropout) or (mask is not None and mask.dtype == torch.bool)
+    # PyTorch's plain kernel would widen halves, and no GPU kernel takes its form of a mask.
+    is_special = not is_fused or (mask is not None and mask.dtype == torch.bool)
     gains = is_long(q.shape[-2], k.shape[-2]) or (q.dtype.itemsize == 2 and is_special)
     if not (gains or description_of(mask)):
         return False

@@ -255,7 +255,16 @@ def test_the_setting_turns_kernels_off(monkeypatch):
 
 
 def test_dropout_multiplies_halves():
-    products = re.findall(r"dot_general.*: \((.*)\) ->", text_for(V5E, 0.1, length=128))
+    assert_multiplies_halves(text_for(V5E, 0.1, length=128))
+
+
+def test_a_mask_that_learns_multiplies_halves():
+    mask = torch.randn(16, 16, dtype=torch.bfloat16).to(DEVICE).requires_grad_()
+    assert_multiplies_halves(text_for(V5E, mask=mask, length=16))
+
+
+def assert_multiplies_halves(text):
+    products = re.findall(r"dot_general.*: \((.*)\) ->", text)
     assert products and not any("f32" in operands for operands in products)
 
 
