@@ -1,7 +1,6 @@
 """When a compiler refuses a program that has attention kernels: does without them."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from lazytpu.diagnostics import journal
@@ -50,12 +49,7 @@ def build(*args: Any) -> Program:
             give_up([error.kernel], str(error))
 
 
-@contextlib.contextmanager
-def retried(code: Code, step: object) -> Iterator[None]:
-    """Around a compile for absent chips. It makes the barrier lower the step again."""
-    try:
-        yield
-    except CompileError as error:
-        if give_up(code.kernels, str(error), step):
-            raise KernelError(code.kernels[0], error) from None
-        raise
+def retry_without_kernels(code: Code, error: CompileError, step: object) -> None:
+    """After a compile for absent chips. The barrier lowers the step again if that may help."""
+    if give_up(code.kernels, str(error), step):
+        raise KernelError(code.kernels[0], error) from None

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from lazytpu import counters, progress, settings
-from lazytpu.errors import LazyTPUError
+from lazytpu.errors import CompileError, LazyTPUError
 from lazytpu.execute import barrier, kernel_refusals
 from lazytpu.execute.compile_only import CompileOnly
 from lazytpu.execute.program import Program
@@ -103,8 +103,12 @@ class _ForTopology(CompileOnly):
             is_large = sum(type_.nbytes for type_ in types) > _LARGE_BYTES
             is_slow = is_large and self.target.platform == "tpu"
             quick = is_slow if self._quick is None else self._quick
-            with progress.for_step(step.recording), kernel_refusals.retried(code, state.tape.epoch):
-                compiled, specs = self._hopeless(step, program) or self._compile(code, quick)
+            try:
+                with progress.for_step(step.recording):
+                    compiled, specs = self._hopeless(step, program) or self._compile(code, quick)
+            except CompileError as error:
+                kernel_refusals.retry_without_kernels(code, error, state.tape.epoch)
+                raise
             self._compiled[code] = compiled.with_passes_of(code), specs
         return self._compiled[code]
 

@@ -44,7 +44,9 @@ def refuse_layout(layout: torch.layout | None) -> None:
 
 
 def unsupported(kind: str) -> NotImplementedError:
-    return NotImplementedError(f"lazytpu does not support {kind} tensors; keep them on the CPU")
+    advice = "use layout=torch.jagged" if kind == "nested" else "keep them on the CPU"
+    kind += " tensors of the strided layout" if kind == "nested" else " tensors"
+    return NotImplementedError(f"lazytpu does not support {kind}; {advice}")
 
 
 @listener.live(listener.Role.UPLOAD)

@@ -1,6 +1,6 @@
 """In inference, `nn.TransformerEncoder` packs a padded batch into a nested tensor.
 
-We have no nested tensors, so the batch stays padded. Unpacking would have left zeros at the padded
+That kind is not supported, so the batch stays padded. Unpacking would have left zeros at the padded
 positions, and so does this.
 """
 
