@@ -2,8 +2,9 @@
 
 python -m benchmarks.checkpoints [ROUNDS [FOLDER]]
 
-The time is that of the call and the next step, less a step's own. With JAX_NUM_CPU_DEVICES=4 the
-model is fully sharded.
+The time is that of the call and the next step, less a step's own. The first background save of a
+process takes longest, since its memory is new, and is shown apart. With JAX_NUM_CPU_DEVICES=4
+the model is fully sharded.
 """
 
 import statistics
@@ -70,7 +71,9 @@ def run(rounds, folder):
     print(f"{12 * sum(p.numel() for p in model.parameters()) / 2**20:,.0f} MiB of state")
     ratios = []
     for name, pair in PAIRS.items():
-        times = zip(*([*map(held_up_by, pair)] for _ in range(rounds)), strict=True)
+        times = [*zip(*([*map(held_up_by, pair)] for _ in range(rounds)), strict=True)]
+        if not ratios:
+            print(f"the first background save: {times[1][0]:.3f} s")
         blocking, background = map(statistics.median, times)
         ratios.append(background / blocking)
         print(f"{name}: {blocking:.3f} s blocking, {background:.3f} s not, {ratios[-1]:.2f}")

@@ -4,6 +4,7 @@ The state is copied to the host at the call. The thread that writes it never tou
 where it would cut the step that the script is recording.
 """
 
+import contextlib
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -20,29 +21,33 @@ _DCP = "torch.distributed.checkpoint"
 
 def _copy_to_host(original: AnyFunc, stager: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     from lazytpu.parallel import chunks
+    from lazytpu.parallel.staging import staged
 
-    if isinstance(tensor, LazyTPUTensor):
-        return chunks.host_copy(tensor)
-    return original(stager, tensor, *args, **kwargs)
+    if not isinstance(tensor, LazyTPUTensor):
+        return original(stager, tensor, *args, **kwargs)
+    if staging := getattr(stager, "_lazytpu_staging", None):
+        return chunks.host_copy(tensor, staging)
+    with staged() as staging:
+        return chunks.host_copy(tensor, staging)
 
 
 def _stage_at_once(original: AnyFunc, stager: Any, state_dict: Any, **kwargs: Any) -> Any:
     """In place of both of PyTorch's stagers. One may work in a thread, and one copies twice."""
     from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 
+    from lazytpu.parallel.staging import staged
+
     tensors = [x for x in tree_leaves(state_dict) if isinstance(x, torch.Tensor)]
     if not any(x.device.type == DEVICE_TYPE for x in tensors):
         return original(stager, state_dict, **kwargs)
     barrier.mark_step(wait=True)
-    copier = StateDictStager()
-    try:
-        staged = copier.stage(state_dict)
-    finally:
-        copier.close()
+    copier: Any = StateDictStager()
+    with contextlib.closing(copier), staged() as copier._lazytpu_staging:
+        copied = copier.stage(state_dict)
     if not getattr(stager, "_staging_executor", None):
-        return staged
+        return copied
     done = stager._staging_future = Future[Any]()
-    done.set_result(staged)
+    done.set_result(copied)
     return done
 
 

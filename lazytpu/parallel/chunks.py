@@ -18,6 +18,7 @@ from lazytpu.execute import barrier
 from lazytpu.ir import Layout
 from lazytpu.ir.sharding import Sharding
 from lazytpu.ir.types import Shape
+from lazytpu.parallel.staging import Staging
 from lazytpu.record import transfers
 from lazytpu.record.tensor import LazyTPUTensor, ref_of, whole
 from lazytpu.runtime import buffers, client, meshes
@@ -83,10 +84,12 @@ class Outgoing(_Chunked):
 
     held: sharded.ShardedBuffer
 
+    def buffer(self, corner: meshes.Corner) -> buffers.Buffer:
+        return self.held.parts[_corners(self.held.shape, self.held.sharding).index(corner)]
+
     def part(self, corner: meshes.Corner) -> torch.Tensor:
-        position = _corners(self.held.shape, self.held.sharding).index(corner)
         part = super().part(corner)
-        buffers.download(self.held.parts[position], transfers.to_numpy(part))
+        buffers.download(self.buffer(corner), transfers.to_numpy(part))
         return part
 
 
@@ -131,8 +134,8 @@ def is_on_hosts(value: Any) -> bool:
     return client.host_count() > 1 and _sharded_buffer(value) is not None
 
 
-def outgoing(value: Any, is_copy: bool = False) -> Any:
-    """What is written for a `readable` leaf. A copy stays as it is, whatever becomes of `value`."""
+def outgoing(value: Any, staging: Staging | None = None) -> Any:
+    """What is written for a `readable` leaf. With `staging`, it is a copy on the host."""
     if not isinstance(value, torch.Tensor):
         return value
     shape = tuple(value.shape)
@@ -143,33 +146,34 @@ def outgoing(value: Any, is_copy: bool = False) -> Any:
         ((corner, size),), local = made.chunks.items(), value.to_local().detach()
         if math.prod(size) and local.shape != size:
             raise LazyTPUError(f"a DTensor of {list(shape)} is not split as {value.placements} say")
-        made.parts[corner] = _on_cpu(local, is_copy)
+        made.parts[corner] = _on_cpu(local, staging)
         return made
     if (held := _sharded_buffer(value)) is None:
-        return _on_cpu(value, is_copy)
+        return _on_cpu(value, staging)
     if held.true_shape:
         held = sharded.moved(held, held.true_shape, held.sharding)
     leaving = Outgoing(held.shape, value.dtype, on_mesh(held.shape, held.sharding))
     leaving.held = held
-    if not is_copy:
+    if staging is None:
         return leaving
     made = OnHost(held.shape, value.dtype, leaving.chunks)
-    made.parts.update({corner: leaving.part(corner) for corner in leaving.chunks})
+    for corner, size in leaving.chunks.items():
+        layout = Layout.contiguous(size, value.dtype)
+        made.parts[corner] = staging.download(leaving.buffer(corner), layout)
     return made
 
 
-def host_copy(tensor: LazyTPUTensor) -> torch.Tensor:
-    """After a barrier. It is a plain tensor, unless other hosts may hold parts of it."""
+def host_copy(tensor: LazyTPUTensor, staging: Staging) -> torch.Tensor:
+    """It is a plain tensor, unless other hosts may hold parts of it."""
     if not is_on_hosts(tensor):
-        return _on_cpu(tensor, is_copy=True)
+        return staging.copy(tensor)
     if (own := readable(tensor)) is not tensor:
         barrier.mark_step(wait=True)
-    return outgoing(own, is_copy=True)
+    return outgoing(own, staging)
 
 
-def _on_cpu(tensor: torch.Tensor, is_copy: bool) -> torch.Tensor:
-    moved = tensor.detach().clone() if is_copy and tensor.is_cpu else tensor.detach().cpu()
-    return moved.resolve_conj().resolve_neg()
+def _on_cpu(tensor: torch.Tensor, staging: Staging | None) -> torch.Tensor:
+    return staging.copy(tensor) if staging else tensor.detach().cpu().resolve_conj().resolve_neg()
 
 
 def _sharded_buffer(value: Any) -> sharded.ShardedBuffer | None:

@@ -99,6 +99,7 @@ def a_rank_that_fails_leaves_the_last_checkpoint(rank, folder):
     assert_same(load_checkpoint({}, path), {"x": x})
 
 
+@mock.patch("lazytpu.parallel.staging._LARGE_BYTES", 16)
 def in_the_background(rank, folder):
     """Meanwhile the ranks train, and use the collectives that the writers use."""
     for name, save in SAVERS.items():

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.staging import DefaultStager
 
 import lazytpu
 from lazytpu.errors import LazyTPUError
-from lazytpu.parallel import fully_shard, load_checkpoint, save_checkpoint
+from lazytpu.parallel import fully_shard, load_checkpoint, save_checkpoint, staging
 from tests import forked
 from tests.support import DEVICE, assert_same
 
@@ -94,7 +94,8 @@ def loaded(path, like):
     [(saver, "pending") for saver in SAVERS]
     + [(saver, way) for saver in ("ours", "async_save") for way in ("mesh", "jit", "pieces")],
 )
-def test_it_saves_the_state_at_the_call(tmp_path, request, saver, way):
+def test_it_saves_the_state_at_the_call(tmp_path, request, monkeypatch, saver, way):
+    monkeypatch.setattr(staging, "_LARGE_BYTES", 64)
     if way == "pieces":
         request.getfixturevalue("cut_everywhere")
     *ours, step = training(DEVICE, lazytpu.Mesh({"data": 4}) if way == "mesh" else None)
@@ -111,6 +112,36 @@ def test_it_saves_the_state_at_the_call(tmp_path, request, saver, way):
     future.result()
     expected = tensors_of(*oracle)
     assert_same(loaded(tmp_path, expected), expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("saver", ["ours", "async_save"])
+def test_large_tensors_of_any_layout(tmp_path, saver):
+    def kinds(x):
+        z = torch.complex(x, x + 1)
+        own = {"half": x.bfloat16(), "bool": x > 0, "transposed": x.T.clone(), "conj": z.conj()}
+        return own | {"x": x, "rows": x[1:], "view": x.T, "bits": x.view(torch.int32)}
+
+    x = torch.randn(600, 500)
+    SAVERS[saver](kinds(x.to(DEVICE)), tmp_path).result()
+    assert_same(load_checkpoint({}, tmp_path), kinds(x))
+
+
+def test_memory_is_used_again_only_once_its_save_has_ended():
+    def stage():
+        with staging.staged() as copies:
+            return copies.copy(x)
+
+    x = torch.ones(2**17).to(DEVICE)
+    first = stage()
+    address, part = first.data_ptr(), first[:2]
+    del first
+    x += 1
+    lazytpu.mark_step()
+    second = stage()
+    assert (part.tolist(), second[-1].item()) == ([1, 1], 2)
+    del part
+    assert [len(x) for x in staging._spare.values()] == [1]
+    assert stage().data_ptr() == address
 
 
 def test_modules_optimizers_and_plain_values_are_copied_too(tmp_path, monkeypatch):

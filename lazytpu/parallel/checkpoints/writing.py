@@ -17,6 +17,7 @@ from lazytpu.execute import barrier
 from lazytpu.parallel import chunks
 from lazytpu.parallel.checkpoints import folders, outlines, reading, teams
 from lazytpu.parallel.checkpoints.channels import Channel
+from lazytpu.parallel.staging import staged
 from lazytpu.runtime import job
 
 
@@ -40,7 +41,8 @@ class _LocalState:
         self.leaves = {name: (leaf.path, leaf.node) for name, leaf in outline.leaves.items()}
         values = {name: chunks.readable(leaf.value) for name, leaf in outline.leaves.items()}
         barrier.mark_step(wait=True)
-        self.parts = {name: chunks.outgoing(value, is_copy) for name, value in values.items()}
+        with staged() if is_copy else contextlib.nullcontext() as staging:
+            self.parts = {name: chunks.outgoing(value, staging) for name, value in values.items()}
         self._holders = {name: _holders(value) for name, value in values.items()}
         self.needs_others = any(len(holders) > 1 for holders in self._holders.values())
         #: The values that the hosts of a mesh hold together.
