@@ -17,10 +17,10 @@ _PACKAGE = __name__.partition(".")[0]
 _SEARCH_DEPTH, _SEARCH_WIDTH = 3, 256
 
 
-def nearest_frame() -> FrameType | None:
-    """The innermost that is not lazytpu's."""
+def nearest_frame(*skipped: str) -> FrameType | None:
+    """The innermost that is not lazytpu's, nor of these packages."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in (_PACKAGE, *skipped):
         frame = frame.f_back
     return frame
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from lazytpu import interrupts, progress
 from lazytpu.diagnostics import journal
-from lazytpu.execute import fitting, in_flight, programs, promotion, recovery
+from lazytpu.execute import fitting, in_flight, profiling, programs, promotion, recovery
 from lazytpu.execute.executor import Executor, Peeked
 from lazytpu.execute.flights import Flight
 from lazytpu.execute.program import Program
@@ -171,6 +171,7 @@ class OneDevice(Executor):
         executable, was_loaded = _executable_with_room(step, program)
         arguments = run.arguments(executable)
         launch = program.launch_of(step, cause, not was_loaded, time.perf_counter() - start)
+        profiling.label_next(step, launch, program)
         receipt: list[Any] = []
 
         def collect() -> None:

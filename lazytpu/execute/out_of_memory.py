@@ -55,7 +55,7 @@ def _temporaries(function: Function, out_spec: OutputSpec, target: Target) -> li
     with contextlib.suppress(LoweringError, MeshConflictError, SeveralMeshesError):
         module, _ = lower(function, target, out_spec.donors, placement=out_spec.placement)
         made = (x for x in module.main.instructions if x.name not in _WEIGHTLESS)
-        types = [(x.location, module.types[result]) for x in made for result in x.results]
+        types = [(x.location.partition("/")[0], module.types[y]) for x in made for y in x.results]
         found.update(sorted(types, key=lambda pair: pair[1].nbytes))
     named = ((location_of(node, position), node) for position, node in enumerate(function.nodes))
     return [(found[location], node) for location, node in named if location in found]

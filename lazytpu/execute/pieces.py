@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from lazytpu import interrupts
 from lazytpu.diagnostics import journal
 from lazytpu.errors import ExecutionError
-from lazytpu.execute import in_flight, programs
+from lazytpu.execute import in_flight, profiling, programs
 from lazytpu.execute.chains import Chain, Part
 from lazytpu.execute.flights import Flight
 from lazytpu.execute.program import Artifact, Program
@@ -160,6 +160,7 @@ class InPieces:
 
         def launch_up_to(stop: int | None) -> None:
             for part in self._parts[chain.launched : stop]:
+                profiling.label_next(step, launch, part.program, (self._plan, part.piece))
                 chain.launch(part, prepare, self._executables[part.program.artifact])
 
         def finish() -> None:

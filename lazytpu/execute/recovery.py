@@ -175,7 +175,7 @@ def _refused_op(refusal: StepRefusedError, target: Target) -> Node:
     """XLA's message mostly has the op's location. If not, each signature is tried, just once."""
     function, message = _function_of(refusal), str(refusal)
     for position, node in enumerate(function.nodes):
-        if f'{location_of(node, position)}"' in message:
+        if any(location_of(node, position) + end in message for end in '"/'):
             return node
     firsts = {node.op: node for node in reversed(function.nodes)}.values()
     glue = (primitives.INPUT, primitives.SHARD)

@@ -1,13 +1,13 @@
-"""The notebook view of a graph: drawings, the IR, the source lines and the StableHLO."""
+"""The notebook view of a graph: drawings, live bytes, the IR, source lines and StableHLO."""
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup
 
 from lazytpu.diagnostics.printing import Listing
-from lazytpu.inspection import drawing, folding, styles, units
+from lazytpu.inspection import drawing, folding, memory_plot, styles, units
 from lazytpu.ir import locations, primitives
 from lazytpu.ir.source import BACKWARD, FORWARD, OPTIMIZER, Line
 
@@ -18,10 +18,12 @@ _MOST_LINES, _MOST_LISTED, _MOST_SOURCE_LINES = 1000, 16, 100
 _SHORT_IR = 60
 
 
-def render(listing: Listing, stablehlo: str, title: str) -> str:
+def render(listing: Listing, donors: Sequence[int | None], stablehlo: str, title: str) -> str:
     is_drawn = drawing.is_available()
     hint = styles.span("comment", f'For drawings: pip install "{drawing.REQUIREMENT}"')
     parts = [_header(listing, title), _drawings(listing) if is_drawn else _row([hint])]
+    if listing.ops:
+        parts.append(_section("Memory", *memory_plot.render(listing, donors), is_open=True))
     ir = _cut(listing.lines(_MOST_LISTED), "print(graph)")
     mlir = _cut(stablehlo.splitlines(), "graph.stablehlo()")
     parts += [

@@ -80,7 +80,7 @@ class Graph:
     def _repr_html_(self) -> str:
         code = self._lowered.code
         text = code if isinstance(code, str) else code.text
-        return graph_page.render(self._listing, text, self._title)
+        return graph_page.render(self._listing, self._lowered.out_spec.donors, text, self._title)
 
     @property
     def _code(self) -> Code:

@@ -15,6 +15,7 @@ _CALLED = re.compile(
 _NAME = re.compile(r"%([\w.-]+)")
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _TARGET = re.compile(r'custom_call_target="([^"]*)"')
+_LOCATION = re.compile(r'op_name="([^"]*)"')
 
 #: These only name memory or order the work, and launch nothing.
 _FREE = {
@@ -119,6 +120,44 @@ def _walk(computations: dict[str, _Computation], name: str, times: int) -> Itera
             fused = computations[x.called[0]] if x.opcode == "fusion" else _alone(x, body)
             nbytes = _bytes_moved(fused)
             yield Kernel(x.name, target[1] if target else x.opcode, x.type, nbytes, times)
+
+
+class Makeup(NamedTuple):
+    """What an instruction that can be launched was made of."""
+
+    kind: str
+    locations: list[str]
+    """Those of our instructions, with that of a product first."""
+    inner: set[str]
+    """The instructions that it launches, if it is a loop, a branch or a call."""
+
+
+def makeups(hlo: str) -> dict[str, Makeup]:
+    """By name. What XLA has added to a loop takes the loop's location."""
+    computations, entry = _parse(hlo)
+    found: dict[str, Makeup] = {}
+
+    def parts(x: _Instruction) -> Iterator[_Instruction]:
+        yield x
+        for name in x.called:
+            for inner in computations.get(name, {}).values():
+                yield from parts(inner)
+
+    def visit(name: str, outer: list[str]) -> set[str]:
+        launched = set[str]()
+        for x in computations.get(name, {}).values():
+            chief_first = sorted(parts(x), key=lambda x: x.opcode not in ("dot", "convolution"))
+            located = (_LOCATION.findall(part.attributes) for part in chief_first)
+            locations = [*dict.fromkeys(place for places in located for place in places)] or outer
+            callees = x.called if x.opcode in _CALLS else ()
+            own = _LOCATION.findall(x.attributes) or outer
+            inner = set[str]().union(*(visit(callee, own) for callee in callees))
+            found[x.name] = Makeup(x.opcode, locations, inner)
+            launched |= {x.name, *inner}
+        return launched
+
+    visit(entry, [])
+    return found
 
 
 def _alone(x: _Instruction, body: _Computation) -> _Computation:

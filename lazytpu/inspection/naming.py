@@ -22,17 +22,7 @@ def label(graph: Function, holders: Mapping[int, Storage]) -> Labels:
         for node in graph.nodes
         if node.source and node.source[4] and (module := node.source[4]()) is not None
     }
-    names: dict[Storage, Name] = {}
-    scopes: dict[int, Scope] = {}
-    if called:
-        everything = [*called.values(), *callers.in_reach(nn.Module, torch.optim.Optimizer)]
-        everything = list({id(x): x for x in everything}.values())
-        models = _models({id(module) for module in called.values()}, everything)
-        for name, model in _named(models, variables):
-            # One model's parts go by their state_dict names, unless those start with a number.
-            bare = len(models) == 1 and not any(key.isdigit() for key in model._modules)
-            _label_model(model, name, bare, names, scopes)
-        _label_states(everything, names)
+    names, scopes = _of_models([*called.values()], variables)
     for name, value in variables.items():
         if (storage := _whole_storage(value)) is not None:
             names.setdefault(storage, Name(name))
@@ -41,6 +31,28 @@ def label(graph: Function, holders: Mapping[int, Storage]) -> Labels:
     }
     _adopt_strays(graph, called, by_value, {scope.path: scope for scope in scopes.values()})
     return Labels({value: names[s] for value, s in holders.items() if s in names}, by_value)
+
+
+def scopes_of(called: list[nn.Module]) -> dict[int, Scope]:
+    """By id, for the models that hold these modules."""
+    return _of_models(called, callers.variables(callers.nearest_frame("torch")))[1]
+
+
+def _of_models(
+    called: list[nn.Module], variables: dict[str, Any]
+) -> tuple[dict[Storage, Name], dict[int, Scope]]:
+    names: dict[Storage, Name] = {}
+    scopes: dict[int, Scope] = {}
+    if called:
+        everything = [*called, *callers.in_reach(nn.Module, torch.optim.Optimizer)]
+        everything = list({id(x): x for x in everything}.values())
+        models = _models({*map(id, called)}, everything)
+        for name, model in _named(models, variables):
+            # One model's parts go by their state_dict names, unless those start with a number.
+            bare = len(models) == 1 and not any(key.isdigit() for key in model._modules)
+            _label_model(model, name, bare, names, scopes)
+        _label_states(everything, names)
+    return names, scopes
 
 
 def _adopt_strays(

@@ -66,6 +66,9 @@ _SHEET = Markup(
 .lazytpu.lazytpu .number{text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums}
 .lazytpu .bar{display:flex;height:10px;max-width:640px;margin:6px 0;border-radius:5px;
  overflow:hidden;background:var(--rule)}
+.lazytpu .plot{position:relative;height:170px;max-width:640px;margin-top:8px;
+ border-top:1px dashed var(--rule)}
+.lazytpu .plot div{position:absolute;inset:0}
 .lazytpu .comment{opacity:.68}
 .lazytpu .keyword{font-weight:700}
 """

@@ -18,6 +18,7 @@ class Runner:
     def __init__(self, b: Context, numbers: Sequence[Number], seed: Value | None = None) -> None:
         """Given an earlier op's `seed`, the bodies repeat that op's random draws."""
         self.b, self._numbers, self._first_check = b, numbers, len(b.checks)
+        self._location = b.location
         if seed is None:
             words = b.random_bits(()) if b.op.random else [b.constant(0, torch.uint32)] * 2
             seed = hlo.bitcast(hlo.stack(words, 0), torch.int32)
@@ -39,12 +40,13 @@ class Runner:
         the seed and `turn`, the number of the iteration.
         """
         b = self.b
-        outer = b.op, b.written, b.random_key, b.draws
+        outer = b.op, b.written, b.random_key, b.draws, b.location
         first, reported = len(b.checks), len(b.status)
         key = self._key(turn) if body.draws and not keys else ()
         values = dict(zip(body.inputs, inputs, strict=True))
 
         def lower(node: Node, operands: list[Value]) -> list[Value]:
+            b.location = f"{self._location}/{node.value}"
             if node.op.random and keys:
                 b.random_key, b.draws = _words(values[keys[node.value]]), 0
             elif node.op.random:
@@ -52,7 +54,7 @@ class Runner:
             return lower_op(b, node.op, operands, numbers_in_body(node, self._numbers, True))
 
         outputs = lower_function(body, values, lower)
-        b.op, b.written, b.random_key, b.draws = outer
+        b.op, b.written, b.random_key, b.draws, b.location = outer
         status, (which, culprit) = b.status[reported:], failure
         del b.status[reported:]
         for index, (failed, bad) in enumerate(zip(status[::2], status[1::2], strict=True), first):

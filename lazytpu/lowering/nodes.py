@@ -111,8 +111,11 @@ def _collect(op: Op, expected: Any, returned: Any, results: list[Value]) -> None
 
 def _splice(b: Context, op: Op, operands: list[Value], passed: Sequence[Number]) -> list[Value]:
     key: Any = b.random_key
+    outer, is_region = b.location, op.name.startswith("compiled.")
 
     def lower(node: Node, operands: list[Value]) -> list[Value]:
+        if is_region:  # a profile names its ops
+            b.location = f"{outer}/{node.value}"
         if node.op.random and any(label := node.numbers[-2:]):
             b.random_key, b.draws = (key[0] ^ label[0], key[1] ^ label[1]), 0
         return lower_op(b, node.op, operands, numbers_in_body(node, passed, op.specializes))

@@ -14,7 +14,17 @@ import numpy as np
 
 from lazytpu import counters, settings
 from lazytpu.lru import LRU
-from lazytpu.runtime import client, compiling, disk_cache, host_heap, job, memory, meshes, options
+from lazytpu.runtime import (
+    client,
+    compiling,
+    disk_cache,
+    host_heap,
+    job,
+    memory,
+    meshes,
+    options,
+    profiler,
+)
 from lazytpu.runtime.buffers import Buffer
 from lazytpu.runtime.code import Code
 
@@ -179,6 +189,8 @@ def launch(executable: Executable, arguments: Sequence[Buffer], receipt: list[An
     Once inputs are donated the handle must not be lost. `extend` stores it without a return to
     the interpreter, where Ctrl-C could strike.
     """
+    if profiler.session is not None:
+        profiler.session.before_launch(executable)
     with counters.timed("executing"):
         try:
             handle = map(executable.execute_sharded, [arguments])
@@ -199,4 +211,6 @@ def results(receipt: list[Any], wrappers: Sequence[Any]) -> list[Buffer]:
     if (account := _accounts.get(id(executable))) is None:
         _accounts.put(id(executable), account := memory.Account(executable, arguments, receipt[1]))
     account.charge(arguments, receipt[1])
+    if profiler.session is not None:
+        profiler.session.latest = receipt[1][-1]  # the status, which is never donated
     return receipt[1]

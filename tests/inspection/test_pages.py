@@ -13,7 +13,7 @@ from torch import nn
 
 import lazytpu
 from benchmarks import workloads
-from lazytpu.inspection import drawing
+from lazytpu.inspection import drawing, memory_plot
 from lazytpu.tape.tape import state
 from tests.support import DEVICE, ROOT
 
@@ -80,6 +80,24 @@ def test_a_transformer_step_folds_by_module():
     assert "blocks.11..0 (12 alike)" in backward
     optimizer.zero_grad()
     del model, optimizer
+
+
+def test_live_bytes_are_plotted_by_module():
+    def block():
+        return nn.Sequential(nn.Linear(4, 256, bias=False), nn.Linear(256, 4, bias=False))
+
+    model, x = nn.Sequential(block(), block(), block()).to(DEVICE), torch.ones(1024, 4).to(DEVICE)
+    model(x).sum().backward()
+    graph = lazytpu.graph()
+    inputs, wide, *others = memory_plot.bands(graph._listing, graph._lowered.out_spec.donors)
+    assert set(inputs.live) == {x.nbytes + sum(p.nbytes for p in model.parameters())}
+    # Each block's wide activation waits for backward, and only the gradients are left at the end.
+    assert wide.name == "model.*.0" and 3 * 2**20 <= wide.live.max() < 3.1 * 2**20
+    assert wide.live[0] == 0 and wide.live[-1] // model[0][0].weight.nbytes == 3
+    html = graph._repr_html_()
+    assert html.count("clip-path:polygon") == 2 + len(others)
+    assert re.search(r"about 4\.\d+ MiB live at the peak", Page(html).text)
+    assert "model(x).sum().backward()`), in backward" in Page(html).text
 
 
 def one_line(x):
