@@ -12,6 +12,7 @@ import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import lazytpu
+import lazytpu.integrations.transformers  # as the docs ask: attention then needs no dense mask
 from benchmarks.gpu import by_hand, models
 from lazytpu.parallel import fully_shard, shard_batch, spec_of
 from lazytpu.runtime import cross_compiler
