@@ -139,7 +139,7 @@ def _tiled(plan: Plan, products: Sequence[Node], outputs: Outputs, budget: float
             count = _tile_count(region, budget)
             Grouping(plan.editor, region, count)
             plan.tiled += ((region.product, count),)
-            plan.assumed += (*filter(region.reindexes, region.nodes),)
+            plan.assumed += (*region.assumed,)
     return plan
 
 

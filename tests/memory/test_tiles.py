@@ -1,6 +1,7 @@
 """Wide products in tiles give eager's losses and gradients, and never exist whole."""
 
 import copy
+import functools
 import math
 import re
 
@@ -45,7 +46,15 @@ def ignoring(z, y):
     return loss, (z.argmax(-1) == y).sum(), z.topk(3).values.detach()
 
 
+def indexed(z, y, first=0):
+    rows, times = (torch.arange(size, device=z.device) for size in y.shape)
+    flat = torch.arange(first, first + y.numel(), device=z.device)
+    picked = z.flatten(0, 1).log_softmax(-1)[flat, y.flatten() - 50]
+    return picked.mean() + z[rows[:, None], times, y].square().sum()
+
+
 LOSSES = {
+    "indexed": indexed,
     "shifted": shifted,
     "ignoring": ignoring,
     "transposed": lambda z, y: F.cross_entropy(z.transpose(1, 2), y, reduction="none").square(),
@@ -97,7 +106,8 @@ def test_rows_are_told_from_words_by_their_use(name, squeezed):
 
 def test_a_product_written_by_hand_and_a_second_one_share_the_tiles(squeezed):
     def both(head, x):
-        student, teacher = x @ head.weight.T + head.bias, F.linear(x.detach().cos(), head.weight)
+        student = x @ head.weight.T + head.bias + torch.einsum("btd,vd->btv", x.sin(), head.weight)
+        teacher = F.linear(x.detach().cos(), head.weight)
         return student.log_softmax(-1), teacher.detach().softmax(-1)
 
     check(lambda pair, _: F.kl_div(*pair, reduction="batchmean"), product=both)
@@ -121,6 +131,15 @@ def test_logits_that_mix_their_rows_stay_whole_and_right(squeezed):
 def test_an_offset_that_moves_is_followed(squeezed):
     for start in (0, 3, 1):
         check(lambda z, y: shifted(z[:, start : start + 9], y[:, :9]))  # noqa: B023
+
+
+def test_rows_that_are_indexed_in_another_order_stay_whole(squeezed):
+    head, given = nn.Linear(DEPTH, WORDS), batch()
+    for first in (0, -1):
+        loss_of = functools.partial(indexed, first=first)
+        got = gradients(copy.deepcopy(head).to(DEVICE), loss_of, *given)
+        assert bool(last_plan().tiled) == (first == 0)
+        assert_same(got, gradients(head, loss_of, *given), rtol=1e-4, atol=1e-4)
 
 
 def test_half_precision_is_summed_in_full(squeezed):

@@ -135,6 +135,9 @@ class Loop:
         return self._slice(key, self._table(has))
 
     def _operand(self, node: Node, value: int, role: Rows | Whole) -> int:
+        if role is Whole.COUNTED:  # a tile's rows all lie along its last leading dimension
+            count = self._height if self._types[value].shape[-1] > 1 else 1
+            return self._inner(node, _constant(np.arange(count)), ()).value
         if value in self._inside:
             if value not in self._tiles:
                 self._emit(self._region.makers[value])

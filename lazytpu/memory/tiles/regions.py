@@ -11,10 +11,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from lazytpu.ir import Function, Node, primitives
-from lazytpu.memory.tiles.rows import JOINS, Roles, Rows, aten, roles_in
+from lazytpu.lowering.private_ops import ramp
+from lazytpu.memory.tiles.rows import JOINS, Roles, Rows, Whole, aten, roles_in
 
 #: For each product that may be wide, the operand that has the contracted dimension last.
-_PRODUCTS = {aten.linear.default: 0, aten.mm.default: 0, aten.addmm.default: 1}
+_PRODUCTS = {aten.linear.default: 0, aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1}
 
 
 class NotRowWiseError(Exception):
@@ -24,7 +25,8 @@ class NotRowWiseError(Exception):
 def is_wide_product(node: Node) -> bool:
     if node.op.target not in _PRODUCTS or len(shape := node.op.results[0].shape) < 2:
         return False
-    return shape[-1] >= 2 * _depth(node)
+    is_batched = node.op.target is aten.bmm.default and shape[0] > 1
+    return not is_batched and shape[-1] >= 2 * _depth(node)
 
 
 def _depth(product: Node) -> int:
@@ -53,6 +55,8 @@ class Region:
         self.roles: dict[int, Roles] = {}
         self.slots: dict[int, np.ndarray] = {}
         self.nodes: list[Node] = []
+        #: The nodes whose numbers, such as offsets, say which rows meet.
+        self.assumed: list[Node] = []
         waiting = [(product.value, len(shape) - 1)]
         while waiting:
             value, axis = waiting.pop()
@@ -66,16 +70,25 @@ class Region:
             raise NotRowWiseError
         self._line_up()
 
-    @staticmethod
-    def reindexes(node: Node) -> bool:
-        return node.op.target == primitives.VIEW or node.op.target in JOINS
+    def _counts_up(self, value: int) -> bool:
+        node = self.makers[value]
+        self.assumed.append(node)
+        if node.op.target != primitives.VIEW:
+            return node.op.target == ramp and tuple(node.numbers) == (0, 1)
+        whole, part = node.op.args[1:3]
+        is_same = whole.row_major and part.row_major and part.plain and whole.dtype == part.dtype
+        return is_same and node.numbers[0] == 0 and self._counts_up(node.operands[0])
 
     def _joins(self, node: Node, value: int, axis: int, waiting: list[tuple[int, int]]) -> bool:
         if node.value not in self.roles:
             if (roles := roles_in(node, members(node).index(value), axis)) is None:
                 return False
+            pairs = zip(node.operands, roles, strict=False)
+            if not all(self._counts_up(x) for x, role in pairs if role is Whole.COUNTED):
+                return False
             self.roles[node.value] = roles
             self.nodes.append(node)
+            self.assumed += [node] * (node.op.target in (primitives.VIEW, *JOINS))
             for other, role in zip(members(node), roles, strict=True):
                 if isinstance(role, Rows) and role.width >= self._least_width:
                     waiting.append((other, role.axis))  # type: ignore[arg-type]

@@ -38,6 +38,8 @@ class Whole(enum.Enum):
     """An operand that every tile needs all of."""
     SUMMED = enum.auto()
     """A result that is the sum of the tiles'."""
+    COUNTED = enum.auto()
+    """An index that must be an `arange` along its dimension. Each tile has its own."""
 
 
 @dataclasses.dataclass
@@ -107,6 +109,8 @@ def roles_in(node: Node, member: int, axis: int) -> Roles | None:
         return _of_join(node, member, axis)
     if is_elementwise(op.target) or op.target in _FILLS:
         return _of_elementwise(shapes, known)
+    if op.target in (aten.index.Tensor, aten.index_put.default):
+        return _of_indexing(op, known)
     axes = _axes(op, member, axis)
     if axes is None or axes[member] != axis:
         return None
@@ -125,8 +129,24 @@ def _of_elementwise(shapes: list[Shape], known: Rows) -> Roles | None:
     return roles
 
 
+def _of_indexing(op: Op, known: Rows) -> Roles | None:
+    """For `x[arange(n), labels]` and its gradient, with any number of leading dimensions."""
+    grid, rank = known.grid, len(known.shape)
+    shapes = [x.shape for x in op.types]
+    is_plain = len(op.args[1]) == rank and all(x.dtype == torch.int64 for x in op.operands[1:rank])
+    if not is_plain or None in op.args[1] or (known.shape, known.axis) != (shapes[0], rank - 1):
+        return None
+    for dim, shape in enumerate(shapes[1:rank]):
+        if shape[dim - len(grid) :] != (grid[dim], *[1] * (len(grid) - dim - 1)):
+            return None
+    rest = {(): Whole.SHARED, grid: Rows(grid, None), known.shape: known}
+    if grid[-1] == 1 or shapes[rank] != grid or not all(x in rest for x in shapes[rank:]):
+        return None
+    return [known, *[Whole.COUNTED] * len(grid), *map(rest.__getitem__, shapes[rank:])]  # type: ignore[list-item]
+
+
 def _axes(op: Op, member: int, axis: int) -> list[Any] | None:
-    target, count, (shared, summed) = op.target, len(op.operands), Whole
+    target, count, shared, summed = op.target, len(op.operands), Whole.SHARED, Whole.SUMMED
     ranks = [len(x.shape) for x in op.types]
     if target is aten.linear.default:
         return [ranks[0] - 1, *[shared] * (count - 1), ranks[-1] - 1] if ranks[1] == 2 else None
@@ -136,9 +156,10 @@ def _axes(op: Op, member: int, axis: int) -> list[Any] | None:
         return [ranks[0] - 1, ranks[1] - 1, shared, *wanted] if ranks[2] == 2 else None
     if target is aten.addmm.default:
         return [shared, 1, shared, 1] if ranks[0] < 2 else None
-    if target is aten.mm.default:
-        ways: list[list[Any]] = [[1, shared, 1], [shared, 0, 0], [0, 1, summed]]
-        return next(way for way in ways if way[member] == axis)
+    if target is aten.mm.default or (target is aten.bmm.default and op.results[0].shape[0] == 1):
+        i, j = ranks[0] - 2, ranks[0] - 1  # `einsum` makes a batch of one
+        ways: list[list[Any]] = [[j, shared, j], [shared, i, i], [i, j, summed]]
+        return next((way for way in ways if way[member] == axis), None)
     if target in NLL_LOSSES:
         losses = None if argument(op, "reduction") == NO_REDUCTION else summed
         return [1, None, *[shared] * (count - 2), losses, summed]
