@@ -15,6 +15,7 @@ from lazytpu.ir.instructions import Module
 from lazytpu.ir.numbers import Assumptions, GuardSet, Slot, StepNumbers
 from lazytpu.ir.primitives import INPUT, SHARD
 from lazytpu.ir.sharding import Placement, Sharding, split_alike
+from lazytpu.lowering import narrow_weights
 from lazytpu.lowering.context import Check, Context
 from lazytpu.lowering.gates import Gates
 from lazytpu.lowering.nodes import lower_function, lower_op
@@ -114,7 +115,7 @@ class Lowering:
         inputs: dict[int, Value] = {}
         values: dict[int, Value] = {}
         gates = None if function.updates is None else Gates(b, function.updates)
-        positions = itertools.count()
+        positions, fences = itertools.count(), narrow_weights.plan(function, donations)
 
         def lower(node: Node, operands: list[Value]) -> list[Value]:
             position, start = next(positions), len(b.instructions)
@@ -125,6 +126,8 @@ class Lowering:
                     return [value]
                 if node.op.target == SHARD and not (partitioning and partitioning.is_split):
                     return operands
+                if node.value in fences:
+                    operands = narrow_weights.fence(node, fences[node.value], values)
                 results = self.results(position, node, operands)
                 if gates and node.op.target != SHARD:
                     results = gates.note(node, results, values, start)
