@@ -5,18 +5,26 @@ import torch
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.ir import TensorType
+from lazytpu.ir.sizes import lift
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.private_ops import int4_product, nibble_values, scaled_product
 from lazytpu.lowering.registry import aten, override, rule
 
 #: XLA multiplies these on the matrix units of a chip that has them, and widens them elsewhere.
 _NATIVE_FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
+#: Each block's product is written out before it is scaled. With more rows than this, that moves
+#: more bytes than scaling the operands does.
+_MOST_ROWS_BY_BLOCKS = 256
 
 
 def _narrow_dot(x: Value, y: Value, dtype: torch.dtype, precision: str = "DEFAULT") -> Value:
-    """`x @ y.T`, summed in `dtype`. The operands may be of two float8 types."""
-    result = TensorType((x.shape[0], y.shape[0]), dtype)
-    dims = {"batch": ((), ()), "contract": ((1,), (1,))}
+    """`x @ y.T`, summed in `dtype`, or that for each block of (row, block, element) operands.
+
+    They may be of two float8 types.
+    """
+    blocks, last = tuple(range(1, x.rank - 1)), (x.rank - 1,)
+    result = TensorType((*x.shape[1:-1], x.shape[0], y.shape[0]), dtype)
+    dims = {"batch": (blocks, blocks), "contract": (last, last)}
     return x.builder.emit("stablehlo.dot_general", [x, y], result, **dims, precision=precision)
 
 
@@ -97,37 +105,31 @@ def _in_blocks(x: Value, count: int, block: int) -> Value:
 
 
 def _dequantized(x: Value, scales: Value, block: int) -> Value:
-    """bfloat16 holds each element times its 8-bit scale exactly."""
-    rows, count = scales.shape
+    """bfloat16 holds each element times an 8-bit scale exactly."""
+    rows, count = x.shape[0], scales.shape[1]
+    dtype = torch.float32 if scales.dtype == torch.float32 else torch.bfloat16
     blocks = _in_blocks(_elements(x), count, block) * hlo.unsqueeze(scales.to(torch.float32), 2)
-    return hlo.reshape(blocks.to(torch.bfloat16), (rows, count * block))
+    return hlo.reshape(blocks.to(dtype), (rows, count * block))
 
 
 @rule(scaled_product, precision="matmul")
 def scaled(
     b: Context, x: Value, y: Value, x_scales: Value, y_scales: Value, block: int, is_fast: bool
 ) -> Value:
-    zeros = b.full(b.result.shape, 0, torch.float32)
     if not (x.numel and y.numel):
-        return zeros
-    if x_scales.dtype != torch.float32:
-        return _times_rows(b, _dequantized(x, x_scales, block), _dequantized(y, y_scales, block))
+        return b.full(b.result.shape, 0, torch.float32)
+    is_large = block and lift(min, x.shape[0], y.shape[0]) > _MOST_ROWS_BY_BLOCKS
+    if x_scales.dtype != torch.float32 or is_large:
+        # The default precision uses the matrix units, which keep far more bits than float8 has.
+        operands = _dequantized(x, x_scales, block), _dequantized(y, y_scales, block)
+        return _narrow_dot(*operands, torch.float32)
     if not {x.dtype, y.dtype} <= _NATIVE_FLOAT8:
         x, y = x.to(torch.bfloat16), y.to(torch.bfloat16)
     # On a GPU, the default precision means that partial sums are not promoted to float32.
     precision = "HIGHEST" if b.target.platform == "cuda" and not is_fast else "DEFAULT"
-
-    def product(x: Value, y: Value, x_scales: Value, y_scales: Value) -> Value:
-        return _narrow_dot(x, y, torch.float32, precision) * x_scales * hlo.movedim(y_scales, 0, 1)
-
     if not block:
-        return product(x, y, x_scales, y_scales)
-    count = x_scales.shape[1]
-    x, y = (hlo.pad_dim(each, 1, 0, count * block - each.shape[1]) for each in (x, y))
-
-    def add_block(i: Value, total: Value) -> list[Value]:
-        parts = (hlo.slice_along(each, 1, i * block, block) for each in (x, y))
-        scales = (hlo.slice_along(each, 1, i) for each in (x_scales, y_scales))
-        return [total + product(*parts, *scales)]
-
-    return hlo.for_loop(count, add_block, [zeros])[0]
+        return _narrow_dot(x, y, torch.float32, precision) * x_scales * hlo.movedim(y_scales, 0, 1)
+    x, y = (_in_blocks(each, x_scales.shape[1], block) for each in (x, y))
+    x_scales, y_scales = (hlo.movedim(each, 0, 1) for each in (x_scales, y_scales))
+    parts = _narrow_dot(x, y, torch.float32, precision)
+    return hlo.sum(parts * hlo.unsqueeze(x_scales, 2) * hlo.unsqueeze(y_scales, 1), [0])

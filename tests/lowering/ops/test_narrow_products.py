@@ -77,10 +77,12 @@ def test_a_result_in_float8_is_scaled_and_written_to_out():
     assert_matches_cpu(run, narrow(16, 16, E4M3)[0], torch.tensor(0.5))
 
 
-@pytest.mark.parametrize(("x_rows", "y_rows"), [(1, 1), (1, 128), (128, 1)])
-def test_float32_scales_for_blocks(x_rows, y_rows, poisoning):
-    (x, left), (y, right) = narrow(130, 272, E4M3), narrow(144, 272, E4M3)
-    a, b = torch.rand(-(-130 // x_rows), 3), torch.rand(-(-144 // y_rows), 3)
+@pytest.mark.parametrize(
+    ("rows", "x_rows", "y_rows"), [(130, 1, 1), (130, 1, 128), (130, 128, 1), (260, 1, 128)]
+)
+def test_float32_scales_for_blocks(rows, x_rows, y_rows, poisoning):
+    (x, left), (y, right) = narrow(rows, 272, E4M3), narrow(272, 272, E4M3)
+    a, b = torch.rand(-(-rows // x_rows), 3), torch.rand(-(-272 // y_rows), 3)
     expected = (left * spread(a, left, x_rows, 128)) @ (right * spread(b, right, y_rows, 128)).T
     x, y, a, b = to_device((x, y, a, b))
 
