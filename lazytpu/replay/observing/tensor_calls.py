@@ -13,9 +13,10 @@ import torch
 from torch.utils._device import DeviceContext
 
 from lazytpu.record import rng
+from lazytpu.record.objects import dtensors
 from lazytpu.record.sparse import entries
-from lazytpu.record.tensor import DEVICE_TYPE
-from lazytpu.replay import kinds, refuse
+from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor
+from lazytpu.replay import frames, kinds, refuse
 from lazytpu.replay.observing.live_calls import LiveCall
 from lazytpu.replay.observing.registers import REQUIRES_GRAD, After, Part, Tracked, raw
 from lazytpu.replay.tracing import natives
@@ -92,6 +93,8 @@ class TensorCalls(Part):
         tracked = [x for x in leaves if type(x) is Tracked]
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         hosts = list(filter(kinds.is_host_tensor, tensors))
+        if tracked and any(map(_is_wrapper, tensors)):  # its Python gets copies, and may branch
+            self.natives.inspect(tracked)
         if name == "storage_offset" and self.registry.find(args[0]):
             node = self.guards.objects[id(args[0])]
             self.guards.check(node, "{0}.storage_offset() != {1}", args[0].storage_offset())
@@ -150,6 +153,12 @@ class TensorCalls(Part):
                 known[each.register] = each
 
         return After(note, lambda: self.natives.inspect(tracked))
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass, from a user or a library, that holds tensors on the device."""
+    is_ours = isinstance(tensor, LazyTPUTensor) or frames.is_runtime_class(type(tensor))
+    return not (is_ours or dtensors.is_dtensor(tensor) or kinds.is_host_tensor(tensor))
 
 
 def _answer(getter: Any, args: Any) -> Any:

@@ -234,6 +234,13 @@ class Calls(Part):
         is_followed = type(function) is types.FunctionType or function is type
         return [*map(self.natives.move, iterables)] if is_followed else NotImplemented
 
+    def _make_wrapper(self, cls: type, *args: Any, **kwargs: Any) -> Any:
+        """A wrapper subclass has no data, and its class's Python is followed, unless PyTorch's."""
+        if self.recorder.frame.origin not in frames.FOLLOWED_ANYWHERE:
+            return NotImplemented
+        self.guards.guard_class(cls)
+        return self.natives.inspect([*args, *kwargs.values()])
+
     def _in_support(self, *args: Any) -> Any:
         """PyTorch and Python take frames for their messages, and contexts for their threads."""
         return None if self.recorder.frame.origin is frames.SUPPORT else NotImplemented
@@ -273,6 +280,7 @@ MODELS: dict[str, Callable[..., Any]] = {
     "builtins.globals": lambda r: r.recorder.frame.namespace(),
     **dict.fromkeys(_OF_TYPES, lambda r, *args: None),
     **{f"contextvars.ContextVar.{name}": Calls._in_context for name in ("get", "set", "reset")},
+    "builtins._make_wrapper_subclass": Calls._make_wrapper,
     "builtins.bool": lambda r, x=None: r.calls.truth(x) if kinds.base_of(x) else NotImplemented,
     "builtins.id": Calls._address,
     "builtins.isinstance": Calls._is_instance,
