@@ -149,15 +149,22 @@ def tpu_lint(monkeypatch):
     """What is lowered during the test must have nothing that a TPU refuses or emulates."""
     import torch
 
+    from lazytpu.ir.bodies import Scan
     from lazytpu.lowering.program import Lowering
     from lazytpu.lowering.target import Target
     from lazytpu.passes.tpu_lint import findings
 
     found, lower = [], Lowering.run
 
+    def dtypes_in(function):
+        yield from (type_.dtype for type_ in function.types.values())
+        for op in {node.op for node in function.nodes}:
+            for body in filter(None, [op.body, *(x.body for x in op.args if isinstance(x, Scan))]):
+                yield from dtypes_in(body)
+
     def lower_and_lint(lowering, *rest):
         module, interface = lower(lowering, *rest)
-        dtypes = {type_.dtype for type_ in lowering.function.types.values()}
+        dtypes = set(dtypes_in(lowering.function))
         has_doubles = bool(dtypes & {torch.float64, torch.complex128})
         if findings(module, has_doubles):  # they may be only in what the CPU gets
             for_tpu, _ = lower(Lowering(lowering.function, Target("tpu")), *rest)

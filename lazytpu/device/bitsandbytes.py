@@ -6,12 +6,15 @@ Its other ops have kernels for every device, which are recorded like those of an
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from lazytpu.execute import barrier
 from lazytpu.lowering.private_ops import nibble_values
 from lazytpu.patching import AnyFunc, When, changes, patch
+from lazytpu.record.tensor import DEVICE_TYPE
 
 
 def _scaled(values: torch.Tensor, absmax: torch.Tensor, block: int, count: int) -> torch.Tensor:
@@ -58,6 +61,13 @@ def _as_on_the_cpu(op: str) -> changes.Change:
     return changes.call(kernel, functools.partial(_register, op)).since("0.50")
 
 
+def _quantize_now(quantize: AnyFunc, weight: Any, device: Any) -> Any:
+    quantized = quantize(weight, device)
+    if quantized.device.type == DEVICE_TYPE:
+        barrier.mark_step()
+    return quantized
+
+
 patch(
     When.IMPORT,
     "Kernels for bitsandbytes' dequantization, int8 product and optimizers",
@@ -67,6 +77,18 @@ patch(
     why="Its own multiply int8 in float32, and call `torch.compile` for each shape. Its 8-bit "
     "optimizers are made of PyTorch's ops, but are registered only for the CPU",
     test="libraries/test_bitsandbytes.py::test_optimizers",
+    waits_for_import=True,
+    dispensable=True,
+)
+patch(
+    When.IMPORT,
+    *(
+        changes.wrap(f"bitsandbytes.nn.modules:{kind}._quantize", _quantize_now).since("0.50")
+        for kind in ("Params4bit", "Int8Params")
+    ),
+    why="A barrier follows each weight, so that its wide form is freed before the next one is "
+    "loaded, and weights of one shape share a program",
+    test="libraries/test_bitsandbytes.py::test_loading_holds_one_wide_weight",
     waits_for_import=True,
     dispensable=True,
 )

@@ -1,10 +1,12 @@
-"""Libraries that check a device's name against a list of their own, and would refuse ours.
+"""Libraries that know only some devices, and would refuse ours or take a slow way on it.
 
 Each is patched when it is imported, before lazytpu or after. None is imported from here.
 """
 
 import contextlib
 from typing import Any
+
+import torch
 
 from lazytpu.patching import When, changes, patch
 from lazytpu.patching.stand_ins import stand_in
@@ -60,6 +62,12 @@ class _UploadingFile(contextlib.AbstractContextManager):
         return {name: self.get_tensor(name) for name in self._file.offset_keys()}
 
 
+def _int8_product(safe_int_mm: Any, input: torch.Tensor, mat2: torch.Tensor) -> torch.Tensor:
+    if input.device.type == DEVICE_TYPE and input.dtype == mat2.dtype == torch.int8:
+        return torch._int_mm(input, mat2)
+    return safe_int_mm(input, mat2)
+
+
 #: The modules that name `safe_open`. One that was imported before lazytpu holds the original.
 _OPEN_SAFETENSORS = (
     "safetensors",
@@ -85,6 +93,15 @@ patch(
     *(changes.derive(f"{module}:safe_open", _stand_in_for) for module in _OPEN_SAFETENSORS),
     why='It refuses `device="lazytpu"`',
     test="device/test_saving.py::test_safetensors_sees_ties",
+    waits_for_import=True,
+    dispensable=True,
+)
+patch(
+    When.IMPORT,
+    changes.wrap("torchao.kernel.intmm:safe_int_mm", _int8_product).since("0.18"),
+    why="It reads its operand on the host to look at its `repr`, and multiplies in int32 or on the "
+    "CPU unless the device is CUDA",
+    test="libraries/test_torchao.py::test_quantized_weights",
     waits_for_import=True,
     dispensable=True,
 )

@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 import lazytpu
+from examples import qlora
 from tests.support import DEVICE, assert_same, temporary_bytes
 
 pytestmark = pytest.mark.usefixtures("tpu_lint")
@@ -147,3 +148,33 @@ def test_a_step_holds_few_dequantized_weights(scans, whole):
     (gradient,) = torch.autograd.grad(y.square().sum(), x)
     assert temporary_bytes(gradient) < 5 * 512 * 512 * 4
     assert_same(y, layers(x))
+
+
+@pytest.mark.parametrize("kind", [bnb.nn.Linear4bit, bnb.nn.Linear8bitLt])
+def test_loading_holds_one_wide_weight(kind):
+    options = {"has_fp16_weights": False} if kind is bnb.nn.Linear8bitLt else {}
+    layers = nn.Sequential(*(kind(256, 256, False, **options) for _ in range(24)))
+    wide = sum(weight.numel() * 2 for weight in layers.parameters())
+    torch.lazytpu.reset_peak_memory_stats()
+    before = torch.lazytpu.memory_allocated()
+    layers.to(DEVICE)
+    lazytpu.mark_step()
+    assert torch.lazytpu.max_memory_allocated() - before < 0.9 * wide
+    assert lazytpu.metrics().compiles <= 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_example_gives_the_cpus_losses(tmp_path):
+    """On distilgpt2, which is quicker than the example's own model."""
+    name = "distilbert/distilgpt2"
+    data = qlora.batches(name, 1, 2, 16).expand(4, -1, -1)
+    models = [qlora.load(name, device) for device in (DEVICE, "cpu")]
+    for module in (x for model in models for x in model.modules() if isinstance(x, nn.Dropout)):
+        module.p = 0.0
+    actual, expected = (list(qlora.finetune(model, data)) for model in models)
+    assert expected[-1] < expected[0] - 0.3
+    assert_same(actual, expected, rtol=2e-3, atol=0)
+    for model, folder in zip(models, ("device", "cpu"), strict=True):
+        model.save_pretrained(tmp_path / folder)
+    saved = [peft.load_peft_weights(str(tmp_path / x), "cpu") for x in ("device", "cpu")]
+    assert_same(*saved, rtol=0, atol=4e-3)
