@@ -91,7 +91,7 @@ def _python_kernel(entry: DispatchEntry) -> Any:
 def _kind_of_call(args: Args, kwargs: Kwargs) -> Hashable:
     """What a kernel is likely to choose its way by."""
 
-    def kind(value: Any) -> Hashable:
+    def kind(value: Any) -> object:
         if isinstance(value, torch.Tensor):
             return value.dtype, value.is_cpu
         return value if isinstance(value, bool | str | torch.dtype) else type(value)
