@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torchao import float8, quantization
+from torchao import float8, optim, quantization
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.quantization import qat
 
 import lazytpu
@@ -84,3 +85,28 @@ def test_quantization_aware_training():
     quantization.quantize_(model, qat.QATConfig(None, activations, weights, step="prepare"))
     expected = losses(copy.deepcopy(model), x, "cpu")
     assert_same(losses(model, x, DEVICE), expected, rtol=2e-3, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float4_e2m1fn_x2])
+def test_microscaling(dtype):
+    x = torch.randn(32, 64)
+    there, here = (MXTensor.to_mx(x.to(device), dtype, 32) for device in (DEVICE, "cpu"))
+    assert_same(there.dequantize(torch.float32), here.dequantize(torch.float32), rtol=0, atol=0)
+
+
+def test_optimizer_with_8bit_state():
+    def train(device):
+        model, found = copy.deepcopy(start).to(device), []
+        optimizer = optim.AdamW8bit(model.parameters(), 1e-2)
+        for _ in range(4):
+            loss = model(x.to(device)).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            found.append(loss.item())
+        return found
+
+    start, x = nn.Linear(64, 64), torch.randn(8, 64)
+    with torch.compiler.set_stance("force_eager"):  # Inductor would need a C++ compiler
+        expected = train("cpu")
+    assert_same(train(DEVICE), expected, rtol=1e-3, atol=0)

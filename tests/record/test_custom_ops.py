@@ -277,6 +277,31 @@ def test_a_compiled_function_keeps_it_on_the_device():
     assert_matches_cpu(lambda x, w: (layer if x.is_cpu else compiled)(x, w), *matrices())
 
 
+@pytest.mark.parametrize("way", ["scan", "recompute", "checkpoint"])
+def test_a_kernel_draws_alike_in_loops_and_recomputation(way):
+    def kernel(x: torch.Tensor) -> torch.Tensor:
+        return torch.rand_like(x)
+
+    def gradient(run):
+        torch.manual_seed(0)
+        return torch.autograd.grad(run(x).sum(), x)[0].cpu()
+
+    def loop(y):
+        return layer(layer(layer(y)))
+
+    def layer(y):
+        return y * noise(y.detach())
+
+    def other_way(y):
+        if way == "checkpoint":
+            return torch.utils.checkpoint.checkpoint(loop, y, use_reentrant=False)
+        return lazytpu.scan_layers([layer] * 3, y, recompute=way == "recompute")
+
+    noise, x = custom(kernel), torch.ones(8).to(DEVICE).requires_grad_()
+    assert_same(gradient(other_way), gradient(loop))
+    assert fallbacks() == 0
+
+
 def test_a_branch_may_call_it():
     x, weight = (each.detach() for each in matrices(DEVICE))
     result = torch.cond(x.sum() < torch.inf, project, torch.add, (x, weight))
