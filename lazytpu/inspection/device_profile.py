@@ -9,8 +9,8 @@ from typing import NamedTuple
 from lazytpu.diagnostics.printing import Scope
 from lazytpu.execute.profiling import Label
 from lazytpu.execute.program import Program
-from lazytpu.inspection import flops, kernels, naming, units
-from lazytpu.ir import Node, Op, Recording, bodies, locations
+from lazytpu.inspection import kernels, naming, units
+from lazytpu.ir import Node, Op, Recording, bodies, flops, locations
 from lazytpu.ir.sharding import device_count
 from lazytpu.ir.source import RawSource, Source
 from lazytpu.pieces.plans import Piece, Plan

@@ -1,10 +1,10 @@
 """What an op costs, by the instructions that its rule emits."""
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lazytpu.ir import Node, Op, bodies, primitives
+from lazytpu.ir import Node, bodies, primitives
+from lazytpu.ir.flops import Counter
 from lazytpu.ir.numbers import GuardSet
 from lazytpu.ir.source import OPTIMIZER
 from lazytpu.lowering.context import Context
@@ -13,7 +13,6 @@ from lazytpu.lowering.target import Target
 from lazytpu.lru import LRU
 from lazytpu.memory.liveness import Liveness
 from lazytpu.padding.work import FUSED_AWAY, SPEEDS
-from lazytpu.passes import products
 
 _FREE = {primitives.INPUT, primitives.VIEW, primitives.FENCE, primitives.SHARD, primitives.CONSTANT}
 #: An instruction inside a kernel is this much quicker than a trip to memory.
@@ -56,7 +55,7 @@ def _lowered(node: Node, target: Target) -> Cost:
     operands = [b.fresh(type_) for type_ in node.op.operands]
     results = lower_node(b, GuardSet({node.value: node.numbers}), node, operands)
     module, speeds = b.module(operands, results), SPEEDS[target.platform]
-    flops = _attention_flops(node.op) or sum(products.flops_by_passes(module).values())
+    flops = Counter().of_op(node.op)
     outside = [x.numel for x in (*operands, *results)]
     inside = (y for x in module.walk() if x.name not in FUSED_AWAY for y in x.results)
     elements = sum(outside) + sum(module.types[y].numel for y in inside) / _FUSED_SPEEDUP
@@ -64,12 +63,3 @@ def _lowered(node: Node, target: Target) -> Cost:
     dots = (x for x in module.walk() if x.name == "stablehlo.dot_general")
     held = map(module.types.__getitem__, {y for x in dots for y in (*x.operands, *x.results)})
     return Cost(flops, seconds, sum(x.nbytes for x in held if x.numel > max(outside)))
-
-
-def _attention_flops(op: Op) -> int:
-    """With no mask. A kernel or a loop over tiles hides its products from the count."""
-    heads = [x.shape for x in op.operands if len(x.shape) == 4]
-    if "attention" not in op.name or len(heads) < 3:
-        return 0
-    forward = 4 * math.prod(heads[0]) * heads[2][2]
-    return 5 * forward // 2 if "backward" in op.name else forward

@@ -168,7 +168,7 @@ class Plan:
         for pattern, piece in {x.pattern: x for x in self.pieces}.items():
             ops = tuple(x and (x[0].name, *x[1:]) for x in pattern.entries)
             inputs = [x for x in piece.function.inputs if x in self._inputs]
-            pattern.variant = model, *(types[x] for x in inputs if x not in self._kept)
+            pattern.variant = model, tuple(types[x] for x in inputs if x not in self._kept)
             families.setdefault((ops, *map(types.get, inputs)), []).append(pattern)
         count = Counter[Any]()
         for (ops, *_), patterns in families.items():

@@ -16,8 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 import lazytpu
 from lazytpu.errors import LazyTPUWarning
-from lazytpu.inspection import flops
 from lazytpu.integrations.profiler import FOR_CUDA
+from lazytpu.ir import flops
 from lazytpu.lowering.registry import rules
 from lazytpu.parallel import data_parallel
 from lazytpu.runtime import client, profiler, topologies

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from lazytpu.ir import Function, Literal, NumberRef, Op, OperandRef, bodies, primitives
-from lazytpu.ir.op import substitute
+from lazytpu.ir import bodies, primitives
+from lazytpu.ir.function import Function
+from lazytpu.ir.op import Literal, NumberRef, Op, OperandRef, substitute
 
 
 class Counter:
@@ -33,11 +34,11 @@ class Counter:
                 repeated.update(node.results)
             else:
                 if node.op not in self._known:
-                    self._known[node.op] = self._of_op(node.op)
+                    self._known[node.op] = self.of_op(node.op)
                 total += self._known[node.op]
         return total
 
-    def _of_op(self, op: Op) -> int:
+    def of_op(self, op: Op) -> int:
         """Only the device knows which bodies of `cond` and `while_loop` run, so none counts."""
         if op.target == bodies.SCAN:
             return op.args[-1].layers * self.of_function(op.args[-1].body)
