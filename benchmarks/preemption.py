@@ -6,6 +6,7 @@ Each run resumes from the last, under DDP or FSDP2, and saves in the background 
 One rank or both get SIGTERM or SIGKILL. The checkpoint must be eager CPU's state at its step.
 """
 
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -32,7 +33,8 @@ WRAPPERS = {
     "DDP": nn.parallel.DistributedDataParallel,
     "FSDP2": lambda model: fully_shard(model, mesh=init_device_mesh("lazytpu", (2,))),
 }
-SECONDS = 120
+#: A rank that takes longer has hung. On a busy machine, a first step can take minutes.
+SECONDS = 300
 FAULTS = ("did not load", "was not a whole step", "went back", "was not saved at SIGTERM", "hung")
 
 
@@ -58,6 +60,7 @@ def train_once(state, device):
 
 def run_rank(rank, wrapper, folder, run, progress):
     os.dup2(os.open(folder / f"{run}-{rank}.log", os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
+    faulthandler.dump_traceback_later(SECONDS - 10)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # JAX aborts a rank that loses the first
     dist.init_process_group("lazytpu", f"file://{folder}/{run}.store", rank=rank, world_size=2)
     state = build(lambda model: WRAPPERS[wrapper](model.to("lazytpu")))
