@@ -42,7 +42,9 @@ def run(
 
     Ranks hear of each other's refusals. They must all try equally often, whatever each can save.
     """
-    if (limit := executor.memory_limit()) is None and not fitted.postponed:
+    # Asking for the limit starts the device, which a barrier with nothing pending must not do.
+    limit = executor.memory_limit() if step.recording.entries else None
+    if limit is None and not fitted.postponed:
         return launch(step)
     step.memo = {} if step.memo is None else step.memo
     known = programs.entry_of(step, executor.target).fits

@@ -259,3 +259,15 @@ def test_exit_waits_for_the_writes_and_fails_with_them(tmp_path):
     assert result.stderr.count("a background save failed") == 2, result.stderr
     assert "no room for" in result.stderr
     assert_same(load_checkpoint({}, tmp_path / "good"), {"x": torch.ones(2)})
+
+
+def test_saving_only_cpu_state_does_not_start_the_device(tmp_path):
+    code = """
+import sys, torch, lazytpu
+from lazytpu.parallel import save_checkpoint
+lazytpu.mark_step()
+save_checkpoint({"x": torch.ones(2)}, sys.argv[1], wait=False).result()
+sys.exit(lazytpu.runtime.client.started())
+"""
+    result = forked.run_script(code, tmp_path)
+    assert result.returncode == 0, result.stderr
