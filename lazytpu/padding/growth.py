@@ -23,8 +23,12 @@ def extensions(function: Function) -> dict[int, int]:
 
 
 def is_abandoned(step: Step, value: int) -> bool:
-    """Whether nothing can read this input after the step. A later piece or part might."""
-    return step.is_whole and step.whole is None and step.owners[value]() is None
+    """Whether nothing can read this input after the step.
+
+    A later piece or part might, and so might an output that a memory plan leaves pending.
+    """
+    is_last = step.is_whole and step.whole is None and step.on_results is None
+    return is_last and step.owners[value]() is None
 
 
 def grown_in_place(

@@ -1,6 +1,7 @@
 """Padding shows in nothing that a program can see, and stays on the device."""
 
 import copy
+import dataclasses
 import io
 
 import pytest
@@ -12,6 +13,8 @@ import lazytpu
 from lazytpu import parallel
 from lazytpu.diagnostics import journal
 from lazytpu.execute import programs
+from lazytpu.padding import growth
+from lazytpu.tape.tape import state
 from tests.support import DEVICE, assert_same
 
 pytestmark = pytest.mark.usefixtures("nothing_compiled_yet", "relowering", "tpu_lint")
@@ -86,6 +89,17 @@ def test_a_cache_grows_in_place_unless_the_old_one_is_held(mesh):
     assert not mesh or parallel.spec_of(cache)[0] == "batch"
     actual = [x.cpu()[1, :, 0].tolist() for x in (cache, *held.values())]
     assert actual == [[0, 0, *range(13)], [0, 0, *range(8)], [0, *range(10)]]
+
+
+def test_an_input_is_not_abandoned_while_other_work_may_read_it():
+    lazytpu.mark_step()
+    result = torch.ones(2).to(DEVICE) + 1
+    step = state.tape.take(with_shardings=False)
+    (value,) = step.inputs
+    assert growth.is_abandoned(step, value)
+    for change in ({"is_whole": False}, {"whole": step}, {"on_results": list}):
+        assert not growth.is_abandoned(dataclasses.replace(step, **change), value)
+    assert result.tolist() == [2, 2]
 
 
 def test_programs_that_feed_each_other_keep_their_data_on_the_device():
