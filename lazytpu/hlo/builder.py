@@ -40,8 +40,8 @@ def ids(values: Iterable[Value]) -> tuple[Id, ...]:
 
 
 class Builder:
-    #: Whether the program is for a TPU, which has no 64-bit integers of its own.
-    emulates_int64 = False
+    #: That of the target, if the program has one.
+    platform = ""
 
     def __init__(self, any_size: bool = False) -> None:
         #: Whether sizes may be symbolic, so that the instructions must suit other sizes too.

@@ -15,7 +15,7 @@ from lazytpu.ir import dtypes
 
 def is_needed(x: Value, combination: str) -> bool:
     is_extreme = combination in ("maximum", "minimum")
-    return is_extreme and x.dtype == torch.int64 and x.builder.emulates_int64
+    return is_extreme and x.dtype == torch.int64 and x.builder.platform == "tpu"
 
 
 def extreme(

@@ -28,7 +28,7 @@ class Context(Builder):
 
     def __init__(self, target: Target = ANY_PLATFORM, any_size: bool = False) -> None:
         super().__init__(any_size)
-        self.target, self.emulates_int64 = target, target.platform == "tpu"
+        self.target, self.platform = target, target.platform
         self.op: Op
         """The signature being lowered."""
         self.node: tuple[int, str] = (0, "")

@@ -9,7 +9,6 @@ import torch
 from lazytpu import hlo
 from lazytpu.hlo.value import Value
 from lazytpu.ir.sizes import lift
-from lazytpu.lowering.context import Context
 
 _LARGEST_DENSE_MATRIX = 2**20
 _MOST_SLICES = 4
@@ -80,10 +79,9 @@ def apply_band(x: Value, band: Band, dim: int) -> Value:
     if not x.builder.any_size:
         if band.inputs % band.outputs == 0 or band.outputs % band.inputs == 0:
             return _by_blocks(x, band, dim)
-        # A GPU gathers well, and its compiler cannot tile these products.
-        is_gpu = isinstance(x.builder, Context) and x.builder.target.platform == "cuda"
         is_small = band.inputs * band.outputs <= _LARGEST_DENSE_MATRIX
-        if is_small and x.dtype.is_floating_point and not is_gpu:
+        # A GPU gathers well, and its compiler cannot tile these products.
+        if is_small and x.dtype.is_floating_point and x.builder.platform != "cuda":
             return _by_matrix(x, band, dim)
     columns, weights = _taps(x, band, dim)
     return _weighted_sum(hlo.take(x, columns, dim), weights, dim)
