@@ -1,6 +1,7 @@
 """PyTorch/XLA's two kinds of FSDP: on a mesh, and with a process for each chip."""
 
 import contextlib
+import functools
 import glob
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -78,8 +79,9 @@ class SpmdFullyShardedDataParallel(_Wrapper):
             raise ValueError(f'FSDP needs a mesh, or a global one, with an axis "fsdp", not {mesh}')
         super().__init__()
         if auto_wrap_policy:
-            wrap, options = auto_wrapper_callable or type(self), {"shard_output": shard_output}
-            _wrap_children(module, auto_wrap_policy, lambda x: wrap(x, mesh=mesh, **options))
+            kind = auto_wrapper_callable or type(self)
+            wrap = functools.partial(kind, mesh=mesh, shard_output=shard_output)
+            _wrap_children(module, auto_wrap_policy, wrap)
         self._orig_module = module.to(DEVICE)
         self._mesh, self._shard_output, self._rows = mesh, shard_output, (extra_data_axis, "fsdp")
         for parameter in module.parameters():

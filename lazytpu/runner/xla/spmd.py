@@ -73,7 +73,8 @@ class Mesh:
         return self.device_ids.reshape(self.mesh_shape)
 
     def get_axis_name_idx(self, name: str) -> int | None:
-        return self.axis_names.index(name) if name in (self.axis_names or ()) else None  # type: ignore[union-attr]
+        names = self.axis_names or ()
+        return names.index(name) if name in names else None
 
     def __repr__(self) -> str:
         return f"Mesh({self.device_ids.tolist()}, {self.mesh_shape}, {self.axis_names})"
@@ -83,7 +84,7 @@ class Mesh:
         if entry is None or isinstance(entry, tuple | list):
             return [name for each in entry or () for name in self._grid_axes(each)]
         index = self.get_axis_name_idx(entry) if isinstance(entry, str) else entry
-        if index not in range(len(self._runs)):
+        if index is None or index not in range(len(self._runs)):
             raise ValueError(f"{self} has no axis {entry!r}")
         return [*self._runs[index]]
 
