@@ -6,7 +6,7 @@ import sys
 import warnings
 from typing import Any
 
-from lazytpu import collector
+from lazytpu import collector, interrupts
 from lazytpu.ir import source
 from lazytpu.replay import NotReplayableError, frames, refuse
 from lazytpu.replay.kinds import MISSING
@@ -108,6 +108,8 @@ class Tracer:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if code is _SHOW_WARNING and not state.tape.tracing:
             refuse("PyTorch or lazytpu gives a warning in it")
+        if module == interrupts.__name__ and code.co_name == "_relay":
+            refuse("a signal's handler ran in it")
         if code is source.RUN_BACKWARD and not state.tape.tracing:
             self._r.before_backward(frame.f_locals["t_outputs"], frame.f_locals["args"][1])
         if module in _SELF_REPORTING or (module == listener.__name__ and not state.tape.tracing):
