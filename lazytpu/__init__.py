@@ -18,6 +18,7 @@ from lazytpu.execute import exiting as _exiting  # noqa: E402, F401  it register
 from lazytpu.execute.barrier import mark_step  # noqa: E402
 from lazytpu.integrations import async_save as _async_save  # noqa: E402, F401  it declares patches
 from lazytpu.integrations import profiler as _profiler  # noqa: E402, F401  it declares a patch
+from lazytpu.integrations import serving as _serving  # noqa: E402, F401  it declares patches
 from lazytpu.record.tensor import LazyTPUTensor  # noqa: E402
 
 if _typing.TYPE_CHECKING:

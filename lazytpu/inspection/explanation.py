@@ -255,8 +255,8 @@ def _of_reads(tally: journal.Tally) -> tuple[list[str], str]:
         which = "each" if tally.launches == tally.count else f"{tally.launches:,} of them"
         cause = f"{which if often else 'it'} launched the pending work early, and waited for it"
         fix = _READ_THAT_LAUNCHES
-    if tally.site and tally.library:
-        fix = advice.for_reads(tally.library, tally.loop, source.is_users(tally.site[0]))
+    if tally.site and (tally.library or tally.loop):
+        fix = advice.for_reads(tally.library or "", tally.loop, source.is_users(tally.site[0]))
     if tally.loop and not fix:
         cause += f". {tally.loop.name} needs these reads, and has no setting to spare them."
     return [cause], locations.printable(fix) * often

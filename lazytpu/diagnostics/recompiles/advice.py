@@ -41,6 +41,11 @@ GENERATE = Loop(
     "",
 )
 _STATIC_GENERATE = Loop("generate()", f"Each shape needs its own program. {_PAD_PROMPTS}", "")
+_CONTINUOUS_BATCHING = Loop(
+    "continuous batching",
+    "Each size of batch needs its own program. Leave LAZYTPU_PADDING on, so that they share a few.",
+    "",
+)
 _TRAINER = Loop(
     "Trainer",
     "Each shape of batch needs its own program. Give the data collator pad_to_multiple_of=64, or "
@@ -66,6 +71,9 @@ _KERAS = Loop(
 #: By function, and then by package.
 _LOOPS = {
     "generate": {"transformers": GENERATE},
+    "_generate": {"lazytpu": GENERATE},
+    "run_decoder": {"lazytpu": _STATIC_GENERATE},  # it pads the cache itself
+    "_run_generation_loop": {"transformers": _CONTINUOUS_BATCHING},
     "train": {"transformers": _TRAINER},
     "fit": {"keras": _KERAS},
     "evaluate": {"transformers": _TRAINER, "keras": _KERAS},
