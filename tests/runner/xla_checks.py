@@ -252,6 +252,47 @@ def loops_and_kernels():
     close(flash_attention(q, k, v, True, ids, ids, 0.5, ab=bias), expected)
 
 
+def the_runtime_describes_one_process():
+    import torch_xla.core.xla_model as xm
+    import torch_xla.runtime as xr
+
+    assert xm.get_ordinal() == xm.get_local_ordinal() == xr.host_index() == xr.process_index() == 0
+    assert xm.xrt_world_size() == xr.process_count() == xr.local_process_count() == 1
+    assert xr.addressable_device_count() == xr.local_device_count() == 4
+    assert xr.addressable_runtime_device_count() == len(xm.get_xla_supported_devices()) == 4
+    assert xm.xla_real_devices(["xla:1"]) == module("").real_devices()[1:2] == ["CPU:1"]
+    assert xr.is_bf16_supported() and not xr.is_spmd() and xr.get_master_ip() == "127.0.0.1"
+    module("backends").set_mat_mul_precision("default")
+    assert torch.get_float32_matmul_precision() == "medium"
+    module("backends").set_mat_mul_precision("highest")
+    assert module("backends").get_mat_mul_precision() == "highest"
+
+
+def a_loop_with_the_lesser_helpers_has_eagers_weights():
+    import torch_xla.core.xla_model as xm
+    import torch_xla.debug.metrics as met
+    import torch_xla.distributed.xla_multiprocessing as xmp
+    from torch_xla.amp import GradScaler, syncfree
+
+    eager, model = network(), xmp.MpModelWrapper(network()).to("xla")
+    optimizer, scaler = syncfree.SGD(model.parameters(), lr=0.1, momentum=0.9), GradScaler()
+    train(eager, "cpu", batches=data(1) * 2)
+    tracker, checkpoint = xm.RateTracker(), module("utils.checkpoint").checkpoint
+    for x in module("utils.utils").SampleGenerator(data(1), 2):
+        optimizer.zero_grad()
+        (x,) = xm.send_cpu_data_to_device(x, "xla")
+        scaler.scale(loss := checkpoint(model, x).square().mean()).backward()
+        assert "stablehlo.tanh" in xm.get_stablehlo([loss])
+        xm.reduce_gradients(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        tracker.add(len(x))
+    xm.wait_device_ops()
+    close(model.state_dict(), eager.state_dict())
+    assert tracker.global_rate() > 0 and met.executed_fallback_ops() == []
+    assert "ExecuteTime" in met.metric_names() and "ExecuteTime" in met.short_metrics_report()
+
+
 def meshes_of_several_shapes_share_a_step():
     import torch_xla
     import torch_xla.distributed.spmd as xs
