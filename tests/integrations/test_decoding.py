@@ -58,6 +58,11 @@ def test_scores_and_the_cache_are_eagers_as_it_grows_or_passes_a_window(window, 
     torch.testing.assert_close(*found, check_device=False, atol=1e-4, rtol=1e-4)
 
 
+def test_a_model_that_takes_positions_from_its_mask():
+    eager, model = pair("Falcon", alibi=True)
+    assert_same(*(generate(x, PROMPT, 2, num_beams=2) for x in (model, eager)))
+
+
 def test_drafts_that_are_taken_in_part():
     found = []
     for model in pair():

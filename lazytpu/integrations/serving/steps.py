@@ -96,6 +96,7 @@ def _can_pad(model: Any, cache: Any) -> bool:
     return (
         model.config._attn_implementation in ("sdpa", "eager")
         and not hasattr(model, "create_masks_for_generate")
+        and not getattr(model.config, "alibi", False)  # its bias is made from a flat mask
         and type(cache) is cache_utils.DynamicCache
         and all(type(x) in _LAYERS and x.is_initialized for x in cache.layers)
         and all(x.keys.size(-2) == cache.get_seq_length() for x in cache.layers)
