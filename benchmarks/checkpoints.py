@@ -59,13 +59,17 @@ def run(rounds, folder):
         state["optimizer"].zero_grad()
         lazytpu.mark_step(wait=True)
 
+    calls = {save: [] for pair in PAIRS.values() for save in pair}
+
     def held_up_by(save):
         with tempfile.TemporaryDirectory(dir=folder) as path:
             alone, _ = seconds_of(step)
-            together, (future, _) = seconds_of(lambda: (save(state, path), step()))
+            call, future = seconds_of(lambda: save(state, path))
+            beside, _ = seconds_of(step)
             if future:
                 future.result()
-        return together - alone
+        calls[save].append(call)
+        return call + beside - alone
 
     step(), step()
     print(f"{12 * sum(p.numel() for p in model.parameters()) / 2**20:,.0f} MiB of state")
@@ -77,6 +81,8 @@ def run(rounds, folder):
         blocking, background = map(statistics.median, times)
         ratios.append(background / blocking)
         print(f"{name}: {blocking:.3f} s blocking, {background:.3f} s not, {ratios[-1]:.2f}")
+        whole, short = (statistics.median(calls[save]) for save in pair)
+        print(f"  the call alone: {whole:.3f} s blocking, {short:.3f} s not, {short / whole:.2f}")
     return ratios
 
 
