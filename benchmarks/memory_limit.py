@@ -47,12 +47,12 @@ def llama():
 
 
 def step(model, x, loss_of):
-    """Gives its processor time."""
-    start = time.process_time()
+    """Gives its seconds."""
+    start = time.perf_counter()
     model.zero_grad()
     loss_of(model, x).backward()
     lazytpu.mark_step(wait=True)
-    return time.process_time() - start
+    return time.perf_counter() - start
 
 
 def _resident(field):
@@ -71,9 +71,9 @@ def _resident_growth(make, limit):
     before, planning_times, plan = _resident("VmRSS"), [], planning.plan
 
     def timed_plan(*args):
-        start = time.process_time()
+        start = time.perf_counter()
         found = plan(*args)
-        planning_times.append(time.process_time() - start)
+        planning_times.append(time.perf_counter() - start)
         return found
 
     with mock.patch.object(planning, "plan", timed_plan):
@@ -188,7 +188,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (resident, speed, longest)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--target", default="h100")
     parser.add_argument("--tokens", type=int, nargs="+", default=[32768])
     parser.add_argument("--layers", type=int, default=32)

@@ -22,7 +22,7 @@ from lazytpu.pieces.policy import POLICY
 from lazytpu.runtime import executables
 from lazytpu.runtime.rendezvous import Rendezvous
 from tests.distributed.collectives import own
-from tests.memory.limits import last_plan, leave_room
+from tests.memory.limits import leave_room
 from tests.support import DEVICE, assert_same
 
 
@@ -119,7 +119,7 @@ def long_steps_in_pieces(rank, folder):
 
 
 def steps_that_must_recompute(rank, folder):
-    """With the last limit only one rank finds that the first plan does not fit."""
+    """With the last limits only one rank needs a plan."""
 
     def with_fsdp(model):
         mesh = init_device_mesh(next(model.parameters()).device.type, (2,))
@@ -135,8 +135,9 @@ def steps_that_must_recompute(rank, folder):
 
     ways = (DistributedDataParallel, 2.9), (with_fsdp, 2.9), (DistributedDataParallel, 3.5 + rank)
     for wrap, room in ways:  # the activations take 4 MiB
+        lazytpu.reset_metrics()
         compare(functools.partial(run, wrap=wrap, room=room), atol=1e-3, rtol=1e-3)
-        assert last_plan().saves
+        assert room > 4 or "fitted step" in [x.kind for x in lazytpu.explain().findings]
 
 
 def attention_kernels(rank, folder):
