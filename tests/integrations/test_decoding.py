@@ -26,6 +26,7 @@ def generate(model, prompt=PROMPT[:1], count=8, **options):
 
 def test_each_call_of_a_model_is_one_replay_and_one_read():
     eager, model = pair()
+    lazytpu.shard(torch.ones(2).to(DEVICE), lazytpu.Mesh({"data": 2}), ("data",))  # not the model
     generate(model, num_beams=2)
     for each in (eager, model):  # a replay takes the weights as they are now
         each.lm_head.weight.data.neg_()

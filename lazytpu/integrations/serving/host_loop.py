@@ -15,6 +15,7 @@ from torch import nn
 from lazytpu.execute import barrier
 from lazytpu.integrations import batches
 from lazytpu.integrations.serving import releases
+from lazytpu.parallel.marking import sharding_of
 from lazytpu.patching import AnyFunc, When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
 
@@ -60,7 +61,7 @@ def _is_served(model: Any, given: dict[str, Any]) -> bool:
     )
     if assistant is None and not any(asks):
         return False
-    if barrier.executor.shards or torch.get_default_device().type != "cpu":
+    if barrier.executor.why_no_values() or torch.get_default_device().type != "cpu":
         return False
     if not all(_is_plain(x) for x in (model, assistant) if x is not None):
         return False
@@ -70,6 +71,7 @@ def _is_served(model: Any, given: dict[str, Any]) -> bool:
     return (
         isinstance(prompt, torch.Tensor)
         and all(isinstance(given.get(name), torch.Tensor | None) for name in _PROMPTS)
+        and not sharding_of(prompt)
         and all(value is None or (isinstance(value, list) and not value) for value in rest.values())
         and not any(getattr(config, name, None) for name in _UNSERVED)
         and config.use_cache
@@ -79,7 +81,7 @@ def _is_served(model: Any, given: dict[str, Any]) -> bool:
 
 
 def _is_plain(model: Any) -> bool:
-    """One of transformers' own text decoders, all on the device, whose layers no hook watches."""
+    """One of transformers' own text decoders, all on one device, whose layers no hook watches."""
     return (
         type(model).__module__.startswith("transformers.models.")
         and model.device.type == DEVICE_TYPE
@@ -88,7 +90,7 @@ def _is_plain(model: Any) -> bool:
         and model.config.get_text_config() is model.config
         and not hasattr(model, "_reorder_cache")
         and {"position_ids", "logits_to_keep"} <= inspect.signature(model.forward).parameters.keys()
-        and all(x.device.type == DEVICE_TYPE for x in model.parameters())
+        and all(x.device.type == DEVICE_TYPE and not sharding_of(x) for x in model.parameters())
         and not any(x._forward_hooks or x._forward_pre_hooks for x in model.modules())
     )
 
