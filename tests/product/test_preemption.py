@@ -30,7 +30,7 @@ def test_the_example_resumes_with_the_losses_of_an_unbroken_run(tmp_path):
 
 
 def test_two_ranks_that_are_stopped_at_random_moments_leave_a_whole_checkpoint():
-    code = "from benchmarks import preemption; print(*preemption.run(2), sep='\\n')"
+    code = "from benchmarks import preemption; print('outcomes', [*preemption.run(2)])"
     result = forked.run_script(code, PYTHONPATH=ROOT, JAX_NUM_CPU_DEVICES=1)
-    outcomes = [line for line in result.stdout.splitlines() if not line.startswith("[Gloo]")]
-    assert [x.startswith("loaded whole") for x in outcomes] == [True, True], result.stderr
+    outcomes = result.stdout.partition("outcomes")[2]  # Gloo prints before it
+    assert outcomes.count("loaded whole") == 2, result.stderr
