@@ -44,6 +44,14 @@ def from_torch_file(folder):
     return accelerate.load_checkpoint_and_dispatch(empty(), path, {"": DEVICE})
 
 
+def dispatched(folder):
+    # accelerate knows a tied weight by its address on the CPU, even once that memory is freed. A
+    # weight that it reads from disk could get the address, and would be taken for the tied one.
+    model = build()
+    model.held = model[0].weight.data
+    return accelerate.dispatch_model(model, PLACES, offload_dir=folder)
+
+
 def assigned(_):
     model = empty(include_buffers=False)
     model.load_state_dict(state(DEVICE), assign=True)
@@ -73,7 +81,7 @@ WAYS = {
     ),
     "cpu_offload_with_hook": lambda _: accelerate.cpu_offload_with_hook(build(), DEVICE)[0],
     "disk_offload": lambda folder: accelerate.disk_offload(build().to(DEVICE), folder, DEVICE),
-    "dispatch_model": lambda folder: accelerate.dispatch_model(build(), PLACES, offload_dir=folder),
+    "dispatch_model": dispatched,
     **{
         f.__name__: f for f in (from_safetensors, from_torch_file, assigned, filled, set_one_by_one)
     },

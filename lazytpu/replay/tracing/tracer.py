@@ -23,6 +23,7 @@ from lazytpu.tape.tape import state
 _PASSED_OVER = re.compile(
     r"RemovableHandle.__init__|Weak.*<locals>._?remove|_unsafe_preserve_version_counter.*"
     r"|_extract_tensors|(OpDispatcher|ShardingPropagator)\..*|AsyncCollectiveTensor.__torch_disp.*"
+    r"|GenerationTracker.tag|ExactWeakKeyDictionary.*<lambda>"  # Dynamo's table of live modules
 )
 #: All that these modules do is on the tape or reaches the listener, whatever they are given.
 _SELF_REPORTING = ("lazytpu.record.dispatch", "lazytpu.device.training.step_hooks")

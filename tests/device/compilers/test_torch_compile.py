@@ -242,3 +242,17 @@ def test_a_checkpoint_inside_a_region_cuts_the_temporaries(dropout):
     (plain, expected), (size, found) = run(nn.Sequential(*layers)), run(compiled(forward))
     assert size < plain / 2
     assert_same(found, expected)
+
+
+def test_a_step_that_makes_modules_replays_once_dynamo_lists_them():
+    compiled(torch.neg)(x := torch.ones(2, 3).to(DEVICE))
+    layers, others = nn.Sequential(nn.Tanh(), nn.ReLU()), []
+
+    def step(x):
+        return nn.MSELoss()(layers[:1](x), x)
+
+    replayed = lazytpu.jit(step)
+    for _ in range(8):
+        others.append(nn.Identity())
+        assert_same(replayed(x), step(x.cpu()))
+    assert lazytpu.metrics().replays == 5, str(lazytpu.explain())
