@@ -25,6 +25,7 @@ def test_from_each_dtype(dtype, tpu_lint):
     assert_matches_cpu(lambda xs: [x.to(dtype).float() for x in xs], sources, rtol=0, atol=0)
 
 
+@pytest.mark.optimized  # XLA's quick code generator makes zero of 496, which is out of range
 def test_by_each_way(dtype):
     def ways(x):
         def new():

@@ -76,6 +76,12 @@ def test_a_change_in_the_middle(name):
     compare(loop, most_runs=7)
 
 
+def test_an_optimizer_may_look_for_a_gpu(monkeypatch):
+    """Lightning sets this. A CUDA build of torch 2.11 then tries to load NVML at each step."""
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    test_a_change_in_the_middle("nothing")
+
+
 def test_numbers_in_a_closure_a_global_and_a_class(monkeypatch):
     def loop(wrap):
         monkeypatch.setitem(globals(), "TEMPERATURE", 1.0)

@@ -111,7 +111,12 @@ def _follow_rule(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _has_rule(name, key):
             mode = _StandingIn(device)
             args, kwargs = tree_map_only(torch.Tensor, mode.stand_in, (args, kwargs))
-            with _with_our_settings(device.type), _C._ExcludeDispatchKeyGuard(_ABOVE_MODES), mode:
+            with (
+                _with_our_settings(device.type),
+                _C._ExcludeDispatchKeyGuard(_ABOVE_MODES),
+                _C._SetExcludeDispatchKeyGuard(_Key.PythonTLSSnapshot, False),  # `vmap` excludes it
+                mode,
+            ):
                 result = op._op_dk(key, *args, **kwargs)
             return tree_map_only(_StandIn, mode.real, result)
     return op.redispatch(keys - _AUTOCAST, *args, **kwargs)

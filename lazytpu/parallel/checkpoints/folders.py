@@ -41,7 +41,11 @@ def name_for_parts(folder: Path) -> str:
 
 def commit(parts: Path, metadata: Any) -> None:
     """One rename makes the new parts the checkpoint. Only then are the old ones removed."""
-    folder, places = parts.parent, metadata.storage_data
+    # In torch 2.11 the writer's `finish` completes only its own copy of the metadata.
+    finished = pickle.loads((parts / METADATA).read_bytes())
+    folder, places = parts.parent, finished.storage_data
+    metadata.storage_data, metadata.version = places, finished.version
+    metadata.storage_meta = dataclasses.replace(finished.storage_meta, checkpoint_id=folder)
     names = {Path(place.relative_path).name for place in places.values()}
     if not all((parts / name).is_file() for name in names):
         raise LazyTPUError(f"{folder} lacks another host's part: it must be on a shared disk")

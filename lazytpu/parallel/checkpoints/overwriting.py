@@ -52,7 +52,6 @@ class Writer:
             self._writer.finish(metadata=metadata, results=results)
         finally:
             self._writer.path = folder
-        metadata.storage_meta = self._writer.storage_meta()
         parts, self._parts = self._parts, None  # they may be the checkpoint from here on
         with folders.locked(parts.parent, to_write=True):
             folders.commit(parts, metadata)

@@ -74,7 +74,9 @@ class TensorCalls(Part):
         for name in ("forward", "setup_context", "backward", "vjp") * isinstance(owner, type):
             self.access.get(owner, name)
         for value in values:
-            if kinds.is_host_tensor(value) and value.requires_grad and torch.is_grad_enabled():
+            # The `checkpoint` of torch 2.11 passes an empty tensor, only to get a node.
+            is_differentiable = kinds.is_host_tensor(value) and value.requires_grad
+            if is_differentiable and torch.is_grad_enabled() and value.numel():
                 refuse("it computes gradients on the CPU")
             (self.natives.move if type(value) is tuple else self.variables.release)(value)
 

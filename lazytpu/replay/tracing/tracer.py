@@ -24,6 +24,7 @@ _PASSED_OVER = re.compile(
     r"RemovableHandle.__init__|Weak.*<locals>._?remove|_unsafe_preserve_version_counter.*"
     r"|_extract_tensors|(OpDispatcher|ShardingPropagator)\..*|AsyncCollectiveTensor.__torch_disp.*"
     r"|GenerationTracker.tag|ExactWeakKeyDictionary.*<lambda>"  # Dynamo's table of live modules
+    r"|Optimizer.*_graph_capture_health_check"  # in torch 2.11 it may load a GPU's driver
 )
 #: All that these modules do is on the tape or reaches the listener, whatever they are given.
 _SELF_REPORTING = ("lazytpu.record.dispatch", "lazytpu.device.training.step_hooks")

@@ -211,7 +211,10 @@ def test_a_direct_call_matches_the_cpu(name):
 
 @pytest.mark.parametrize("name", present(REFUSED))
 def test_what_needs_a_gpu_is_refused(name):
-    with pytest.raises(RuntimeError, match=r"lazytpu cannot run|only supports CUDA"):
+    refusal = pytest.raises(RuntimeError, match=r"lazytpu cannot run|only supports CUDA")
+    if torch.__version__ < (2, 12) and name.startswith("triton"):  # it misses tensors in a dict
+        refusal = pytest.raises(TypeError, match=f"'{name}' is not supported")
+    with refusal:
         REFUSED[name](OPERATORS[name], torch.ones(2, device=DEVICE))
 
 
@@ -243,6 +246,7 @@ def test_effects_beside_a_checkpoint():
     assert_same((inverse, *torch.autograd.grad(y.sum(), x)), (torch.eye(2), 2 * y))
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 12), reason="it drops the check, on the CPU too")
 def test_a_singular_matrix_raises_inside_a_region():
     with pytest.raises(torch.linalg.LinAlgError):
         torch.compile(torch.linalg.inv)(torch.zeros(2, 2, device=DEVICE)).cpu()
@@ -259,9 +263,10 @@ def test_print_prints_at_each_call(capsys):
         assert capsys.readouterr().out == "2.0\n4.0\n"
 
 
-@pytest.mark.skipif(
-    not hasattr(torch._dynamo.decorators, "leaf_function"),
-    reason="this PyTorch has no such operator",
+@pytest.mark.xfail(
+    torch.__version__ < (2, 12),
+    reason="it turns on the dispatch key of a mode that has been left",
+    raises=RuntimeError,
 )
 def test_a_leaf_function_runs_at_each_call():
     factors = iter([2, 3])

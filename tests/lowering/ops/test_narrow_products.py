@@ -15,6 +15,9 @@ from tests.support import DEVICE, assert_matches_cpu, assert_same, to_device
 pytestmark = pytest.mark.usefixtures("tpu_lint")
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 FLOAT4, Recipe = torch.float4_e2m1fn_x2, F.ScalingType
+needs_cpu_kernels = pytest.mark.skipif(
+    torch.__version__ < (2, 12), reason="this PyTorch has no F.scaled_mm on the CPU"
+)
 SUMS = {"rtol": 1e-5, "atol": 1e-4}
 
 
@@ -47,6 +50,7 @@ def swizzled(scales):
     return out.view(scales.dtype)
 
 
+@needs_cpu_kernels
 @pytest.mark.parametrize(
     ("left", "right", "by_rows", "dtype"),
     [
@@ -115,6 +119,7 @@ def test_microscaling_and_nvfp4(dtype, scale_dtype, poisoning):
     assert_same(actual, [expected] * 3, **SUMS)
 
 
+@needs_cpu_kernels
 @pytest.mark.parametrize(
     "call",
     [
