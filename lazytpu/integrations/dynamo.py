@@ -29,7 +29,7 @@ def backend(module: torch.fx.GraphModule, examples: Sequence[Any], **options: An
             bw_compiler=_compiler("backward"),
             partition_fn=_partition,
         )(module, examples)
-    except _NoPartitionError:
+    except (_NoPartitionError, AssertionError):  # AOTAutograd asserts that no `.data` is assigned
         return _as_written(module)
     as_written = functools.cache(lambda: _as_written(module))
 

@@ -10,7 +10,7 @@ import threading
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -35,7 +35,8 @@ _CONSTANTS: Any = (
     *(type(None), bool, type(...), type(NotImplemented), type, types.ModuleType),
     *(types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType, enum.Enum),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
-    *(types.UnionType, types.GenericAlias, np.dtype, np.ufunc, type(np.sum), Layout),
+    *(types.UnionType, types.GenericAlias, TypeVar, ParamSpec),
+    *(np.dtype, np.ufunc, type(np.sum), Layout),
     *(torch.dtype, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
     *(torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch._C.DispatchKeySet),
     *(*dtensors.GROUPS, type(vars(torch._C.DispatchKeySet)["has"])),  # any method of pybind11's

@@ -1,6 +1,7 @@
 """The libraries that look for a batch that fits recognize the error, and can go on after it."""
 
 import copy
+import inspect
 
 import lightning
 import pytest
@@ -29,6 +30,8 @@ def test_accelerate(monkeypatch):
     theirs, ours = ((x, torch.optim.Adam(x.parameters(), eps=1e-3)) for x in models)
     leave_room(monkeypatch, 2**23)
     smaller = iter([2048, 8]).__next__
+    if "reduce_batch_size_fn" not in inspect.signature(find_executable_batch_size).parameters:
+        pytest.skip("this release of accelerate can only halve the batch")
     assert find_executable_batch_size(train, 4096, smaller)(*ours) == train(8, *theirs)
     assert_same(*(x.state_dict() for x in models), atol=1e-5, rtol=1e-4)
     assert_same(ours[1].state_dict(), theirs[1].state_dict(), atol=1e-5, rtol=1e-4)

@@ -241,5 +241,6 @@ def test_ranks_stop_at_sigterm_with_no_broadcast(monkeypatch):
     )
     with pytest.raises(SystemExit):
         fitter.fit(model, loaded)
-    assert (fitter.global_step, broadcast.call_count) == (2, 0)
+    last = 2 if hasattr(fitter.fit_loop.epoch_loop, "_broadcast_sigterm_tensor") else 3
+    assert (fitter.global_step, broadcast.call_count) == (last, 0)
     assert peers.tell.call_count == peers.meet.call_count == 1

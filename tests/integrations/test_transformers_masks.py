@@ -68,7 +68,8 @@ def test_no_matrix_of_a_mask_is_built(batch):
 def test_a_mask_that_is_written_counts_as_it_is(write):
     def program(q, padding):
         config = transformers.LlamaConfig(**SIZES, **HEADS, attn_implementation="sdpa")
-        mask = masking_utils.create_causal_mask(config, q[:, 0], padding, None)
+        places = [torch.arange(6, device=q.device)] if transformers.__version__ < "5" else []
+        mask = masking_utils.create_causal_mask(config, q[:, 0], padding, *places, None)
         write(mask)
         return F.scaled_dot_product_attention(q, q, q, mask)
 

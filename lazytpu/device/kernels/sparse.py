@@ -8,6 +8,7 @@ from torch._ops import OpOverload
 
 from lazytpu.device.api import torch_module
 from lazytpu.patching import AnyFunc, When, changes, patch
+from lazytpu.record.handlers.sparse import validate_coo
 from lazytpu.record.sparse import calls
 from lazytpu.untraced import untraced
 
@@ -45,6 +46,14 @@ def _values(x: torch.Tensor) -> torch.Tensor:
         return torch.ops.aten.values.default._op_dk(torch._C.DispatchKey.Autograd, x)
 
 
+patch(
+    When.IMPORT,
+    "A kernel for the device: `_validate_sparse_coo_tensor_args`",
+    changes.kernels("AutogradPrivateUse1", {"_validate_sparse_coo_tensor_args": validate_coo}),
+    why="Its check of a coalesced tensor needs a kernel in C++. From torch 2.14 `torch.load` "
+    "calls it",
+    test="record/sparse/test_tensors.py::test_indices_are_validated",
+)
 patch(
     When.IMPORT,
     "An autograd kernel for the device: `values`",

@@ -63,6 +63,13 @@ def new_zeros_like_primal(*args: Any, **kwargs: Any) -> torch.Tensor:
     return aten._new_zeros_with_same_feature_meta.default._op_dk(kernel, *args, **kwargs)
 
 
+@handler(*([aten.shallow_copy_data_] if hasattr(aten, "shallow_copy_data_") else []))
+def assign_data(x: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """From torch 2.14, Dynamo's graphs have this op for `x.data = source`."""
+    x.data = source
+    return x
+
+
 @handler(aten._has_compatible_shallow_copy_type)
 def can_assign_data(*tensors: torch.Tensor) -> bool:
     """Makes `Module.to` assign `.data`, which keeps parameters' identity and so their ties."""

@@ -256,3 +256,16 @@ def test_a_step_that_makes_modules_replays_once_dynamo_lists_them():
         others.append(nn.Identity())
         assert_same(replayed(x), step(x.cpu()))
     assert lazytpu.metrics().replays == 5, str(lazytpu.explain())
+
+
+@pytest.mark.parametrize("backend", ["lazytpu", "eager", "aot_eager"])
+def test_an_assignment_to_data_is_kept(backend):
+    def clip(weight, x):
+        weight.data = weight.clamp(-1, 1)
+        return (weight * x).sum()
+
+    def run(device, fn):
+        weight = torch.tensor([-3.0, 0.5, 2.0], device=device, requires_grad=backend != "aot_eager")
+        return fn(weight, torch.arange(3.0, device=device)), weight
+
+    assert_same(run(DEVICE, torch.compile(clip, backend=backend)), run("cpu", clip))

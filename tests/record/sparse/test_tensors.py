@@ -74,6 +74,19 @@ def test_files_open_on_the_cpu(layout):
         torch.testing.assert_close(loaded.cpu(), host)
 
 
+@pytest.mark.parametrize("inference", [False, True])
+def test_indices_are_validated(inference):
+    def validate(*columns):
+        indices, values = torch.tensor([[0, 0], columns]).to(DEVICE), torch.ones(2).to(DEVICE)
+        torch._validate_sparse_coo_tensor_args(indices, values, (2, 2), True)
+
+    with torch.inference_mode(inference):
+        validate(0, 1)
+        for columns, message in ((1, 1), "is_coalesced"), ((0, 2), "inconsistent with indices"):
+            with pytest.raises(RuntimeError, match=message):
+                validate(*columns)
+
+
 def test_coalescing_and_conversions_give_the_cpus_entries(tpu_lint):
     def program(x, dense):
         both = x.coalesce(), dense.to_sparse_csc()
