@@ -16,22 +16,33 @@ from collections.abc import Iterator
 
 _libc = ctypes.CDLL(None)
 #: Whether the C library is glibc. With another, a process must wait for its compiles.
-CAN_ABANDON = hasattr(_libc, "on_exit") and hasattr(_libc, "_pthread_cleanup_push")
+CAN_ABANDON = all(
+    hasattr(_libc, name)
+    for name in ("on_exit", "_pthread_cleanup_push", "__cxa_thread_atexit_impl")
+)
 _JAXLIB_POLL_SECONDS = 0.2
 
-_status: int | None = None
 _is_abandoning = False
 _thread = threading.local()
 
 
 def set_status(status: int) -> None:
     """Python has no way to. `os._exit` here would skip other handlers, and lose buffered files."""
-    global _status
-    _status, exit_now = status, os._exit
+    exit_now = os._exit
     os._exit = lambda own: exit_now(own or status)  # type: ignore[assignment]  # ends a forked child
     # C's `exit` runs this after Python has ended. Called again, it runs the remaining handlers.
     with contextlib.suppress(AttributeError):
-        _libc["__cxa_atexit"](_libc.exit, ctypes.c_void_p(status), None)
+        _call_in_exit(_libc.exit, ctypes.c_void_p(status))
+
+
+def _call_in_exit(function: object, argument: object) -> None:
+    """Has C's `exit` make this call, the latest first. With glibc it precedes all of C's handlers.
+
+    glibc takes it for the destructor of one of this thread's variables, so the caller must be the
+    thread that exits.
+    """
+    register = _libc["__cxa_thread_atexit_impl" if CAN_ABANDON else "__cxa_atexit"]
+    register(function, argument, function)  # the last is any address in the function's library
 
 
 class _Unfinished:
@@ -53,12 +64,13 @@ class _Unfinished:
 
 
 def _skip_destructors() -> None:
-    """C's handlers run from the last to the first, so these flush C's files and then end it all."""
-    if _status is None:
-        _libc.on_exit(_libc._exit, None)
-    else:
-        _libc["__cxa_atexit"](_libc._exit, ctypes.c_void_p(_status), None)
-    _libc["__cxa_atexit"](_libc.fflush, None, None)
+    """Flushes C's files, and makes `_exit` the first of C's handlers, which gets the status.
+
+    The latest handler runs first, and XLA adds one whenever it first uses a static. So `_exit` is
+    registered only once `exit` has begun. It ignores the second argument that `on_exit` lacks here.
+    """
+    _call_in_exit(_libc.on_exit, _libc._exit)
+    _call_in_exit(_libc.fflush, None)
 
 
 def _slow_other_threads() -> None:

@@ -98,12 +98,13 @@ def test_results_that_nobody_takes_are_bounded(nothing_compiled_yet, monkeypatch
 
 
 @pytest.mark.skipif(not shutdown.CAN_ABANDON, reason="it needs glibc")
-def test_a_script_forks_and_ends_during_a_compile(tmp_path):
+@pytest.mark.parametrize("status", [3, 5], ids=["its own status", "an exit handler's"])
+def test_a_script_forks_and_ends_during_a_compile(tmp_path, status):
     """Without the shutdown's care, the process aborts."""
     (tmp_path / "script.py").write_text(
         textwrap.dedent("""
             import atexit, ctypes, sys, time, torch, lazytpu
-            from lazytpu.runtime import compiling, executables
+            from lazytpu.runtime import compiling, executables, shutdown
             x = torch.ones(8, 8, device="lazytpu")
             for i in range(200):  # of different widths, so that XLA can share no kernel
                 x = (x @ x.new_ones(x.shape[1], 8 + i)).softmax(i % 2)
@@ -114,16 +115,24 @@ def test_a_script_forks_and_ends_during_a_compile(tmp_path):
             print(sum(torch.utils.data.DataLoader(range(4), num_workers=1)).item(), flush=True)
             log = open("log", "w")
             log.write("buffered")
-            ctypes.CDLL(None).printf(b"from C")
+            libc = ctypes.CDLL(None)
+            libc.printf(b"from C")
+
+            class LateStatic:  # as one of LLVM's, which XLA first uses while Python shuts down
+                def __del__(self, register=libc["__cxa_atexit"], destructor=libc.abort):
+                    register(destructor, None, None)
+
+            static = LateStatic()
             atexit.register(print, "handler")
+            if sys.argv[1] == "5":
+                atexit.register(shutdown.set_status, 5)
             sys.exit(3 if not all(job.is_done for job in compiling._jobs.values()) else 4)
         """)
     )
     environment = child_environment(LAZYTPU_CACHE_DIR=tmp_path, LAZYTPU_CACHE_MB=100)
-    result = subprocess.run(
-        [sys.executable, "script.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert (result.returncode, result.stderr) == (3, "")
+    command = [sys.executable, "script.py", str(status)]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (status, "")
     assert all(part in result.stdout for part in ("6\n", "handler", "from C"))
     assert (tmp_path / "log").read_text() == "buffered"
     assert not [*(tmp_path / "executables").iterdir()]
