@@ -35,7 +35,7 @@ BARRIER, HOST_READ, NO_BARRIER = "mark_step()", "a host read", "a missing mark_s
 OTHER_RANK = "a wait for other ranks"
 COMPILE, RECOMPILE, READ, FALLBACK = "compile", "recompile", "host read", "fallback"
 PADDED, UNSCANNED, CUT = "padded step", "plain loop", "cut step"
-REFUSED_KERNEL = "refused kernel"
+REFUSED_KERNEL, PLAIN_REGION = "refused kernel", "plain region"
 PROMOTED, FITTED = "promoted", "fitted step"
 
 #: One cause that has cost this many compiles is a loop, and not a warm-up or a last short batch.
@@ -317,6 +317,11 @@ def fallback(name: str, reason: str, seconds: float) -> None:
 def unscanned(site: RawSource | None, reason: str, is_costly: bool) -> None:
     """For a call of `scan_layers` that has left layers out of its loops."""
     _tally(UNSCANNED, site, "costly" * is_costly, 0.0).reason = reason
+
+
+def plain_region(reason: str) -> None:
+    """For a region of `torch.compile` that AOTAutograd cannot take."""
+    _tally(PLAIN_REGION, source.here(), "", 0.0).reason = reason
 
 
 def kernel_refused(kernel: str, reason: str) -> None:

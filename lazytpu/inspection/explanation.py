@@ -44,6 +44,7 @@ _FALLBACK = "Use an op that runs on the device, or move this one out of the loop
 _FALLBACK_IN_LIBRARY = "Look for an option of this call that avoids the op, or call it less often."
 _UNSCANNED = "Make the layers run the same ops, or each one is compiled by itself."
 _REFUSED = "Another release of JAX may take it. LAZYTPU_ATTENTION=tiles spares the attempt."
+_UNTIMED = journal.PADDED, journal.UNSCANNED, journal.PLAIN_REGION, journal.CUT, journal.FITTED
 _PLAIN_CALL = "plain call"
 _FEW_PATHS = "The loop has a few kinds of step, and each compiles once."
 
@@ -218,6 +219,9 @@ def _diagnosis(tally: journal.Tally) -> tuple[list[str], str]:
         return [cause, "attention takes the next kernel that suits it, or else tiles"], _REFUSED
     if tally.kind == journal.UNSCANNED:
         return [locations.printable(tally.reason)], _UNSCANNED * bool(tally.detail)
+    if tally.kind == journal.PLAIN_REGION:
+        cause = f"AOTAutograd cannot take it: {locations.printable(tally.reason)}"
+        return [cause, "its ops are recorded one by one, as without torch.compile"], ""
     if tally.padding is not None:
         share = f"about {tally.waste / tally.count:.0%} of their work was on padding"
         return [f"the last had {tally.padding.sizes_text()}", share], ""
@@ -279,11 +283,7 @@ def _wrapped(text: str, first: str, later: str) -> list[str]:
 
 def _cost(finding: Finding) -> str:
     """What padding costs is spent on the device, and is not timed."""
-    return (
-        ""
-        if finding.kind in (journal.PADDED, journal.UNSCANNED, journal.CUT, journal.FITTED)
-        else units.duration(finding.seconds)
-    )
+    return "" if finding.kind in _UNTIMED else units.duration(finding.seconds)
 
 
 def _terminal_lines(finding: Finding) -> Iterator[Text]:

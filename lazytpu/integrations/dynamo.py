@@ -7,29 +7,35 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
+from torch._inductor import config as inductor_config
 from torch.autograd import forward_ad
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _disable_current_modes
 
+from lazytpu.diagnostics import journal
 from lazytpu.record.regions.fx_graphs import Region
 from lazytpu.record.regions.recomputed_nodes import with_fences
 from lazytpu.untraced import untraced
 
+_DROPOUT = torch.ops.aten.native_dropout.default
 
-class _NoPartitionError(Exception):
-    """AOTAutograd cannot split the graph into a forward and a backward pass."""
+
+class _UnlikeEagerError(Exception):
+    """AOTAutograd cannot make graphs that do what the user's calls do."""
 
 
 def backend(module: torch.fx.GraphModule, examples: Sequence[Any], **options: Any) -> Any:
     """Makes forward and backward one recorded op each. `mark_step()` still does the compiling."""
     try:
-        compiled = aot_autograd(
-            fw_compiler=_compiler("forward", saves=True),
-            inference_compiler=_compiler("forward"),
-            bw_compiler=_compiler("backward"),
-            partition_fn=_partition,
-        )(module, examples)
-    except (_NoPartitionError, AssertionError):  # AOTAutograd asserts that no `.data` is assigned
+        with inductor_config.patch(fallback_random=True):  # FX then keeps an unused random op
+            compiled = aot_autograd(
+                fw_compiler=_compiler("forward", saves=True),
+                inference_compiler=_compiler("forward"),
+                bw_compiler=_compiler("backward"),
+                partition_fn=_partition,
+            )(module, examples)
+    except (_UnlikeEagerError, AssertionError) as error:  # it asserts that no `.data` is assigned
+        journal.plain_region(str(error).partition("\n")[0] or repr(error))
         return _as_written(module)
     as_written = functools.cache(lambda: _as_written(module))
 
@@ -41,11 +47,15 @@ def backend(module: torch.fx.GraphModule, examples: Sequence[Any], **options: An
     return run
 
 
-def _partition(*args: Any, **kwargs: Any) -> Any:
+def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    for node in joint.graph.nodes:
+        if getattr(node.target, "_nondeterministic_seeded", False) and not node.users:
+            raise _UnlikeEagerError(f"it would drop the draw of {node.target}, which nothing uses")
     try:
-        return default_partition(*args, **kwargs)
+        with inductor_config.patch(fallback_random=False):  # or backward would repeat each draw
+            return default_partition(joint, *args, **kwargs)
     except (AssertionError, RuntimeError) as error:  # as for an effect beside a checkpoint
-        raise _NoPartitionError from error
+        raise _UnlikeEagerError(error) from error
 
 
 def _as_written(module: torch.fx.GraphModule) -> Callable[..., Any]:
@@ -67,6 +77,9 @@ def _checkpoint(body: torch.fx.GraphModule, *args: Any, **options: Any) -> Any:
 
 def _compiler(phase: str, saves: bool = False) -> Callable[..., Any]:
     def compile_graph(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        dropouts = module.graph.find_nodes(op="call_function", target=_DROPOUT)
+        if any(node.args[1] == 1 for node in dropouts):
+            raise _UnlikeEagerError("it would draw for a dropout whose rate is 1")
         metadata: Any = torch._guards.TracingContext.get().fw_metadata if saves else None
         function = with_fences(module) if phase == "backward" else module
         saved_from = metadata.num_forward if saves else None

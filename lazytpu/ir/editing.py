@@ -9,6 +9,7 @@ from typing import Any, Self
 from lazytpu.ir.function import Function, Node
 from lazytpu.ir.numbers import StepNumbers
 from lazytpu.ir.op import Op, PassedNumber, PyNumber, passed_number
+from lazytpu.ir.random_keys import later_word
 
 
 class Editor:
@@ -91,7 +92,7 @@ class Editor:
                     outer[x.slot] if isinstance(x, PassedNumber) else x for x in inner.numbers
                 ]
                 if inner.op.random:
-                    numbers[-2:] = map(_labelled, outer[-2:], numbers[-2:])
+                    numbers[-2:] = _later(outer[-2:], numbers[-1] - 1)
                 new = self.add(node, inner.op, [values[x] for x in inner.operands], numbers)
                 values.update(zip(inner.results, new.results, strict=True))
         self.moved.update(zip(node.results, map(values.__getitem__, body.outputs), strict=True))
@@ -112,11 +113,12 @@ def can_splice(op: Op) -> bool:
     return not op.random or all(any(x.numbers[-2:]) for x in op.body.nodes if x.op.random)
 
 
-def _labelled(word: Any, label: Any) -> Any:
-    """A word of a random key, mixed with a body's label."""
-    mixed = passed_number(word ^ label, word.slot)
-    mixed.label = word.label ^ label
-    return mixed
+def _later(key: Sequence[Any], draws: Any) -> Iterator[Any]:
+    """The words of the random key that comes `draws` after this one."""
+    for which, word in enumerate(key):
+        later = passed_number(later_word(key[0], key[1], draws, which), word.slot)
+        later.later = word.later + draws
+        yield later
 
 
 def numbers_in_run(node: Node, step: StepNumbers) -> list[PyNumber]:
@@ -124,6 +126,8 @@ def numbers_in_run(node: Node, step: StepNumbers) -> list[PyNumber]:
     numbers: list[Any] = list(node.numbers)
     for index, number in enumerate(numbers):
         if isinstance(number, PassedNumber):
-            value = step[number.slot[0]][number.slot[1]]
-            numbers[index] = value ^ number.label if number.label else value  # type: ignore[operator]
+            own, slot = step[number.slot[0]], number.slot[1]
+            numbers[index] = own[slot]
+            if number.later:
+                numbers[index] = later_word(own[-2], own[-1], number.later, slot - len(own))
     return numbers

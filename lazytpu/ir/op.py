@@ -49,8 +49,8 @@ class PassedNumber:
 
     slot: Any
     """Its index among those. In an edited step it is a `Slot` of the step."""
-    label: int = 0
-    """In an edited step, what a word of a random key is mixed with."""
+    later: int = 0
+    """In an edited step, for a word of a random key: how many draws it comes after that slot's."""
 
 
 class PassedInt(PassedNumber, int):

@@ -4,10 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from lazytpu.hlo.value import Value
 from lazytpu.ir import Function, Literal, Node, NumberRef, Op, OperandRef, ResultRef
-from lazytpu.ir.numbers import GuardSet, Number, StepNumbers
+from lazytpu.ir.numbers import GuardSet, Number, StepNumbers, apply
 from lazytpu.ir.op import PassedNumber, PyNumber, substitute
+from lazytpu.ir.random_keys import later_word
 from lazytpu.lowering.context import Context
 from lazytpu.lowering.registry import rules
 
@@ -109,6 +112,16 @@ def _collect(op: Op, expected: Any, returned: Any, results: list[Value]) -> None
         results.append(returned.to(type_.dtype))
 
 
+def _later(key: Any, draws: Any) -> Any:
+    """The random key that comes `draws` after this one. Inside a loop, its words are values."""
+    if not draws:
+        return key
+    if isinstance(key[0], Number):
+        return tuple(apply(later_word, *key, draws, which) for which in range(2))
+    high, low = (word.to(torch.uint64) for word in key)
+    return tuple(later_word(high, low, draws, which).to(torch.uint32) for which in range(2))
+
+
 def _splice(b: Context, op: Op, operands: list[Value], passed: Sequence[Number]) -> list[Value]:
     key: Any = b.random_key
     outer, is_region = b.location, op.name.startswith("compiled.")
@@ -116,8 +129,8 @@ def _splice(b: Context, op: Op, operands: list[Value], passed: Sequence[Number])
     def lower(node: Node, operands: list[Value]) -> list[Value]:
         if is_region:  # a profile names its ops
             b.location = f"{outer}/{node.value}"
-        if node.op.random and any(label := node.numbers[-2:]):
-            b.random_key, b.draws = (key[0] ^ label[0], key[1] ^ label[1]), 0
+        if node.op.random and (label := node.numbers[-1]):
+            b.random_key, b.draws = _later(key, label - 1), 0
         return lower_op(b, node.op, operands, numbers_in_body(node, passed, op.specializes))
 
     assert op.body is not None

@@ -10,19 +10,12 @@ from typing import Any
 
 import torch
 
+from lazytpu.ir import random_keys
 from lazytpu.tape.listener import Event, tell
 
 #: Why a function that does so cannot be replayed, and what to do about it.
 SEEDING = "it sets or reads a seed or a random state", "Do that outside the function."
 _STATE = struct.Struct("<QQ")
-_MASK = 2**64 - 1
-
-
-def _mix(x: int) -> int:
-    """The finalizer of SplitMix64: a bijection that spreads each bit over all 64."""
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
-    return x ^ x >> 31
 
 
 class Stream:
@@ -31,7 +24,7 @@ class Stream:
 
     def manual_seed(self, seed: int) -> None:
         tell(Event.UNREPEATABLE, *SEEDING)
-        self.seed, self.draws = int(seed) & _MASK, 0
+        self.seed, self.draws = int(seed) % 2**64, 0
 
     def initial_seed(self) -> int:
         tell(Event.UNREPEATABLE, *SEEDING)
@@ -39,7 +32,7 @@ class Stream:
 
     def next_key(self) -> int:
         self.draws += 1
-        return _mix(_mix(self.seed) + self.draws * 0x9E3779B97F4A7C15 & _MASK)
+        return random_keys.key_at(self.seed, self.draws)
 
     def get_state(self) -> torch.Tensor:
         tell(Event.RANDOM_STATE, sys._getframe())

@@ -63,6 +63,13 @@ def test_training_with_dropout_draws_what_the_whole_step_does(name, monkeypatch)
     assert_same(cut, train(model.to(DEVICE), FORWARDS[name]), rtol=tolerance, atol=tolerance)
 
 
+def test_a_compiled_model_in_pieces_draws_what_the_plain_one_does():
+    model = network(dropout=0.5)
+    rows = (3, 9, 5, 7, 4, 6)  # which get padded
+    ours = train(copy.deepcopy(model).to(DEVICE), FORWARDS["compiled"], rows=rows)
+    assert_same(ours, train(model.to(DEVICE), rows=rows), rtol=1e-4, atol=1e-4)
+
+
 def test_a_replayed_step():
     model, rows = network(), (4,) * 8
     ours = train(copy.deepcopy(model).to(DEVICE), wrap=lazytpu.jit, rows=rows)

@@ -15,7 +15,7 @@ from lazytpu.ir.source import capture
 from lazytpu.lowering.nodes import lower_on_trial
 from lazytpu.lowering.registry import rules
 from lazytpu.lru import LRU
-from lazytpu.record import barrier_policy, dispatch, recording
+from lazytpu.record import barrier_policy, dispatch, recording, rng
 from lazytpu.record.regions import bundles
 from lazytpu.record.regions.bundles import Contents, SavedView
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, whole
@@ -40,6 +40,8 @@ class _Traced:
     outputs: tuple[Any, ...] = ()
     """Each tensor is a window on an operand or, counting on from them, on a result."""
     saved: Contents | None = None
+    draws: int = 0
+    """How many random ops it has, with those whose results nothing uses."""
 
 
 class _Call:
@@ -85,6 +87,8 @@ class Region:
             if traced.op is None:
                 return self.run(*call.with_operands(call.bundled, call.tensors))
             value = recording.append(traced.op, call.refs, [], (), {})
+            if not state.tape.tracing:
+                rng.stream.draws += traced.draws - traced.op.random  # the op takes the first key
             new_storage, results = state.tape.new_storage, enumerate(traced.op.results, value)
             bases = call.refs + [(new_storage(layout, v), layout, 0) for v, layout in results]
         if traced.saved is None or _saved_tensors_are_looked_at():
@@ -123,11 +127,12 @@ class Region:
         return traced
 
     def _trace(self, call: _Call) -> _Traced:
-        refs, outputs = call.refs, list[Any]()
+        refs, outputs, drawing = call.refs, list[Any](), list[int]()
 
         def body(placeholders: list[LazyTPUTensor]) -> list[LazyTPUTensor]:
             bundled = [x._ref for x in placeholders[: len(call.bundled)]]
             returned = self.run(*call.with_operands(bundled, placeholders[len(bundled) :]))
+            drawing.extend(node.value for node in state.tape.nodes() if node.op.random)
             # A placeholder is packed, so only where the operand is too do their views agree.
             bases = {x._ref[0]: i for i, x in enumerate(placeholders) if x._ref[1] is refs[i][1]}
             results: list[LazyTPUTensor] = []
@@ -146,11 +151,11 @@ class Region:
         with torch.no_grad():
             op = trace(self.name, body, [ref[1] for ref in refs])
         assert op.body is not None
-        for label, node in enumerate(op.body.nodes, 1):
-            if node.op.random:  # it then draws the same bits if the region is cut into pieces
-                node.numbers = (*node.numbers[:-2], 0, label)
+        for node in op.body.nodes:
+            if node.op.random:  # it gets the key that it would get op by op
+                node.numbers = (*node.numbers[:-2], 0, 1 + drawing.index(node.value))
         lower_on_trial(op, [])
-        return _Traced(op, tuple(outputs), self._saved(outputs, len(refs)))
+        return _Traced(op, tuple(outputs), self._saved(outputs, len(refs)), len(drawing))
 
     def _saved(self, outputs: list[Any], operands: int) -> Contents | None:
         if self.saved_from is None:

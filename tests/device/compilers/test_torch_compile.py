@@ -90,6 +90,58 @@ def test_dropout_draws_anew_and_backward_reuses_its_mask():
     assert not torch.equal(first, second) and not torch.equal(first, again)
 
 
+DRAWS = {
+    "several": lambda x: F.dropout(F.dropout1d(x + torch.randn_like(x)), 0.2),
+    "attention": lambda x: F.dropout(F.scaled_dot_product_attention(x, x, x, dropout_p=0.3)),
+    "a branch": lambda x: F.dropout(torch.cond(x.sum() > 0, F.dropout, torch.sin, (F.dropout(x),))),
+    "an unused draw": lambda x: (torch.rand_like(x), F.dropout(x), F.dropout(x))[1],
+    "only an unused draw": lambda x: (F.dropout(x), x * 2)[1],
+    "a rate of 1": lambda x: F.dropout(x, 1.0) + F.dropout(x),
+}
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_region_draws_what_its_ops_would(name, training):
+    def results(fn):
+        torch.manual_seed(1)
+        x = torch.randn(2, 4, 8).to(DEVICE).requires_grad_(training)
+        y = fn(x) + fn(x)
+        return y, torch.autograd.grad(y.sum(), x) if training else (), torch.rand(2, device=DEVICE)
+
+    assert_same(results(compiled(DRAWS[name])), results(DRAWS[name]))
+
+
+def test_scanned_regions_draw_what_the_loop_would():
+    block = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Tanh(), nn.Dropout()).to(DEVICE)
+    x = torch.ones(16, 8, device=DEVICE)
+    torch.manual_seed(1)
+    expected = block(block(block(x))).cpu()
+    torch.manual_seed(1)
+    with torch.no_grad():
+        result = lazytpu.scan_layers([compiled(block)] * 3, x)
+    assert "stablehlo.while" in lazytpu.graph(result).stablehlo()
+    assert_same(result, expected)
+
+
+def test_jit_leaves_a_compiled_models_draws_as_they_are():
+    model = compiled(nn.Sequential(nn.Dropout(), nn.Dropout(0.2)))
+    x = torch.ones(64, device=DEVICE)
+
+    def results(step):
+        torch.manual_seed(1)
+        return [step(x).cpu() for _ in range(6)]
+
+    assert_same(results(lazytpu.jit(lambda x: model(x))), results(model))
+    assert lazytpu.metrics().replays
+
+
+def test_explain_names_a_region_that_is_recorded_op_by_op():
+    compiled(DRAWS["an unused draw"])(torch.ones(4, device=DEVICE, requires_grad=True))
+    text = " ".join(str(lazytpu.explain()).split())
+    assert "plain region" in text and "aten.rand_like" in text and "test_torch_compile.py" in text
+
+
 def test_a_generator_on_the_device_draws_as_in_eager():
     def draws(wrap):
         generator = torch.Generator(DEVICE).manual_seed(1)
