@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from lazytpu.diagnostics import journal
 from lazytpu.record.regions.fx_graphs import Region
 from lazytpu.record.regions.recomputed_nodes import with_fences
+from lazytpu.record.regions.strides import pin_strides
 from lazytpu.untraced import untraced
 
 _DROPOUT = torch.ops.aten.native_dropout.default
@@ -80,6 +81,7 @@ def _compiler(phase: str, saves: bool = False) -> Callable[..., Any]:
         dropouts = module.graph.find_nodes(op="call_function", target=_DROPOUT)
         if any(node.args[1] == 1 for node in dropouts):
             raise _UnlikeEagerError("it would draw for a dropout whose rate is 1")
+        pin_strides(module, of_inputs=phase == "backward")  # Dynamo guards the forward's
         metadata: Any = torch._guards.TracingContext.get().fw_metadata if saves else None
         function = with_fences(module) if phase == "backward" else module
         saved_from = metadata.num_forward if saves else None

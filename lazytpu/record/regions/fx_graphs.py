@@ -18,6 +18,7 @@ from lazytpu.lru import LRU
 from lazytpu.record import barrier_policy, dispatch, recording, rng
 from lazytpu.record.regions import bundles
 from lazytpu.record.regions.bundles import Contents, SavedView
+from lazytpu.record.regions.strides import in_order
 from lazytpu.record.tensor import DEVICE_TYPE, LazyTPUTensor, whole
 from lazytpu.record.tracing import trace
 from lazytpu.tape import precision
@@ -193,7 +194,7 @@ def _is_traceable(node: torch.fx.Node) -> bool:
     if isinstance(target, torch._ops.HigherOrderOperator):
         return target.name() in _PURE_HIGHER_ORDER
     if not isinstance(target, torch._ops.OpOverload):
-        return getattr(target, "__module__", None) in _ARITHMETIC_ON_SIZES
+        return target is in_order or getattr(target, "__module__", None) in _ARITHMETIC_ON_SIZES
     if torch.Tag.nondeterministic_seeded in target.tags:
         results = pytree.tree_leaves(node.meta.get("val"))
         if any(isinstance(x, torch.Tensor) and x.device.type != DEVICE_TYPE for x in results):

@@ -69,6 +69,33 @@ def test_outputs_keep_their_aliasing_and_strides():
     assert_same(program(compiled(fn), DEVICE), program(fn, "cpu"))
 
 
+AFTER_BATCH_NORM = {
+    "linear": lambda y: F.linear(y.transpose(1, 2), y.new_ones(3, 8)),
+    "complex": lambda y: torch.view_as_complex(y.mT.contiguous().unflatten(2, (4, 2))).abs(),
+    "as_strided": lambda y: y.mT.contiguous().as_strided((3, 5), (8, 2), 1),
+    "a part": lambda y: y.chunk(2)[1].mT.flatten().sin(),
+    "a write": lambda y: y.clone().mT.flatten(0, 1).relu_(),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_BATCH_NORM)
+def test_a_kernel_whose_strides_are_not_its_fake_ones(name):
+    """Batch norm's result is contiguous, but its fake result follows its input."""
+
+    def fn(x):
+        return AFTER_BATCH_NORM[name](F.batch_norm(x.mT, None, None, training=True))
+
+    ours = compiled(fn, fullgraph=True)
+    for length in (6, 5, 7):
+        x = torch.randn(4, length, 8, requires_grad=True)
+        actual, expected = (
+            (y := f(leaf), torch.autograd.grad(y.sin().sum(), leaf))
+            for f, leaf in ((ours, x.detach().to(DEVICE).requires_grad_()), (fn, x))
+        )
+        assert_same(actual, expected, rtol=1e-4, atol=1e-4)
+    assert "plain region" not in str(lazytpu.explain())
+
+
 def test_changing_shapes_numbers_and_input_writes():
     def fn(x, scale):
         x.add_(1)
