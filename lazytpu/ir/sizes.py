@@ -112,7 +112,8 @@ class SizeEnv:
                 continue
             lines.append(f"v{size.index} = {size.expression}")
             needed.update(arg.index for arg in size.args if type(arg) is Size)
-        exec("\n    ".join(["def evaluate(inputs):", *reversed(lines)]), self._scope)
+        text = "\n    ".join(["def evaluate(inputs):", *reversed(lines)])
+        exec(compile(text, __file__, "exec"), self._scope)  # `jit` takes "<string>" for a user's
         evaluate = self._scope.pop("evaluate")
 
         def guarded(inputs: Sequence[Any]) -> Any:

@@ -4,6 +4,8 @@ import abc
 import contextlib
 import warnings
 from collections.abc import Callable, Hashable
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -20,11 +22,19 @@ from lazytpu.tape.tape import state
 
 _C: Any = torch._C
 _DEVICES = (DEVICE_TYPE, "cpu")
+#: All that `torch.backends.cudnn.flags` sets, which transformers uses around its CTC loss.
+_OF_CUDNN = (
+    *("_get_cudnn_enabled", "_get_cudnn_benchmark", "_get_cudnn_deterministic"),
+    *("_get_cudnn_depthwise_kernel", "_cuda_get_cudnn_benchmark_limit"),  # not in every build
+)
+_PRECISIONS = [("generic", "all"), *product(("cuda", "mkldnn"), ("all", "conv", "matmul", "rnn"))]
 _SETTINGS = (
+    *(getattr(_C, name) for name in _OF_CUDNN if hasattr(_C, name)),
+    *(partial(_C._get_fp32_precision_getter, *each) for each in _PRECISIONS),
     *(torch.is_anomaly_enabled, torch.is_autocast_cache_enabled, torch.is_autocast_enabled),
     *(_C._get_deterministic_algorithms, _C._get_deterministic_fill_uninitialized_memory),
     *(_C._get_flash_sdp_enabled, _C._get_math_sdp_enabled, _C._get_mem_efficient_sdp_enabled),
-    *(_C._get_math_sdp_allow_fp16_bf16_reduction, _C._get_mkldnn_enabled, _C._get_cudnn_enabled),
+    *(_C._get_math_sdp_allow_fp16_bf16_reduction, _C._get_mkldnn_enabled),
     *(torch.get_default_dtype, precision.settings, _C._get_dtensor_allow_implicit_replication),
     *(reducers.states, collective.transfers.__len__),
 )

@@ -227,6 +227,41 @@ def autocast_around_the_call():
 
 
 @replayed
+def a_ctc_loss_without_cudnn():
+    labels = torch.tensor([[1]]).to(DEVICE)
+
+    def fn(x):
+        scores = torch.stack([x, x.sin()], 1)[:, None].log_softmax(2)
+        with torch.backends.cudnn.flags(enabled=False):
+            return F.ctc_loss(scores, labels, (3,), (1,))
+
+    return fn
+
+
+@replayed
+def a_flag_of_cudnn_that_it_reads():
+    def before(i):
+        torch.backends.cudnn.benchmark = CHANGE <= i < CALLS - 1
+
+    return lambda x: x * (2 if torch.backends.cudnn.benchmark else 3), before
+
+
+@plain("modes changed")
+def a_flag_of_cudnn_that_it_leaves_set():
+    cudnn, seen = torch.backends.cudnn, []
+
+    def fn(x):
+        cudnn.deterministic = True
+        return x + 1
+
+    def reset(*_):
+        seen.append(cudnn.deterministic)
+        cudnn.deterministic = False
+
+    return fn, reset, lambda: reset() or seen
+
+
+@replayed
 def state_behind_computed_names():
     options = types.SimpleNamespace(scale1=1, inner=types.SimpleNamespace(shift=1))
 

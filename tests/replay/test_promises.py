@@ -20,7 +20,7 @@ from lazytpu.replay import cache, function
 from lazytpu.replay.tracing import natives
 from lazytpu.replay.tracing.tracer import observe
 from lazytpu.tape.tape import state
-from tests.replay.loops import MIDDLE, STEPS, batch, compare, runs, state_of, training
+from tests.replay.loops import MIDDLE, STEPS, batch, compare, reasons, runs, state_of, training
 from tests.support import DEVICE, assert_same
 
 
@@ -209,6 +209,16 @@ def test_replays_keep_nothing():
         gc.collect()
         counts.append(len(gc.get_objects()))
     assert counts[1] - counts[0] < 25 and runs() < 6
+
+
+def test_a_traced_call_may_be_the_first_at_its_size():
+    """Its ops then get their types from the formulas of symbolic sizes, which are generated."""
+    step = lazytpu.jit(lambda x: x.cumsum(0)[1::2].exp())
+    for size in (211, 223, *[227] * 4):
+        x = torch.rand(size) / size
+        assert_same(step(x.to(DEVICE)), x.cumsum(0)[1::2].exp())
+    assert lazytpu.metrics().replays >= 2, reasons()
+    assert "<string>" not in str(lazytpu.explain())
 
 
 def test_on_a_mesh_and_under_autocast():

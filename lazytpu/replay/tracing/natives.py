@@ -96,7 +96,8 @@ _OF_MODES = re.compile(
     r"|dispatch_(stack|mode)|_dispatch_tls|dispatchkeyguard|_dynamo|functorch|_view_replay|_log_api"
     r"|_obj_(in|from)_tls|_is_key_in_tls|_get_(tracing_state|sequence_nr)|_check_sparse|_is_any_"
     r"|saved_?tensor|_autograd.unpack|_current_graph_task|_functionbase.(save|mark|set_mat)"
-    r"|is_checkpoint_valid|_increment_version"
+    r"|is_checkpoint_valid|_increment_version|_fp32_precision_[gs]etter"
+    r"|[gs]et_cudnn_(enabled|benchmark|deterministic|allow_tf32|depthwise_kernel)"
 )
 _PURE_IN_TORCH = re.compile(
     r"torch\.(_C\.)?(Size|device|dtype|[fi]info|Generator|_nn\._parse_to|_infer_size|_SDPBackend"
