@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import lazytpu
 from lazytpu.errors import LazyTPUError
@@ -235,6 +236,32 @@ def test_on_a_mesh_and_under_autocast():
                 loss = F.cross_entropy(model(x.to(DEVICE)), shard_batch(y, mesh))
             loss.backward()
             optimizer.step()
+            return loss.detach()
+
+        return [step(*batch(i, 4, "cpu")) for i in range(12)], state_of(model)
+
+    compare(loop, most_runs=4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_on_a_mesh(reentrant):
+    """Placing a gradient ends a segment, while fences hold weights and an unused bias gradient."""
+    mesh = lazytpu.Mesh({"data": 2})
+
+    def loop(wrap):
+        model = nn.Sequential(*(nn.Linear(4, 4, bias=i % 2) for i in range(4)))
+        optimizer = torch.optim.SGD(fully_shard(model, mesh).parameters(), 0.1, momentum=0.9)
+
+        @wrap
+        def step(x, y):
+            x = model[0](x.to(DEVICE))
+            for layer in (model[1], model[2], model[1]):
+                x = checkpoint(
+                    lambda x, f: F.dropout(f(x).tanh()), x, layer, use_reentrant=reentrant
+                )
+            (loss := F.cross_entropy(model[3](x), shard_batch(y, mesh))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
             return loss.detach()
 
         return [step(*batch(i, 4, "cpu")) for i in range(12)], state_of(model)

@@ -175,6 +175,8 @@ class Cutter(Part):
         self._tape: Any = None
         #: The keys from generators that the run has made and seeded itself. They never change.
         self._fixed_keys: set[Any] = set()
+        #: Those that have been cut from this tape.
+        self._earlier: list[Segment] = []
         self.begin()
         #: Those that are on the tape as the call begins.
         self.pending = self._before
@@ -184,9 +186,11 @@ class Cutter(Part):
         references = tape.touched
         if tape is self._tape:
             references = [x[0] for x in self._before] + tape.touched[self._touched :]
+        else:
+            self._earlier.clear()
         alive = {id(x): (x, s) for x in references if (s := x()) and s.epoch is tape.epoch}
         #: The storages on the tape as the segment begins.
-        self._before: list[Any] = [(x, s.value, s.layout, s.history) for x, s in alive.values()]
+        self._before: list[Any] = [(x, _value(s), s.layout, s.history) for x, s in alive.values()]
         self._tape, self._start, self._drawn = tape, len(tape.entries), rng.stream.draws
         self._touched: int = len(tape.touched)
         self._draws: dict[int, tuple[Register | None, int]] = {}
@@ -242,7 +246,9 @@ class Cutter(Part):
         exact: Any = [(x, i, y.register, None) for x, i, y in self._formulas if not y.is_pinned]
         index, draws = functools.partial(bisect.bisect_left, ops), self._draws_of(nodes)
         spans = [(x, index(start), index(stop)) for x, start, stop in self.transactions]
-        return Segment(function, imports, results, new, order, draws, drawn, exact, spans)
+        segment = Segment(function, imports, results, new, order, draws, drawn, exact, spans)
+        self._earlier.append(segment)
+        return segment
 
     def _with_imports(self, function: Function) -> tuple[Function, dict[int, Register]]:
         """Gives each input the layout and the register of its storage."""
@@ -256,9 +262,20 @@ class Cutter(Part):
             if node.value in behind:
                 owner, _, layout, _ = behind[node.value]
                 node.op = primitives.input_op(layout)
-            imports[node.value] = registry.storage(owner, node.source)
+            handed_on = None if owner else self._hand_on(node.value)
+            imports[node.value] = handed_on or registry.storage(owner, node.source)
         checks = tuple(value for value in tape.checks if value >= self._start)
         return Function((*inputs,), (*nodes,), function.outputs, checks), imports
+
+    def _hand_on(self, value: int) -> Register | None:
+        """A checkpoint's fence reads and gives values that no tensor holds, across segments."""
+        for segment in reversed(self._earlier):
+            for node in (node for node in segment.ops if value in node.results):
+                register, layout = self.registry.allocate(), node.op.results[value - node.value]
+                segment.new[register], segment.results[register] = layout, [(value, layout)]
+                segment.order.append(register)
+                return register
+        return None
 
     def _draws_of(self, nodes: list[Node]) -> dict[int, tuple[Register | None, int]]:
         """A checkpoint's ops are copied behind a fence, with their keys."""
@@ -285,10 +302,16 @@ class Cutter(Part):
             if not (is_old or registry.find_storage(reference)):
                 new[register := registry.add_storage(storage)] = storage.layout
                 results[register] = _writes(storage, None)
-            elif storage.value != value or (storage in before and storage.history is not history):
+            elif _value(storage) != value or (storage in before and storage.history is not history):
                 writes = _writes(storage, history)
                 results[registry.storage(reference)] = writes[1:] or writes
         return results, new
+
+
+def _value(storage: Storage) -> int:
+    """A checkpoint points a weight at its fence until the backward pass ends. That is no write."""
+    is_input = state.tape.owners.get(storage.input) is weakref.ref(storage)  # type: ignore[arg-type]
+    return storage.input if is_input and not storage.history else storage.value  # type: ignore[return-value]
 
 
 def _writes(storage: Storage, known: History) -> Writes:
