@@ -1,6 +1,6 @@
 """Ops of our own that are recorded in place of an aten op."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ _library = torch.library.Library("lazytpu", "FRAGMENT")
 
 
 def define(
-    schema: str, key: str = "CompositeExplicitAutograd"
+    schema: str, key: str = "CompositeExplicitAutograd", tags: Sequence[torch.Tag] = ()
 ) -> Callable[[Callable[..., Any]], Any]:
     """Turns a function that works on CPU and meta tensors into an op, which then needs a rule.
 
@@ -20,9 +20,10 @@ def define(
     """
 
     def register(reference: Callable[..., Any]) -> Any:
-        name = _library.define(schema)
-        _library.impl(name, reference, key)
-        return getattr(torch.ops.lazytpu, name).default
+        _library.define(schema, tags=tags)
+        _library.impl(name := schema.partition("(")[0], reference, key)
+        packet, _, overload = name.partition(".")
+        return getattr(getattr(torch.ops.lazytpu, packet), overload or "default")
 
     return register
 
@@ -144,8 +145,7 @@ def tile_side(platform: str, block: int | None = None) -> int:
     return 512 if platform != "cpu" else 128 if block and block <= 128 else 256
 
 
-@define(f"tiled_attention({_ATTENTION}) -> (Tensor, Tensor, Tensor, Tensor)", "Meta")
-def tiled_attention(
+def _attention_results(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object
 ) -> tuple[torch.Tensor, ...]:
     """The output; each row's largest score and sum of weights; and the seed of the dropout.
@@ -156,6 +156,14 @@ def tiled_attention(
     out = torch.empty_like(q) if q.shape[3] == v.shape[3] else q.new_empty(*rows, v.shape[3])
     top, total = (q.new_empty(rows, dtype=dtypes.widened(q.dtype)) for _ in range(2))
     return out, top, total, q.new_empty(3, dtype=torch.int32)
+
+
+_FORWARD = f"({_ATTENTION}) -> (Tensor, Tensor, Tensor, Tensor)"
+tiled_attention = define(f"tiled_attention{_FORWARD}", "Meta")(_attention_results)
+#: The same op, tagged as random, so that a compiled checkpoint draws the same bits again.
+tiled_attention_with_dropout = define(
+    f"tiled_attention.dropout{_FORWARD}", "Meta", [torch.Tag.nondeterministic_seeded]
+)(_attention_results)
 
 
 @define(

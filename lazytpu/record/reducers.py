@@ -12,6 +12,7 @@ from typing import Any
 from lazytpu.ir.source import RUN_BACKWARD
 from lazytpu.tape import updates
 from lazytpu.tape.storage import Storage
+from lazytpu.untraced import untraced
 
 #: The storages that reducers have reduced. Only C++ holds them. It is an ordered set.
 buckets: weakref.WeakKeyDictionary[Storage, None] = weakref.WeakKeyDictionary()
@@ -30,6 +31,7 @@ def note_collective(tensors: Iterable[Any]) -> None:
             updates.scratch.update(storages)
 
 
+@untraced  # Dynamo would compile it again for each stamp
 def note_forward(ddp: Any, will_reduce: bool) -> None:
     """Without a reduction, a reducer still remembers which parameters were used."""
     if will_reduce or (ddp.find_unused_parameters and not ddp.static_graph):

@@ -23,7 +23,7 @@ ON_TWO = """
     training.ddp training.ddp_with_ranks_that_differ training.sync_batch_norm
     training.fsdp training.checkpoints training.tensor_parallelism
     training.ddp_with_unused_parameters training.long_steps_in_pieces training.attention_kernels
-    training.ddp_with_a_sparse_embedding
+    training.ddp_with_a_sparse_embedding training.compiled_ddp
     checkpoints.fsdp_resumes_as_tensor_parallel checkpoints.each_rank_gets_its_own_values_back
     checkpoints.a_rank_that_fails_leaves_the_last_checkpoint checkpoints.one_rank_saves_alone
     checkpoints.one_rank_cannot_save_shards_alone checkpoints.on_gloo

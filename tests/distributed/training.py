@@ -86,6 +86,20 @@ def ddp(rank, folder):
     compare(lambda device: run(device, gradient_as_bucket_view=True), (1, 0, 0, 1))
 
 
+def compiled_ddp(rank, folder):
+    def run(device):
+        model = DistributedDataParallel(network().to(device))
+        model = torch.compile(model, backend="lazytpu") if device == DEVICE else model
+
+        def loss_at(step):
+            with torch._dynamo.config.patch(error_on_recompile=step >= 3):
+                return backward(model, 2 * step + rank, device)
+
+        return train(model, loss_at, 5)
+
+    compare(run, (1, 0, 0, 1))
+
+
 def long_steps_in_pieces(rank, folder):
     """They are promoted at their seventh run."""
 

@@ -22,6 +22,7 @@ from lazytpu.lowering.private_ops import (
     tile_side,
     tiled_attention,
     tiled_attention_backward,
+    tiled_attention_with_dropout,
 )
 from lazytpu.lowering.registry import aten, rule
 
@@ -122,7 +123,7 @@ def drawn_seed(b: Context, arguments: Sequence[Any]) -> Value:
     return hlo.seed_of((first, second), b.draws)
 
 
-@rule(tiled_attention, precision="matmul", name="tiled_attention")
+@rule(tiled_attention, tiled_attention_with_dropout, precision="matmul", name="tiled_attention")
 def any_attention(b: Context, *args: Any) -> list[Value]:
     *arguments, setting = args
     seed = drawn_seed(b, arguments)

@@ -11,7 +11,12 @@ from torch.autograd import forward_ad
 
 from lazytpu import settings
 from lazytpu.ir.attention import CAUSAL, EVERYTHING, Window
-from lazytpu.lowering.private_ops import is_long, tiled_attention, tiled_attention_backward
+from lazytpu.lowering.private_ops import (
+    is_long,
+    tiled_attention,
+    tiled_attention_backward,
+    tiled_attention_with_dropout,
+)
 from lazytpu.record import rng
 from lazytpu.record.tensor import LazyTPUTensor
 from lazytpu.tape.storage import Storage
@@ -82,7 +87,8 @@ class _Attend(torch.autograd.Function):
     def forward(ctx: Any, *args: Any) -> Any:
         *tensors, ctx.options, with_log_totals = args
         ctx.stream = copy.copy(rng.stream)
-        out, top, total, seed = tiled_attention(*tensors, *ctx.options)
+        op = tiled_attention_with_dropout if ctx.options[0] else tiled_attention
+        out, top, total, seed = op(*tensors, *ctx.options)
         ctx.save_for_backward(*tensors, out, top, total, seed)
         ctx.set_materialize_grads(False)
         return (out, top + total.log()) if with_log_totals else out

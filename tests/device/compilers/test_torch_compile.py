@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import lazytpu
 from benchmarks.workloads import GPT
@@ -137,6 +138,20 @@ def test_a_region_draws_what_its_ops_would(name, training):
         return y, torch.autograd.grad(y.sum(), x) if training else (), torch.rand(2, device=DEVICE)
 
     assert_same(results(compiled(DRAWS[name])), results(DRAWS[name]))
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(torch.bfloat16, 6), (torch.float32, 512)])
+def test_a_checkpoint_in_a_region_repeats_the_dropout_of_attention(dtype, length):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.3).sin()
+
+    def results(fn):
+        torch.manual_seed(1)
+        x = torch.randn(1, 2, length, 8, dtype=dtype).to(DEVICE).requires_grad_()
+        return (y := fn(x)), torch.autograd.grad(y.sum(), x), torch.rand(2, device=DEVICE)
+
+    checkpointed = compiled(lambda x: checkpoint(attend, x, use_reentrant=False), fullgraph=True)
+    assert_same(results(checkpointed), results(attend), rtol=2e-2, atol=1e-3)
 
 
 def test_scanned_regions_draw_what_the_loop_would():
