@@ -9,6 +9,7 @@ from lazytpu.diagnostics import journal
 from lazytpu.errors import LazyTPUWarning
 from lazytpu.patching import When, changes, patch
 from lazytpu.record.tensor import DEVICE_TYPE
+from lazytpu.untraced import untraced
 
 _warned: set[str] = set()
 
@@ -21,6 +22,7 @@ def _remember_request(init: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         self._is_foreign = True
 
 
+@untraced  # Dynamo would compile it again for each `autocast` object
 def _warn_and_enter(enter: Any, self: Any) -> Any:
     is_new = getattr(self, "_is_foreign", False) and self.device not in _warned
     if is_new and torch_module.is_available() and not torch.is_autocast_enabled(DEVICE_TYPE):

@@ -193,6 +193,18 @@ def test_a_generator_on_the_device_draws_as_in_eager():
     assert_same(draws(compiled), draws(lambda fn: fn))
 
 
+def test_autocast_in_a_frame_that_dynamo_skips_costs_no_recompiles():
+    @torch.compiler.disable(recursive=False)
+    def square(x):
+        with torch.autocast(DEVICE):
+            return x @ x
+
+    fn, x = compiled(lambda x: square(x + 1)), torch.ones(2, 2, device=DEVICE)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for _ in range(3):
+            assert_same(fn(x), torch.full((2, 2), 8.0, dtype=torch.bfloat16))
+
+
 def test_tensors_are_made_from_lists():
     def fn(x):
         made = torch.tensor([1.0, 2.0], device=x.device).add_(x)
