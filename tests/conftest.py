@@ -26,6 +26,7 @@ collect_ignore = ["libraries"]  # `make test-libraries` names that folder
 
 def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="treat each test as `optimized`")
+    parser.addoption("--combinations", type=int, default=1, help="how many sets of features to try")
 
 
 def pytest_collection_finish():
