@@ -50,7 +50,7 @@ def backend(module: torch.fx.GraphModule, examples: Sequence[Any], **options: An
 
 def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     for node in joint.graph.nodes:
-        if getattr(node.target, "_nondeterministic_seeded", False) and not node.users:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and not node.users:
             raise _UnlikeEagerError(f"it would drop the draw of {node.target}, which nothing uses")
     try:
         with inductor_config.patch(fallback_random=False):  # or backward would repeat each draw

@@ -81,9 +81,8 @@ def build(features):
         optimizer.zero_grad()
         return loss.detach()
 
-    return {"model": model, "optimizer": optimizer}, lazytpu.jit(
-        step
-    ) if "jit" in features else step
+    state = {"model": model, "optimizer": optimizer}
+    return state, lazytpu.jit(step) if "jit" in features else step
 
 
 def train(features, folder=None):

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from lazytpu.ir.types import strides_in_order
+
 aten = torch.ops.aten
 #: These depend on their operand's strides, although their schemas name no alias.
 _LIKE_VIEWS = (aten._unsafe_view.default, aten.as_strided_scatter.default)
@@ -59,9 +61,5 @@ def _traced_order(node: fx.Node) -> tuple[int, ...] | None:
 
 
 def _is_dense(shape: Any, strides: Any, order: tuple[int, ...]) -> bool:
-    expected = 1
-    for dim in reversed(order):
-        if shape[dim] > 1 and strides[dim] != expected:
-            return False
-        expected *= shape[dim]
-    return True
+    packed = zip(shape, strides, strides_in_order(shape, order), strict=True)
+    return all(size <= 1 or stride == expected for size, stride, expected in packed)
